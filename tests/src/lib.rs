@@ -1,0 +1,31 @@
+//! Stages real faults on a throwaway node, and watches what the built agent says about them.
+//!
+//! A [`Node`] is a PID and mount namespace that cleans up after itself. Everything that could hang is done in
+//! it by an [`Actor`], a process that performs the [`Action`]s it is sent, so the test itself never blocks.
+
+pub mod action;
+mod actor;
+mod agent;
+pub mod call;
+mod disk;
+mod fuse;
+mod lines;
+pub mod names;
+mod node;
+pub mod otlp;
+pub mod pattern;
+mod pod;
+mod process;
+pub mod settings;
+pub mod wait;
+
+pub use action::{Action, Opcode, Reaction};
+pub use actor::Actor;
+pub use agent::{Agent, Launch};
+pub use disk::Disk;
+pub use fuse::Fuse;
+pub use lines::Lines;
+pub use node::Node;
+pub use pod::{Pod, PodVolume, Volume};
+pub use process::{Finished, Process};
+pub use rustix::process::Signal;

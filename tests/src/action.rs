@@ -1,0 +1,115 @@
+//! What an actor can be told to do. Actions travel as JSON lines on its stdin, and outcomes on its stdout.
+
+use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// A return value, or an errno.
+pub type Outcome = Result<i64, i32>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Action {
+    /// A raw system call; [`crate::call`] builds them.
+    Call(libc::c_long, Vec<Argument>),
+    /// Stops at the first failure, and gives the last outcome.
+    Sequence(Vec<Action>),
+    /// Carries on through failures, and gives the number of successes.
+    Repeat(u64, Box<Action>),
+    /// Starts that many threads on the action, and does not wait for them.
+    Threads(usize, Box<Action>),
+    Sleep(Duration),
+    /// Reads the byte at an address, which can block outside any system call.
+    Touch(i64),
+    /// Starts a child that is never reaped, and gives its PID.
+    Spawn(Vec<OsString>),
+    /// Runs a child to its end, and gives its exit code as a shell would.
+    Run(Vec<OsString>),
+    /// Makes PID 1 end its node when stdin closes or the time is up.
+    GuardNode(Duration),
+    /// Has PID 1 do this before it ends the node.
+    Defer(Box<Action>),
+    /// Starts a thread that serves the files of `backing` on an open `/dev/fuse`.
+    ServeFuse {
+        descriptor: i64,
+        backing: PathBuf,
+    },
+    /// Changes how an opcode is served, also for the requests that hang already.
+    React(Opcode, Reaction),
+    /// Gives the number of FUSE requests read so far, of one opcode or of all.
+    CountRequests(Option<Opcode>),
+}
+
+impl Action {
+    pub fn then(self, next: Action) -> Action {
+        Action::Sequence(vec![self, next])
+    }
+
+    pub fn times(self, count: u64) -> Action {
+        Action::Repeat(count, Box::new(self))
+    }
+
+    /// Retries for ever, as kubelet does.
+    pub fn every(self, pause: Duration) -> Action {
+        self.times(1).then(Action::Sleep(pause)).times(u64::MAX)
+    }
+
+    pub fn on_threads(self, count: usize) -> Action {
+        Action::Threads(count, Box::new(self))
+    }
+
+    pub fn spawn(command: &[impl AsRef<OsStr>]) -> Action {
+        Action::Spawn(command.iter().map(OsString::from).collect())
+    }
+
+    pub fn run(command: &[impl AsRef<OsStr>]) -> Action {
+        Action::Run(command.iter().map(OsString::from).collect())
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Argument {
+    Number(i64),
+    /// A pointer to this text, NUL-terminated.
+    Text(OsString),
+    /// The same, in a page that is not mapped in until the kernel reads it.
+    UntouchedText(OsString),
+    /// A pointer to a writable copy of these bytes.
+    Bytes(Vec<u8>),
+    /// A pointer to that many writable zeros.
+    Buffer(usize),
+}
+
+/// The FUSE requests that a test can single out, with the kernel's numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Opcode {
+    Lookup = 1,
+    Getattr = 3,
+    Open = 14,
+    Read = 15,
+    Write = 16,
+    Statfs = 17,
+    Fsync = 20,
+    Flush = 25,
+    Init = 26,
+    Setlkw = 33,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Reaction {
+    Serve,
+    /// Reads the request and does not answer.
+    Hang,
+    Fail(i32),
+    /// Keeps writing data out for this long on another thread, then answers.
+    Upload(Duration),
+    /// Does this on the serving thread first: a sleep makes it slow, a call on its own mount deadlocks it.
+    After(Box<Action>),
+}
+
+impl Reaction {
+    pub fn delay(duration: Duration) -> Reaction {
+        Reaction::After(Box::new(Action::Sleep(duration)))
+    }
+}

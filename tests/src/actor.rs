@@ -1,0 +1,82 @@
+//! The remote control of an `actor` process.
+
+use std::io::{self, Write};
+use std::ops::Deref;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::action::{Action, Outcome};
+use crate::{Process, settings, syscall};
+
+/// Performs actions one after another on its main thread, so its TID is its PID.
+pub struct Actor {
+    pub name: String,
+    pub(crate) process: Process,
+    outcomes_read: AtomicUsize,
+}
+
+impl Actor {
+    pub(crate) fn new(name: &str, process: Process) -> Actor {
+        Actor { name: name.to_owned(), process, outcomes_read: AtomicUsize::new(0) }
+    }
+
+    /// Performs an action that must succeed.
+    pub fn run(&self, action: Action) -> Result<i64> {
+        self.start(action.clone())?;
+        self.finish().with_context(|| format!("{} could not do {action:?}", self.name))
+    }
+
+    /// Performs an action that must fail with `errno`.
+    pub fn fail(&self, action: Action, errno: i32) -> Result<()> {
+        self.start(action.clone())?;
+        let outcome = self.outcome()?;
+        ensure!(outcome == Err(errno), "{action:?} gave {outcome:?}, not errno {errno}");
+        Ok(())
+    }
+
+    /// Starts an action that must block under the kernel function `frame`.
+    pub fn hang(&self, action: Action, frame: &str) -> Result<()> {
+        self.start(action)?;
+        self.wait_blocked_in(frame).with_context(|| format!("outcomes: {:?}", self.stdout.so_far()))
+    }
+
+    pub fn start(&self, action: Action) -> Result<()> {
+        let mut stdin = self.process.stdin.as_ref().context("the actor's stdin is closed")?;
+        let line = serde_json::to_string(&action)? + "\n";
+        stdin.write_all(line.as_bytes()).with_context(|| self.describe())
+    }
+
+    /// Waits for the oldest started action to succeed.
+    pub fn finish(&self) -> Result<i64> {
+        Ok(self.outcome()?.map_err(io::Error::from_raw_os_error)?)
+    }
+
+    pub fn outcome(&self) -> Result<Outcome> {
+        let index = self.outcomes_read.fetch_add(1, Ordering::Relaxed);
+        let line = self.stdout.wait_for(index, Instant::now() + settings::patience());
+        let (_, line) = line.with_context(|| format!("no outcome from {}", self.describe()))?;
+        Ok(serde_json::from_str(&line)?)
+    }
+
+    /// Gets a copy of another process's descriptor, as if it had been passed over a socket.
+    pub fn take_descriptor(&self, holder: &Process, descriptor: i64) -> Result<i64> {
+        let pidfd = self.run(syscall!(libc::SYS_pidfd_open, holder.pid, 0))?;
+        self.run(syscall!(libc::SYS_pidfd_getfd, pidfd, descriptor, 0))
+    }
+
+    /// How the agent names this process.
+    pub fn json(&self) -> Value {
+        json!({"pid": self.pid, "comm": self.name})
+    }
+}
+
+impl Deref for Actor {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}

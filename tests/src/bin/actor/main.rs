@@ -1,0 +1,70 @@
+//! A process that does what a test tells it to: each line of stdin is an action, and gets a line of outcome.
+
+mod fuse;
+mod init;
+mod syscall;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::thread;
+
+use mountwatch_tests::action::{Action, Outcome};
+
+/// Small, so that thousands of threads fit in a guest.
+const THREAD_STACK_BYTES: usize = 64 << 10;
+
+fn main() -> anyhow::Result<()> {
+    for line in io::stdin().lines() {
+        let outcome: Outcome = perform(&serde_json::from_str(&line?)?)
+            .map_err(|error| error.raw_os_error().unwrap_or(libc::EINVAL));
+        // Nobody may be listening, and PID 1 must live on to clean up.
+        let _ = writeln!(io::stdout(), "{}", serde_json::to_string(&outcome)?);
+    }
+    // The test has let go of this actor, whose descriptors and threads may still be part of the scene.
+    loop {
+        thread::park();
+    }
+}
+
+fn perform(action: &Action) -> io::Result<i64> {
+    match action {
+        Action::Call(number, arguments) => return syscall::make(*number, arguments),
+        Action::Sequence(steps) => return steps.iter().try_fold(0, |_, step| perform(step)),
+        Action::Repeat(times, step) => {
+            return Ok((0..*times).filter(|_| perform(step).is_ok()).count() as i64);
+        }
+        Action::Touch(address) => return Ok(syscall::touch(*address).into()),
+        Action::Spawn(words) => return Ok(spawn(words)?.id().into()),
+        Action::Run(words) => return run(words),
+        Action::CountRequests(opcode) => return Ok(fuse::count_requests(*opcode)),
+        Action::Threads(count, step) => start_threads(*count, step)?,
+        Action::Sleep(duration) => thread::sleep(*duration),
+        Action::GuardNode(lifetime) => init::guard(*lifetime)?,
+        Action::Defer(step) => init::defer(step),
+        Action::ServeFuse { descriptor, backing } => fuse::serve(*descriptor, backing)?,
+        Action::React(opcode, reaction) => fuse::react(*opcode, reaction),
+    }
+    Ok(0)
+}
+
+fn start_threads(count: usize, action: &Action) -> io::Result<()> {
+    let action = Arc::new(action.clone());
+    for _ in 0..count {
+        let action = action.clone();
+        thread::Builder::new().stack_size(THREAD_STACK_BYTES).spawn(move || perform(&action))?;
+    }
+    Ok(())
+}
+
+fn spawn(words: &[OsString]) -> io::Result<Child> {
+    let (program, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    Command::new(program).args(arguments).stdin(Stdio::null()).stdout(io::stderr()).spawn()
+}
+
+fn run(words: &[OsString]) -> io::Result<i64> {
+    let status = spawn(words)?.wait()?;
+    Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()).into())
+}

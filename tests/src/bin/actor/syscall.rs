@@ -1,0 +1,53 @@
+//! Makes raw system calls and memory accesses.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+
+use mountwatch_tests::action::Argument;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+pub fn make(number: libc::c_long, arguments: &[Argument]) -> io::Result<i64> {
+    let mut buffers = Vec::new();
+    let mut point_to = |mut bytes: Vec<u8>| {
+        let address = bytes.as_mut_ptr() as i64;
+        buffers.push(bytes);
+        address
+    };
+    let mut registers = [0; 6];
+    for (register, argument) in registers.iter_mut().zip(arguments) {
+        *register = match argument {
+            Argument::Number(number) => *number,
+            Argument::Text(text) => point_to(terminated(text)),
+            Argument::UntouchedText(text) => map_untouched(&terminated(text))?,
+            Argument::Bytes(bytes) => point_to(bytes.clone()),
+            Argument::Buffer(length) => point_to(vec![0; *length]),
+        };
+    }
+    let [first, second, third, fourth, fifth, sixth] = registers;
+    // SAFETY: the buffers outlive the call and nothing else refers to them. That they are large enough is the
+    // promise of the test that built the call, whose mistake could harm only this disposable process.
+    match unsafe { libc::syscall(number, first, second, third, fourth, fifth, sixth) } {
+        -1 => Err(io::Error::last_os_error()),
+        value => Ok(value),
+    }
+}
+
+pub fn touch(address: i64) -> u8 {
+    // SAFETY: the test passes the address of a readable mapping that it had this process make.
+    unsafe { (address as *const u8).read_volatile() }
+}
+
+fn terminated(text: &OsStr) -> Vec<u8> {
+    [text.as_bytes(), b"\0"].concat()
+}
+
+/// A new mapping of a file has no page table entry until its first fault.
+fn map_untouched(bytes: &[u8]) -> io::Result<i64> {
+    let mut file = File::from(memfd_create("untouched", MemfdFlags::CLOEXEC)?);
+    file.write_all(bytes)?;
+    let (protection, flags, descriptor) = (libc::PROT_READ, libc::MAP_PRIVATE, file.as_raw_fd());
+    make(libc::SYS_mmap, &[0.into(), bytes.len().into(), protection.into(), flags.into(), descriptor.into()])
+}

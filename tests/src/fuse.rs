@@ -1,0 +1,102 @@
+//! FUSE mounts whose daemon is an actor, and so misbehaves on request.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::{Action, Actor, Node, Opcode, Reaction, call, names};
+
+const FUSECTL: &str = "/sys/fs/fuse/connections";
+
+/// Shows the files of a backing directory, at first `file` and `dir`. The kernel caches no name or attribute.
+pub struct Fuse {
+    pub path: PathBuf,
+    /// Serves the connection, or after [`Fuse::mount_unserved`] only holds it.
+    pub daemon: Actor,
+    /// The connection's name in fusectl.
+    pub connection: u32,
+    pub backing: PathBuf,
+    descriptor: i64,
+}
+
+impl Fuse {
+    /// The kernel function in which a caller waits for the daemon's answer.
+    pub const WAIT: &str = "request_wait_answer";
+
+    pub fn mount(node: &Node, path: &Path) -> Result<Fuse> {
+        Fuse::mount_by(node, node.actor(&names::random("fused"))?, path)
+    }
+
+    pub fn mount_by(node: &Node, daemon: Actor, path: &Path) -> Result<Fuse> {
+        let fuse = Fuse::mount_unserved(node, daemon, path)?;
+        fuse.serve()?;
+        Ok(fuse)
+    }
+
+    /// Mounts, and leaves even INIT unread.
+    pub fn mount_unserved(node: &Node, mounter: Actor, path: &Path) -> Result<Fuse> {
+        let backing = node.directory("backing")?;
+        node.mkdir(backing.join("dir"))?;
+        fs::write(node.outside(backing.join("file")), [b'x'; 4096])?;
+        let descriptor = mounter.run(call::open(Path::new("/dev/fuse"), libc::O_RDWR))?;
+        let options = format!("fd={descriptor},rootmode=40000,user_id=0,group_id=0,allow_other");
+        mounter.run(call::mount("actorfs", path, "fuse.actorfs", 0, &options))?;
+        let connection = Fuse::abort_at_end(node, path)?;
+        Ok(Fuse { path: path.to_owned(), daemon: mounter, connection, backing, descriptor })
+    }
+
+    /// Has the node abort the connection mounted on `path` when it ends, and gives the connection's number.
+    pub fn abort_at_end(node: &Node, path: &Path) -> Result<u32> {
+        let connection = node.mounted_minor(path)?.context("nothing is mounted there")?;
+        let fusectl = Path::new(FUSECTL);
+        if node.mounted_minor(fusectl)?.is_none() {
+            node.init().run(call::mount("fusectl", fusectl, "fusectl", 0, ""))?;
+        }
+        // Opened now, it stays tied to this connection even if another takes over the number.
+        let abort = node.init().run(call::open(&control_file(connection, "abort"), libc::O_WRONLY))?;
+        node.defer(call::write(abort, 1))?;
+        Ok(connection)
+    }
+
+    /// Starts serving, and returns once a request has been answered.
+    pub fn serve(&self) -> Result<()> {
+        self.daemon.run(Action::ServeFuse { descriptor: self.descriptor, backing: self.backing.clone() })?;
+        self.daemon.run(call::statfs(&self.path)).map(drop)
+    }
+
+    /// Gives `successor` a copy of the descriptor and makes it the daemon, though not yet a serving one.
+    /// Gives back its predecessor, which still holds its own copy.
+    pub fn pass_to(&mut self, successor: Actor) -> Result<Actor> {
+        self.descriptor = self.share_with(&successor)?;
+        Ok(std::mem::replace(&mut self.daemon, successor))
+    }
+
+    /// Gives `holder` a copy of the descriptor, which keeps the connection open if the daemon dies.
+    pub fn share_with(&self, holder: &Actor) -> Result<i64> {
+        holder.take_descriptor(&self.daemon, self.descriptor)
+    }
+
+    pub fn react(&self, opcode: Opcode, reaction: Reaction) -> Result<()> {
+        self.daemon.run(Action::React(opcode, reaction)).map(drop)
+    }
+
+    /// How many requests the daemon has read, of one opcode or of all.
+    pub fn requests(&self, opcode: Option<Opcode>) -> Result<i64> {
+        self.daemon.run(Action::CountRequests(opcode))
+    }
+
+    /// How many requests the kernel counts as waiting.
+    pub fn waiting(&self, node: &Node) -> Result<usize> {
+        Ok(fs::read_to_string(node.outside(control_file(self.connection, "waiting")))?.trim().parse()?)
+    }
+
+    /// A regular file on the mount.
+    pub fn file(&self) -> PathBuf {
+        self.path.join("file")
+    }
+}
+
+fn control_file(connection: u32, name: &str) -> PathBuf {
+    Path::new(FUSECTL).join(connection.to_string()).join(name)
+}

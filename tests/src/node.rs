@@ -1,0 +1,174 @@
+//! A throwaway Kubernetes node: PID and mount namespaces whose end undoes everything staged in them.
+//!
+//! The node's PID 1 does the clean-up when its stdin closes or its time is up, so it also happens when the
+//! test panics or is killed. The node has its own `/proc`, `/run` and `/var/log`, and shares the network.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::symlink;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+use std::{env, io, thread};
+
+use anyhow::{Context, Result, anyhow};
+use rustix::process::{WaitId, WaitIdOptions, waitid};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+
+use crate::{Action, Actor, Process, call, names, settings, wait};
+
+pub struct Node {
+    /// The kubelet root. Like every path here, it is as the node sees it: see [`Node::outside`].
+    pub kubelet_root: PathBuf,
+    scratch: PathBuf,
+    init: Actor,
+    children: Mutex<Vec<Arc<OwnedFd>>>,
+}
+
+impl Node {
+    pub fn start() -> Result<Node> {
+        Node::with_lifetime(settings::patience() * 8)
+    }
+
+    pub fn with_lifetime(lifetime: Duration) -> Result<Node> {
+        let mut command = Node::command(settings::actor()?);
+        // SAFETY: the hook makes one system call, which is safe between fork and exec.
+        unsafe { command.pre_exec(|| unshare(UnshareFlags::NEWNS)) };
+        let init = spawn_after(|| unshare(UnshareFlags::NEWPID), command).context("staging needs root")?;
+        let home = Path::new("/run").join(names::random("node"));
+        let node = Node {
+            kubelet_root: home.join("kubelet"),
+            scratch: home.join("scratch"),
+            init: Actor::new("init", init),
+            children: Mutex::default(),
+        };
+        node.init.run(Action::GuardNode(lifetime))?;
+        node.init.run(call::make_private())?;
+        node.init.run(call::mount("proc", Path::new("/proc"), "proc", 0, ""))?;
+        for directory in [Path::new("/run"), Path::new("/var/log"), &node.kubelet_root, &node.scratch] {
+            node.init.run(call::mount_tmpfs(&node.mkdir(directory)?))?;
+        }
+        Ok(node)
+    }
+
+    /// A command that inherits no setting, so that nothing is exported to the developer's own backend.
+    pub fn command(program: impl AsRef<OsStr>) -> Command {
+        let path = env::var("PATH").unwrap_or_default() + ":/usr/sbin:/usr/bin:/sbin:/bin";
+        let mut command = Command::new(program);
+        command.env_clear().env("PATH", path);
+        command
+    }
+
+    pub fn spawn(&self, mut command: Command) -> Result<Process> {
+        let pids = File::open(self.init.proc("ns/pid"))?;
+        let mounts = File::open(self.init.proc("ns/mnt"))?;
+        // SAFETY: the hook makes one system call, which is safe between fork and exec.
+        unsafe { command.pre_exec(move || enter(&mounts, LinkNameSpaceType::Mount)) };
+        let process = spawn_after(|| enter(&pids, LinkNameSpaceType::ProcessID), command)?;
+        self.children.lock().unwrap_or_else(PoisonError::into_inner).push(process.pidfd.clone());
+        Ok(process)
+    }
+
+    /// Starts a program, given first, with its arguments.
+    pub fn exec(&self, words: &[impl AsRef<OsStr>]) -> Result<Process> {
+        let (program, arguments) = words.split_first().context("the command is empty")?;
+        let mut command = Node::command(program);
+        command.args(arguments);
+        self.spawn(command)
+    }
+
+    /// Runs a program that must succeed, and gives its output.
+    pub fn run(&self, words: &[impl AsRef<OsStr>]) -> Result<String> {
+        self.exec(words)?.succeed()
+    }
+
+    /// Starts an actor whose process name is `name`.
+    pub fn actor(&self, name: &str) -> Result<Actor> {
+        self.actor_with_arguments(name, &[] as &[&str])
+    }
+
+    /// The actor ignores its arguments: they are there for the agent to read.
+    pub fn actor_with_arguments(&self, name: &str, arguments: &[impl AsRef<OsStr>]) -> Result<Actor> {
+        let program = self.directory("bin")?.join(name);
+        symlink(settings::actor()?, self.outside(&program))?;
+        let mut command = Node::command(program);
+        command.args(arguments);
+        Ok(Actor::new(name, self.spawn(command)?))
+    }
+
+    /// PID 1, for the steps that only set the scene. Never give it anything that can hang.
+    pub fn init(&self) -> &Actor {
+        &self.init
+    }
+
+    /// Has the action performed when the node ends, before its processes are killed.
+    pub fn defer(&self, action: Action) -> Result<()> {
+        self.init.run(Action::Defer(Box::new(action))).map(drop)
+    }
+
+    /// Where the test itself finds one of the node's paths. Not for paths inside a volume that can hang.
+    pub fn outside(&self, path: impl AsRef<Path>) -> PathBuf {
+        let path = path.as_ref();
+        self.init.proc("root").join(path.strip_prefix("/").unwrap_or(path))
+    }
+
+    /// Makes a directory with its parents, and gives it back.
+    pub fn mkdir(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        let path = path.as_ref();
+        fs::create_dir_all(self.outside(path)).with_context(|| format!("cannot make {}", path.display()))?;
+        Ok(path.to_owned())
+    }
+
+    /// Makes a directory with a random name, outside the kubelet root.
+    pub fn directory(&self, prefix: &str) -> Result<PathBuf> {
+        self.mkdir(self.scratch.join(names::random(prefix)))
+    }
+
+    /// The minor device number of the topmost mount on `path`, learnt without touching the mount.
+    pub fn mounted_minor(&self, path: &Path) -> Result<Option<u32>> {
+        let table = fs::read(self.init.proc("mountinfo"))?;
+        Ok(String::from_utf8_lossy(&table).lines().rev().find_map(|line| {
+            let fields: Vec<_> = line.split(' ').collect();
+            let (_, minor) = fields.get(2)?.split_once(':')?;
+            minor.parse().ok().filter(|_| fields.get(4).map(Path::new) == Some(path))
+        }))
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.init.process.stdin = None;
+        // PID 1 cannot finish dying until its namespace's other processes, our children, are reaped.
+        let mut living = std::mem::take(self.children.get_mut().unwrap_or_else(PoisonError::into_inner));
+        living.push(self.init.pidfd.clone());
+        let ended = wait::until("the node's processes end", || {
+            let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+            living.retain(|pidfd| matches!(waitid(WaitId::PidFd(pidfd.as_fd()), options), Ok(None)));
+            Ok(living.is_empty())
+        });
+        if let Err(error) = ended {
+            eprintln!("{error}: {}", self.init.describe());
+        }
+    }
+}
+
+/// Spawns from a thread of its own, because a thread that has chosen a PID namespace can start no threads.
+fn spawn_after(choose_pids: impl FnOnce() -> io::Result<()> + Send, mut command: Command) -> Result<Process> {
+    // With its own process group, the node survives a Ctrl-C for long enough to clean up.
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+    let spawned = thread::scope(|scope| scope.spawn(|| choose_pids().and_then(|()| command.spawn())).join());
+    let child = spawned.map_err(|_| anyhow!("the spawning thread panicked"))?;
+    Process::adopt(child.with_context(|| format!("cannot start {}", command.get_program().display()))?)
+}
+
+fn unshare(namespace: UnshareFlags) -> io::Result<()> {
+    // SAFETY: only unsharing the descriptor table is unsafe, and this is given namespaces alone.
+    Ok(unsafe { unshare_unsafe(namespace) }?)
+}
+
+fn enter(namespace: &File, kind: LinkNameSpaceType) -> io::Result<()> {
+    Ok(move_into_link_name_space(namespace.as_fd(), Some(kind))?)
+}

@@ -1,0 +1,36 @@
+//! Matches JSON against a pattern that gives only the parts that matter.
+
+use serde_json::Value;
+
+/// An object matches if it has the pattern's fields. An array matches if each of the pattern's elements matches
+/// one of its own, except that `[]` matches only `[]`. Anything else must be equal.
+pub fn matches(value: &Value, pattern: &Value) -> bool {
+    match (value, pattern) {
+        (Value::Object(fields), Value::Object(wanted)) => {
+            wanted.iter().all(|(key, wanted)| fields.get(key).is_some_and(|field| matches(field, wanted)))
+        }
+        (Value::Array(elements), Value::Array(wanted)) if !wanted.is_empty() => {
+            wanted.iter().all(|wanted| elements.iter().any(|element| matches(element, wanted)))
+        }
+        _ => value == pattern,
+    }
+}
+
+/// Fails, showing both, unless the value matches.
+pub fn require(value: &Value, pattern: Value) -> anyhow::Result<()> {
+    anyhow::ensure!(matches(value, &pattern), "wanted {pattern}\nbut got {value:#}");
+    Ok(())
+}
+
+/// `base` with the fields of `more` added.
+pub fn with(mut base: Value, more: Value) -> Value {
+    if let (Some(fields), Value::Object(more)) = (base.as_object_mut(), more) {
+        fields.extend(more);
+    }
+    base
+}
+
+/// The elements of an array; none for anything else.
+pub fn elements(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}

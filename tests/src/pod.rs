@@ -1,0 +1,107 @@
+//! Pods and volumes under random names, laid out on disk as kubelet does it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::{Node, names};
+
+#[derive(Clone, Debug)]
+pub struct Pod {
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Pod {
+    pub fn create(node: &Node) -> Result<Pod> {
+        Pod::named(node, &names::random("team"), &names::random("app"), &names::uuid())
+    }
+
+    pub fn named(node: &Node, namespace: &str, name: &str, uid: &str) -> Result<Pod> {
+        node.mkdir(format!("/var/log/pods/{namespace}_{name}_{uid}"))?;
+        Ok(Pod { uid: uid.to_owned(), namespace: namespace.to_owned(), name: name.to_owned() })
+    }
+
+    /// Makes a directory below the pod's own.
+    pub fn directory(&self, node: &Node, below: &str) -> Result<PathBuf> {
+        node.mkdir(node.kubelet_root.join("pods").join(&self.uid).join(below))
+    }
+
+    /// Makes the mount point at which a CSI driver publishes `volume` to this pod.
+    pub fn mount_point(&self, node: &Node, volume: &Volume) -> Result<PathBuf> {
+        let directory = self.directory(node, &format!("volumes/kubernetes.io~csi/{}", volume.name))?;
+        let data =
+            json!({"specVolID": volume.name, "volumeHandle": volume.handle, "driverName": volume.driver});
+        describe(node, &directory, &data)?;
+        node.mkdir(directory.join("mount"))
+    }
+
+    /// How the agent names this pod.
+    pub fn json(&self) -> Value {
+        json!({"uid": self.uid, "namespace": self.namespace, "name": self.name})
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Volume {
+    pub name: String,
+    pub driver: String,
+    pub handle: String,
+}
+
+impl Volume {
+    pub fn random() -> Volume {
+        Volume {
+            name: format!("pvc-{}", names::uuid()),
+            driver: format!("{}.csi.example.com", names::random("store")),
+            handle: names::random("vol"),
+        }
+    }
+
+    /// Makes the mount point at which a CSI driver stages this volume for the whole node.
+    pub fn staging_point(&self, node: &Node) -> Result<PathBuf> {
+        self.staging_point_in(node, &format!("{}/{}", self.driver, names::hex(64)))
+    }
+
+    /// The same, in the layout of kubelets before 1.24.
+    pub fn old_staging_point(&self, node: &Node) -> Result<PathBuf> {
+        self.staging_point_in(node, &format!("pv/{}", self.name))
+    }
+
+    /// How the agent names this volume.
+    pub fn json(&self) -> Value {
+        json!({"name": self.name, "plugin": "csi", "driver": self.driver, "handle": self.handle})
+    }
+
+    fn staging_point_in(&self, node: &Node, below: &str) -> Result<PathBuf> {
+        let directory = node.mkdir(node.kubelet_root.join("plugins/kubernetes.io/csi").join(below))?;
+        describe(node, &directory, &json!({"volumeHandle": self.handle, "driverName": self.driver}))?;
+        node.mkdir(directory.join("globalmount"))
+    }
+}
+
+/// A new pod with a CSI volume, on whose mount point nothing is mounted yet.
+#[derive(Clone, Debug)]
+pub struct PodVolume {
+    pub pod: Pod,
+    pub volume: Volume,
+    pub path: PathBuf,
+}
+
+impl PodVolume {
+    pub fn create(node: &Node) -> Result<PodVolume> {
+        PodVolume::of(node, &Volume::random())
+    }
+
+    pub fn of(node: &Node, volume: &Volume) -> Result<PodVolume> {
+        let pod = Pod::create(node)?;
+        Ok(PodVolume { path: pod.mount_point(node, volume)?, pod, volume: volume.clone() })
+    }
+}
+
+fn describe(node: &Node, directory: &Path, data: &Value) -> Result<()> {
+    Ok(fs::write(node.outside(directory.join("vol_data.json")), data.to_string())?)
+}

@@ -1,0 +1,23 @@
+//! Waits, with a deadline, for a condition that can only be polled.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+use crate::settings;
+
+pub fn until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
+    for_some(what, || Ok(holds()?.then_some(())))
+}
+
+pub fn for_some<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let deadline = Instant::now() + settings::patience();
+    loop {
+        if let Some(found) = look()? {
+            return Ok(found);
+        }
+        ensure!(Instant::now() < deadline, "gave up waiting until {what}");
+        sleep(Duration::from_millis(10) * settings::slowdown());
+    }
+}
