@@ -1,1 +1,130 @@
-fn main() {}
+//! The command line of `cargo xtask`, which sets up, builds, tests and measures mountwatch.
+
+mod build;
+mod lint;
+mod live;
+mod paths;
+mod process;
+mod setup;
+mod suite;
+mod vm;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Args, Parser};
+
+use crate::build::{Profile, Target};
+use crate::vm::{Guest, Job};
+
+/// Sets up, builds, tests and measures mountwatch. Each task installs what it needs.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install everything that `test` needs
+    Setup,
+    /// Build the agent and run it as root
+    Run {
+        /// Arguments for mountwatch
+        #[arg(last = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Stage a stuck volume and show what the agent makes of it
+    Demo,
+    /// Run the lints, the unit tests, and the live tests here and in the 6.1 and 6.12 guests
+    Test,
+    /// Run rustfmt, shellcheck, clippy and cargo check
+    Lint,
+    /// Run the live tests on this machine
+    Live {
+        /// Filters and options for the test harness
+        #[arg(last = true)]
+        filter: Vec<String>,
+    },
+    /// Run the live tests, or a shell command, in QEMU guests
+    Vm(VmOptions),
+    /// Run the slow checks: `cargo install --git`, and the tests in an arm64 guest
+    Long,
+    /// Measure the agent's cost and delays, and print them as Markdown
+    Bench,
+}
+
+#[derive(Args)]
+struct VmOptions {
+    /// The guest to boot; may be repeated
+    #[arg(long, default_values = ["6.1", "6.12"])]
+    kernel: Vec<Guest>,
+    /// Run this bash command as root instead of the tests
+    #[arg(long, value_name = "COMMAND", conflicts_with = "filter")]
+    shell: Option<String>,
+    /// Put this program on the guest's PATH; may be repeated
+    #[arg(long, value_name = "FILE", requires = "shell")]
+    copy: Vec<PathBuf>,
+    /// Fail a guest that runs for longer than this
+    #[arg(long, value_name = "SECONDS", default_value_t = vm::DEFAULT_LIMIT.as_secs())]
+    limit: u64,
+    /// Filters and options for the test harness
+    #[arg(last = true)]
+    filter: Vec<String>,
+}
+
+fn main() -> ExitCode {
+    match perform(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn perform(task: Task) -> Result<()> {
+    match task {
+        Task::Setup => suite::set_up(),
+        Task::Run { arguments } => {
+            process::become_as_root(Command::new(build::agent(Target::Host)?).args(arguments))
+        }
+        Task::Demo => {
+            setup::staging_packages()?;
+            run_staging_program("demo", Profile::Dev)
+        }
+        Task::Test => suite::test(),
+        Task::Lint => lint::all(),
+        Task::Live { filter } => {
+            live::run(&build::agent(Target::Host)?, &build::tests(Target::Host)?, &filter)
+        }
+        Task::Vm(options) => run_guests(&options),
+        Task::Long => suite::long(),
+        Task::Bench => {
+            setup::staging_packages()?;
+            setup::apt::install(&["libbpf-tools"])?;
+            run_staging_program("bench", Profile::Release)
+        }
+    }
+}
+
+fn run_staging_program(name: &str, profile: Profile) -> Result<()> {
+    let agent = build::agent(Target::Host)?;
+    let programs = build::staging_program(name, profile)?;
+    process::become_as_root(
+        Command::new(programs.get(name)?)
+            .env("STAGE_AGENT", agent)
+            .env("STAGE_ACTOR", programs.get("actor")?),
+    )
+}
+
+fn run_guests(options: &VmOptions) -> Result<()> {
+    let mut stages = suite::Stages::default();
+    for &guest in &options.kernel {
+        let agent = build::agent(guest.target())?;
+        let job = match &options.shell {
+            Some(command) => Job::shell(&agent, command, &options.copy)?,
+            None => Job::tests(&agent, &build::tests(guest.target())?, &options.filter)?,
+        };
+        stages.attempt(&format!("guest {guest}"), || guest.run(&job, Duration::from_secs(options.limit)));
+    }
+    stages.finish()
+}

@@ -1,0 +1,101 @@
+//! Builds the agent and the programs that test it, and says where cargo left them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::process::{Run, cargo};
+use crate::{paths, setup};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Target {
+    Host,
+    Arm64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Profile {
+    Dev,
+    Release,
+}
+
+/// The executables of one build, by the name of their cargo target.
+pub struct Programs(BTreeMap<String, PathBuf>);
+
+impl Programs {
+    pub fn get(&self, name: &str) -> Result<&Path> {
+        self.find(name).with_context(|| format!("cargo built no program named {name}"))
+    }
+
+    pub fn find(&self, name: &str) -> Option<&Path> {
+        self.0.get(name).map(PathBuf::as_path)
+    }
+
+    fn from_cargo_messages(messages: &str) -> Self {
+        let program = |message: Value| {
+            Some((message["target"]["name"].as_str()?.to_owned(), message["executable"].as_str()?.into()))
+        };
+        Self(messages.lines().filter_map(|line| program(serde_json::from_str(line).ok()?)).collect())
+    }
+}
+
+/// The release build of the agent, or the binary that STAGE_AGENT names.
+pub fn agent(target: Target) -> Result<PathBuf> {
+    if let Some(prebuilt) = paths::from_env("STAGE_AGENT") {
+        ensure!(prebuilt.is_file(), "STAGE_AGENT names {}, which is not a file", prebuilt.display());
+        return Ok(prebuilt);
+    }
+    setup::toolchain::for_probes()?;
+    let programs = compile(cargo().args(["build", "--package", "mountwatch"]), target, Profile::Release)?;
+    Ok(programs.get("mountwatch")?.to_owned())
+}
+
+/// The test binaries and their `actor`.
+pub fn tests(target: Target) -> Result<Programs> {
+    // A cross build compiles the standard library too, which emulation needs optimised.
+    let profile = if target == Target::Host { Profile::Dev } else { Profile::Release };
+    let arguments = ["test", "--no-run", "--package", "mountwatch-tests", "--test", "*"];
+    compile(cargo().args(arguments), target, profile)
+}
+
+/// One binary of the tests' package, and the `actor` that it starts.
+pub fn staging_program(name: &str, profile: Profile) -> Result<Programs> {
+    let arguments = ["build", "--package", "mountwatch-tests", "--bin", "actor", "--bin", name];
+    compile(cargo().args(arguments), Target::Host, profile)
+}
+
+fn compile(cargo: &mut Command, target: Target, profile: Profile) -> Result<Programs> {
+    if let Profile::Release = profile {
+        cargo.arg("--release");
+    }
+    if target == Target::Arm64 {
+        setup::toolchain::for_arm64()?;
+        // Building the standard library works where rustup cannot add a target.
+        cargo
+            .args(["--target", "aarch64-unknown-linux-gnu", "-Zbuild-std=std,panic_abort"])
+            .env("RUSTC_BOOTSTRAP", "1")
+            .env("CC_aarch64_unknown_linux_gnu", "aarch64-linux-gnu-gcc")
+            .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
+            .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS", "-Ctarget-feature=+crt-static");
+    }
+    Ok(Programs::from_cargo_messages(&cargo.arg("--message-format=json-render-diagnostics").read()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_executables_are_taken_from_cargo_messages() {
+        let programs = Programs::from_cargo_messages(
+            r#"{"reason":"compiler-artifact","target":{"name":"libc"},"executable":null}
+               a line from a procedural macro
+               {"reason":"compiler-artifact","target":{"name":"live"},"executable":"/t/deps/live-1f"}
+               {"reason":"build-finished","success":true}"#,
+        );
+        assert_eq!(programs.0, BTreeMap::from([("live".into(), "/t/deps/live-1f".into())]));
+    }
+}

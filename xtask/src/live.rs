@@ -1,0 +1,45 @@
+//! Runs the live tests on this machine.
+
+use std::env;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::build::Programs;
+use crate::process::{Run, as_root};
+use crate::{paths, setup};
+
+pub fn run(agent: &Path, tests: &Programs, filter: &[String]) -> Result<()> {
+    setup::staging_packages()?;
+    let tools = setup::conda::test_tools()?;
+    let out = paths::stage_out("host")?;
+
+    let mut ran_any = false;
+    let mut outcome = Ok(());
+    for binary in [Some(tests.get("live")?), tests.find("host")].into_iter().flatten() {
+        let listing = Command::new(binary).arg("--list").args(filter).read()?;
+        if !listing.lines().any(|line| line.ends_with(": test")) {
+            continue;
+        }
+        ran_any = true;
+        let mut command = Command::new(binary);
+        command
+            .args(filter)
+            .env("STAGE_AGENT", agent)
+            .env("STAGE_ACTOR", tests.get("actor")?)
+            .env("STAGE_TOOLS", &tools)
+            .env("STAGE_OUT", &out)
+            .env("STAGE_SLOWDOWN", env::var_os("STAGE_SLOWDOWN").unwrap_or_else(|| "1".into()));
+        outcome = outcome.and(as_root(&command)?.run());
+    }
+    ensure!(ran_any, "no test matches `{}`", filter.join(" "));
+    hand_back(&out)?;
+    outcome
+}
+
+/// Gives what root wrote to the owner of the directory, so that `cargo clean` can remove it.
+fn hand_back(out: &Path) -> Result<()> {
+    as_root(Command::new("chown").args(["--recursive", "--no-dereference", "--reference"]).args([out, out]))?
+        .run()
+}

@@ -1,0 +1,41 @@
+//! Fetches from conda-forge what Debian and rustup do not supply.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::paths;
+use crate::process::{Run, find};
+
+/// The directory that holds otel-tui, the independent OTLP receiver of the tests.
+pub fn test_tools() -> Result<PathBuf> {
+    if let Some(directory) = find("otel-tui").as_deref().and_then(Path::parent) {
+        return Ok(directory.to_owned());
+    }
+    Ok(fetch("otel-tui", "0.7.1").context("otel-tui is not on PATH")?.join("bin"))
+}
+
+/// Unpacks one package, without its dependencies, in the cache.
+pub fn fetch(package: &str, version: &str) -> Result<PathBuf> {
+    let entry = paths::cached(&format!("{package}-{version}"), |directory| {
+        let micromamba = find("micromamba").or_else(|| paths::from_env("MAMBA_EXE")).with_context(|| {
+            format!(
+                "fetching {package} from conda-forge needs micromamba. It is a single binary: follow \
+                 \"Micromamba Installation\" in the Mamba manual, or run `conda install -c conda-forge \
+                 micromamba` or `brew install micromamba`, and put it on PATH"
+            )
+        })?;
+        eprintln!("xtask: fetching {package} {version} from conda-forge into the cache");
+        let downloads = tempfile::tempdir_in(directory)?;
+        Command::new(micromamba)
+            .args(["create", "--yes", "--quiet", "--no-deps", "--always-copy"])
+            .args(["--override-channels", "--channel", "conda-forge", "--root-prefix"])
+            .arg(downloads.path())
+            .arg("--prefix")
+            .arg(directory.join("prefix"))
+            .arg(format!("{package}={version}"))
+            .run()
+    })?;
+    Ok(entry.join("prefix"))
+}

@@ -1,0 +1,115 @@
+//! The sequences of stages behind `setup`, `test` and `long`, with the time that each takes.
+
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use crate::build::{self, Target};
+use crate::process::{Run, cargo};
+use crate::vm::{self, Guest, Job};
+use crate::{lint, live, paths, setup};
+
+const X86_GUESTS: [Guest; 2] = [Guest::Linux6_1, Guest::Linux6_12];
+
+pub fn set_up() -> Result<()> {
+    lint::set_up()?;
+    setup::staging_packages()?;
+    setup::conda::test_tools()?;
+    X86_GUESTS.iter().try_for_each(|guest| guest.set_up().map(drop))
+}
+
+pub fn test() -> Result<()> {
+    let mut stages = Stages::default();
+    stages.require("set-up", set_up)?;
+    stages.require("lints", lint::all)?;
+    stages.attempt("unit tests", unit_tests);
+    let agent = stages.require("release build", || build::agent(Target::Host))?;
+    let tests = stages.require("test build", || build::tests(Target::Host))?;
+    stages.attempt("this machine", || live::run(&agent, &tests, &[]));
+    let job = Job::tests(&agent, &tests, &[])?;
+    for guest in X86_GUESTS {
+        stages.attempt(&format!("guest {guest}"), || guest.run(&job, vm::DEFAULT_LIMIT));
+    }
+    stages.finish()
+}
+
+pub fn long() -> Result<()> {
+    let mut stages = Stages::default();
+    stages.attempt("cargo install", install_from_git);
+    let agent = stages.require("arm64 agent", || build::agent(Target::Arm64))?;
+    let tests = stages.require("arm64 tests", || build::tests(Target::Arm64))?;
+    let job = Job::tests(&agent, &tests, &["calls::".into(), "fuse::".into()])?;
+    stages.attempt("guest arm64", || Guest::Arm64.run(&job, vm::DEFAULT_LIMIT));
+    stages.finish()
+}
+
+fn unit_tests() -> Result<()> {
+    cargo().args(["test", "--package", "mountwatch", "--package", "xtask"]).run()?;
+    cargo().args(["test", "--package", "mountwatch-tests", "--lib", "--bins"]).run()
+}
+
+/// Installs the committed tree from elsewhere, where the checkout's cargo configuration does not apply.
+fn install_from_git() -> Result<()> {
+    setup::toolchain::for_probes()?;
+    let elsewhere = tempfile::tempdir()?;
+    cargo()
+        .args(["install", "--git", &format!("file://{}", paths::workspace().display()), "mountwatch"])
+        .arg("--root")
+        .arg(elsewhere.path())
+        .current_dir(elsewhere.path())
+        .env_remove("CARGO_TARGET_DIR")
+        .run()?;
+    Command::new(elsewhere.path().join("bin/mountwatch")).arg("--version").run()
+}
+
+#[derive(Default)]
+pub struct Stages {
+    summary: Vec<String>,
+    failed: Vec<String>,
+}
+
+impl Stages {
+    /// Runs a stage that later ones cannot do without.
+    fn require<T>(&mut self, name: &str, stage: impl FnOnce() -> Result<T>) -> Result<T> {
+        eprintln!("xtask: == {name}");
+        let start = Instant::now();
+        let outcome = stage();
+        let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
+        let line = format!("{name:<14} {verdict:<6} {:>5} s", start.elapsed().as_secs());
+        eprintln!("xtask: == {line}");
+        self.summary.push(line);
+        outcome
+    }
+
+    /// Runs a stage whose failure waits for `finish`, so that one run shows every kernel's failures.
+    pub fn attempt(&mut self, name: &str, stage: impl FnOnce() -> Result<()>) {
+        if let Err(error) = self.require(name, stage) {
+            eprintln!("xtask: error: {error:#}");
+            self.failed.push(name.to_owned());
+        }
+    }
+
+    pub fn finish(self) -> Result<()> {
+        if self.summary.len() > 1 {
+            eprintln!("\n{}", self.summary.join("\n"));
+        }
+        ensure!(self.failed.is_empty(), "failed: {}", self.failed.join(", "));
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::bail;
+
+    use super::*;
+
+    #[test]
+    fn a_failed_stage_fails_the_run_though_a_later_one_passes() {
+        let mut stages = Stages::default();
+        stages.attempt("first", || bail!("broken"));
+        stages.attempt("second", || Ok(()));
+        assert_eq!(stages.finish().unwrap_err().to_string(), "failed: first");
+    }
+}

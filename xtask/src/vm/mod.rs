@@ -1,0 +1,83 @@
+//! Runs a job as root in a QEMU guest with one of Debian's kernels.
+
+mod image;
+mod initramfs;
+mod job;
+mod qemu;
+mod watch;
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fmt};
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+
+use self::image::Image;
+pub use self::job::Job;
+use self::qemu::Accelerator;
+use crate::build::Target;
+use crate::{paths, setup};
+
+pub const DEFAULT_LIMIT: Duration = Duration::from_secs(20 * 60);
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Guest {
+    #[value(name = "6.1")]
+    Linux6_1,
+    #[value(name = "6.12")]
+    Linux6_12,
+    Arm64,
+}
+
+impl fmt::Display for Guest {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+impl Guest {
+    pub fn target(self) -> Target {
+        if self == Self::Arm64 { Target::Arm64 } else { Target::Host }
+    }
+
+    pub fn set_up(self) -> Result<Image> {
+        ensure!(env::consts::ARCH == "x86_64", "the guests need an x86-64 machine");
+        let qemu = if self == Self::Arm64 { "qemu-system-arm" } else { "qemu-system-x86" };
+        setup::apt::install(&[qemu, "cpio", "iproute2", "kmod", "xz-utils"])?;
+        Image::fetch(self)
+    }
+
+    pub fn run(self, job: &Job, limit: Duration) -> Result<()> {
+        let image = self.set_up()?;
+        let accelerator = Accelerator::choose(self, &image)?;
+        let out = paths::stage_out(&self.to_string())?;
+        let slowdown = env::var("STAGE_SLOWDOWN").unwrap_or_else(|_| accelerator.slowdown().to_string());
+        eprintln!("xtask: booting {} with {accelerator}; output goes to {}", image.release, out.display());
+
+        let scratch = tempfile::tempdir()?;
+        let variables = [("STAGE_GUEST", self.to_string()), ("STAGE_SLOWDOWN", slowdown)];
+        let initramfs = initramfs::pack(&image, job, &variables, scratch.path())?;
+        let files = RunFiles { out };
+        watch::run(&mut qemu::command(self, accelerator, &image, &initramfs, &files), &files, limit)
+    }
+}
+
+/// The files through which a guest reports, all in the directory that it sees as STAGE_OUT.
+struct RunFiles {
+    out: PathBuf,
+}
+
+impl RunFiles {
+    fn console(&self) -> PathBuf {
+        self.out.join("console.log")
+    }
+
+    fn job_output(&self) -> PathBuf {
+        self.out.join("job.log")
+    }
+
+    fn exit_status(&self) -> PathBuf {
+        self.out.join("exit-status")
+    }
+}
