@@ -30,12 +30,18 @@ pub fn run(agent: &Path, tests: &Programs, filter: &[String]) -> Result<()> {
             .env("STAGE_ACTOR", tests.get("actor")?)
             .env("STAGE_TOOLS", &tools)
             .env("STAGE_OUT", &out)
-            .env("STAGE_SLOWDOWN", env::var_os("STAGE_SLOWDOWN").unwrap_or_else(|| "1".into()));
+            .env("STAGE_SLOWDOWN", setting("STAGE_SLOWDOWN", "1"))
+            // The tests mostly wait, so even a small machine runs several at once.
+            .env("RUST_TEST_THREADS", setting("RUST_TEST_THREADS", "4"));
         outcome = outcome.and(as_root(&command)?.run());
     }
     ensure!(ran_any, "no test matches `{}`", filter.join(" "));
     hand_back(&out)?;
     outcome
+}
+
+fn setting(variable: &str, default: &str) -> String {
+    env::var(variable).unwrap_or_else(|_| default.to_owned())
 }
 
 /// Gives what root wrote to the owner of the directory, so that `cargo clean` can remove it.

@@ -19,7 +19,8 @@ mapfile -t skip_others < <(matching guest | sed '/^boot::/d; s/^/--skip=/')
 # These need a kernel that has not loaded fuse yet.
 RUST_TEST_THREADS=1 run guest "$@" "${skip_others[@]}"
 run guest "$@" "${skip_boot[@]}"
-run live "$@"
+# These mostly wait, so more of them than there are cores run at once.
+RUST_TEST_THREADS=3 run live "$@"
 
 if [ "$matched" = no ]; then
   echo "no test matches: $*"
