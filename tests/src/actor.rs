@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use crate::action::{Action, Outcome};
-use crate::{Process, settings, syscall};
+use crate::{Process, call, settings, syscall};
 
 /// Performs actions one after another on its main thread, so its TID is its PID.
 pub struct Actor {
@@ -19,6 +19,8 @@ pub struct Actor {
 }
 
 impl Actor {
+    pub const PAGE_WAIT: &str = "handle_userfault";
+
     pub(crate) fn new(name: &str, process: Process) -> Actor {
         Actor { name: name.to_owned(), process, outcomes_read: AtomicUsize::new(0) }
     }
@@ -65,6 +67,19 @@ impl Actor {
     pub fn take_descriptor(&self, holder: &Process, descriptor: i64) -> Result<i64> {
         let pidfd = self.run(syscall!(libc::SYS_pidfd_open, holder.pid, 0))?;
         self.run(syscall!(libc::SYS_pidfd_getfd, pidfd, descriptor, 0))
+    }
+
+    /// Maps a page whose first use, even by the kernel, blocks for good in [`Actor::PAGE_WAIT`].
+    pub fn map_stuck_page(&self) -> Result<i64> {
+        const UFFDIO_API: u32 = 0xc018_aa3f;
+        const UFFDIO_REGISTER: u32 = 0xc020_aa00;
+        let (api_version, on_missing_page) = (0xaa, 1);
+        let page = self.run(call::map_page(libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1))?;
+        let faults = self.run(syscall!(libc::SYS_userfaultfd, 0))?;
+        self.run(syscall!(libc::SYS_ioctl, faults, UFFDIO_API, call::structure(&[api_version, 0, 0])))?;
+        let range = call::structure(&[page as u64, rustix::param::page_size() as u64, on_missing_page, 0]);
+        self.run(syscall!(libc::SYS_ioctl, faults, UFFDIO_REGISTER, range))?;
+        Ok(page)
     }
 
     /// How the agent names this process.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use crate::pattern::matches;
+use crate::pattern::{matches, with};
 use crate::{Finished, Node, Process, Signal, settings};
 
 /// How to start the agent. The defaults are JSON output, [`settings::timeout`] and a new state directory.
@@ -64,6 +64,13 @@ impl<'a> Launch<'a> {
         Launch { state_dir: Some(directory.to_owned()), ..self }
     }
 
+    /// Has `why` save its snapshot where it outlives the run, under a name that says which kernel it is from.
+    pub fn saving_snapshot(self, name: &str) -> Result<Self> {
+        let directory = settings::output_directory().map_or_else(|| self.node.directory("snapshots"), Ok)?;
+        let kernel = settings::guest().unwrap_or_else(|_| "host".to_owned());
+        Ok(self.argument("--save-snapshot").argument(directory.join(format!("{name}-{kernel}.json"))))
+    }
+
     /// Starts the agent, and with JSON output waits for `ready`.
     pub fn start(self) -> Result<Agent> {
         let json = self.output == "json";
@@ -77,6 +84,21 @@ impl<'a> Launch<'a> {
     /// Runs a command that ends by itself.
     pub fn finish(self) -> Result<Finished> {
         self.spawn()?.wait()
+    }
+
+    /// Runs a command that prints one JSON document and must exit with `code`.
+    pub fn answer(self, code: i32) -> Result<Value> {
+        let Finished { code: actual, stdout, stderr } = self.finish()?;
+        ensure!(actual == code, "exit code {actual}, not {code}\n{stdout}\n{stderr}");
+        serde_json::from_str(&stdout).with_context(|| format!("not JSON: {stdout}\n{stderr}"))
+    }
+
+    /// Runs a command that must give up with exit code 2 and a one-line reason, and gives the reason.
+    pub fn refusal(self) -> Result<String> {
+        let finished = self.finish()?;
+        let one_line = finished.stdout.is_empty() && finished.stderr.lines().count() == 1;
+        ensure!(finished.code == 2 && one_line, "not a one-line refusal: {finished:#?}");
+        Ok(finished.stderr)
     }
 
     fn spawn(self) -> Result<Agent> {
@@ -106,6 +128,26 @@ impl Agent {
     /// Starts `mountwatch trace` with the defaults of [`Launch`].
     pub fn trace(node: &Node) -> Result<Agent> {
         Launch::new(node, &["trace"]).start()
+    }
+
+    /// Prepares a `why` that asks this agent.
+    pub fn why<'a>(&self, node: &'a Node) -> Launch<'a> {
+        Launch::new(node, &["why"]).state_dir(&self.state_dir)
+    }
+
+    /// Waits for the record of a call with these fields.
+    pub fn expect_operation(&self, syscall: &str, fields: Value) -> Result<Value> {
+        self.expect(with(json!({"event": "operation", "syscall": syscall}), fields))
+    }
+
+    /// Waits for the record of an incident with these fields.
+    pub fn expect_incident(&self, fields: Value) -> Result<Value> {
+        self.expect(with(json!({"event": "incident"}), fields))
+    }
+
+    /// Waits for the incident to close because its fault is over.
+    pub fn expect_recovery(&self, incident: &Value) -> Result<Value> {
+        self.expect_incident(json!({"id": incident["id"], "state": "closed", "closed_reason": "recovered"}))
     }
 
     /// Waits for an event that [`matches`] the pattern.

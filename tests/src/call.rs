@@ -23,7 +23,8 @@ macro_rules! arguments_from {
     };
 }
 
-arguments_from!(i32, u32, i64 => |number| Argument::Number(number.into()));
+arguments_from!(i64 => |number| Argument::Number(number));
+arguments_from!(i32, u32 => |number| Argument::Number(number.into()));
 arguments_from!(u64, usize => |number| Argument::Number(number as i64));
 arguments_from!(&str, &String, &OsStr, &Path, &PathBuf => |text| Argument::Text(text.into()));
 
@@ -96,6 +97,52 @@ pub fn write(descriptor: i64, length: usize) -> Action {
 
 pub fn fsync(descriptor: i64) -> Action {
     syscall!(libc::SYS_fsync, descriptor)
+}
+
+/// Maps one page, without touching it.
+pub fn map_page(flags: i32, descriptor: i64) -> Action {
+    syscall!(
+        libc::SYS_mmap,
+        0,
+        rustix::param::page_size(),
+        libc::PROT_READ | libc::PROT_WRITE,
+        flags,
+        descriptor,
+        0
+    )
+}
+
+pub fn list(descriptor: i64, buffer: Argument) -> Action {
+    syscall!(libc::SYS_getdents64, descriptor, buffer, 4096)
+}
+
+pub fn lock(descriptor: i64) -> Action {
+    syscall!(libc::SYS_flock, descriptor, libc::LOCK_EX)
+}
+
+pub fn kill(pid: impl Into<Argument>, signal: i32) -> Action {
+    syscall!(libc::SYS_kill, pid.into(), signal)
+}
+
+pub fn fsopen(fstype: &str) -> Action {
+    syscall!(libc::SYS_fsopen, fstype, 0)
+}
+
+pub fn fsconfig_set(context: i64, key: &str, value: &str) -> Action {
+    syscall!(libc::SYS_fsconfig, context, libc::FSCONFIG_SET_STRING, key, value, 0)
+}
+
+pub fn fsconfig_command(context: i64, command: u32) -> Action {
+    syscall!(libc::SYS_fsconfig, context, command, 0, 0, 0)
+}
+
+/// Attaches the mount that a descriptor refers to, at `target` relative to `directory`.
+pub fn move_mount(mount: i64, directory: impl Into<Argument>, target: &Path) -> Action {
+    syscall!(libc::SYS_move_mount, mount, "", directory.into(), target, libc::MOVE_MOUNT_F_EMPTY_PATH)
+}
+
+pub fn clone_tree(path: &Path) -> Action {
+    syscall!(libc::SYS_open_tree, libc::AT_FDCWD, path, libc::OPEN_TREE_CLONE)
 }
 
 pub fn close(descriptor: i64) -> Action {

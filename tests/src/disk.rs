@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::action::Argument;
-use crate::{Fuse, Node, call, syscall, wait};
+use crate::{Action, Fuse, Node, call, syscall, wait};
 
 const LOOP_CTL_GET_FREE: u32 = 0x4c82;
 const LOOP_CONFIGURE: u32 = 0x4c0a;
@@ -41,16 +41,16 @@ impl Disk {
         node.init().run(call::mount(&self.device, target, "ext4", 0, "")).map(drop)
     }
 
-    /// Freezes this disk's filesystem, mounted on `path`, and gives the function that thaws it.
-    pub fn freeze<'a>(&self, node: &'a Node, path: &Path) -> Result<impl Fn() -> Result<()> + use<'a>> {
+    /// Freezes this disk's filesystem, mounted on `path`, and gives the action with which PID 1 thaws it.
+    pub fn freeze(&self, node: &Node, path: &Path) -> Result<Action> {
         // Without this check, a mount that had failed would have us freeze whatever lies beneath it.
         let minor = node.mounted_minor(path)?.context("nothing is mounted there")?;
-        anyhow::ensure!(self.name == format!("loop{minor}"), "{} is not mounted there", self.name);
+        ensure!(self.name == format!("loop{minor}"), "{} is not mounted there", self.name);
         let root = node.init().run(call::open(path, libc::O_RDONLY))?;
         let thaw = syscall!(libc::SYS_ioctl, root, FITHAW, 0);
         node.defer(thaw.clone())?;
         node.init().run(syscall!(libc::SYS_ioctl, root, FIFREEZE, 0))?;
-        Ok(move || node.init().run(thaw.clone()).map(drop))
+        Ok(thaw)
     }
 
     fn attach(node: &Node, image: &Path) -> Result<Disk> {

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::{Action, Actor, Node, Opcode, Reaction, call, names};
+use crate::action::Argument;
+use crate::{Action, Actor, Node, Opcode, Reaction, call, names, syscall};
 
 const FUSECTL: &str = "/sys/fs/fuse/connections";
 
@@ -88,7 +89,19 @@ impl Fuse {
 
     /// How many requests the kernel counts as waiting.
     pub fn waiting(&self, node: &Node) -> Result<usize> {
-        Ok(fs::read_to_string(node.outside(control_file(self.connection, "waiting")))?.trim().parse()?)
+        Ok(node.read(control_file(self.connection, "waiting"))?.trim().parse()?)
+    }
+
+    /// What the daemon does to have the kernel forget a name in the root, which takes the root's lock.
+    pub fn invalidation(&self) -> Action {
+        const NOTIFY_INVAL_ENTRY: u32 = 3;
+        const ROOT: u64 = 1;
+        let name = b"file\0";
+        let length = 32 + name.len();
+        let header = [length as u32, NOTIFY_INVAL_ENTRY, 0, 0].map(u32::to_ne_bytes).concat();
+        let name_length = [name.len() as u32 - 1, 0].map(u32::to_ne_bytes).concat();
+        let message = [&header[..], &ROOT.to_ne_bytes(), &name_length, name].concat();
+        syscall!(libc::SYS_write, self.descriptor, Argument::Bytes(message), length)
     }
 
     /// A regular file on the mount.

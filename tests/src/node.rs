@@ -4,6 +4,7 @@
 //! test panics or is killed. The node has its own `/proc`, `/run` and `/var/log`, and shares the network.
 
 use std::ffi::OsStr;
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::symlink;
@@ -125,6 +126,24 @@ impl Node {
     /// Makes a directory with a random name, outside the kubelet root.
     pub fn directory(&self, prefix: &str) -> Result<PathBuf> {
         self.mkdir(self.scratch.join(names::random(prefix)))
+    }
+
+    /// Reads one of the node's files, such as `/proc/PID/stack` for a process that the test did not start.
+    pub fn read(&self, path: impl AsRef<Path>) -> Result<String> {
+        let path = path.as_ref();
+        fs::read_to_string(self.outside(path)).with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// The numbers in a directory such as `/proc` or `/proc/PID/task`.
+    pub fn ids_in(&self, directory: &str) -> Result<Vec<u32>> {
+        let entries = fs::read_dir(self.outside(directory))?.flatten();
+        Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+    }
+
+    /// Waits until a file in the `/proc` directory of `pid` contains `text`.
+    pub fn wait_for_proc(&self, pid: impl Display, file: &str, text: &str) -> Result<()> {
+        let path = format!("/proc/{pid}/{file}");
+        wait::until(&format!("{path} has {text}"), || Ok(self.read(&path)?.contains(text)))
     }
 
     /// The minor device number of the topmost mount on `path`, learnt without touching the mount.

@@ -1,5 +1,8 @@
 //! Matches JSON against a pattern that gives only the parts that matter.
 
+use std::fmt::Display;
+
+use anyhow::{Result, ensure};
 use serde_json::Value;
 
 /// An object matches if it has the pattern's fields. An array matches if each of the pattern's elements matches
@@ -17,8 +20,19 @@ pub fn matches(value: &Value, pattern: &Value) -> bool {
 }
 
 /// Fails, showing both, unless the value matches.
-pub fn require(value: &Value, pattern: Value) -> anyhow::Result<()> {
-    anyhow::ensure!(matches(value, &pattern), "wanted {pattern}\nbut got {value:#}");
+pub fn require(value: &Value, pattern: Value) -> Result<()> {
+    ensure!(matches(value, &pattern), "wanted {pattern}\nbut got {value:#}");
+    Ok(())
+}
+
+/// Fails unless the text, or the JSON's text, contains `wanted`.
+pub fn require_mention(text: impl Display, wanted: impl Display) -> Result<()> {
+    ensure!(text.to_string().contains(&wanted.to_string()), "no mention of {wanted} in:\n{text}");
+    Ok(())
+}
+
+pub fn forbid_mention(text: impl Display, unwanted: impl Display) -> Result<()> {
+    ensure!(!text.to_string().contains(&unwanted.to_string()), "{unwanted} is mentioned in:\n{text}");
     Ok(())
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::{Node, names};
+use crate::{Disk, Fuse, Node, call, names};
 
 #[derive(Clone, Debug)]
 pub struct Pod {
@@ -94,6 +94,27 @@ pub struct PodVolume {
 impl PodVolume {
     pub fn create(node: &Node) -> Result<PodVolume> {
         PodVolume::of(node, &Volume::random())
+    }
+
+    /// The same, with a tmpfs mounted.
+    pub fn in_memory(node: &Node) -> Result<PodVolume> {
+        let site = PodVolume::create(node)?;
+        node.init().run(call::mount_tmpfs(&site.path))?;
+        Ok(site)
+    }
+
+    /// The same, with FUSE mounted.
+    pub fn on_fuse(node: &Node) -> Result<(PodVolume, Fuse)> {
+        let site = PodVolume::create(node)?;
+        let fuse = Fuse::mount(node, &site.path)?;
+        Ok((site, fuse))
+    }
+
+    /// The same, with a disk mounted.
+    pub fn on_disk(node: &Node, disk: &Disk) -> Result<PodVolume> {
+        let site = PodVolume::create(node)?;
+        disk.mount(node, &site.path)?;
+        Ok(site)
     }
 
     pub fn of(node: &Node, volume: &Volume) -> Result<PodVolume> {

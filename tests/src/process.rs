@@ -103,6 +103,10 @@ impl Process {
         .with_context(|| self.describe())
     }
 
+    pub fn resident_kib(&self) -> Result<u64> {
+        Ok(self.status("VmRSS")?.trim_end_matches(" kB").parse()?)
+    }
+
     /// A field of `/proc/PID/status`.
     pub fn status(&self, field: &str) -> Result<String> {
         status_field(&fs::read_to_string(self.proc("status"))?, field).map(str::to_owned)

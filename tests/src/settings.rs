@@ -43,9 +43,18 @@ pub fn timeout() -> Duration {
     Duration::from_secs(if slowdown() > 1 { 2 } else { 1 })
 }
 
+pub fn timeout_ms() -> f64 {
+    timeout().as_millis() as f64
+}
+
 /// How long a state must last before the agent's silence about it means something: a sweep may take 2 s.
 pub fn quiet_period() -> Duration {
     timeout() + Duration::from_secs(2)
+}
+
+/// How often a staged retry loop goes round: several times within the timeout.
+pub fn retry_pause() -> Duration {
+    timeout() / 5
 }
 
 fn path_in(variable: &str) -> Result<PathBuf> {

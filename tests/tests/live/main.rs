@@ -1,3 +1,22 @@
 //! Tests that stage faults on a throwaway node, and so can run on a developer's machine as well as in a guest.
+//!
+//! `calls` and `fuse` need no program but the agent and the actor, so that they also run on arm64.
 
+mod block;
+mod calls;
+mod cli;
+mod containers;
+mod daemons;
+mod fuse;
+mod fuse_causes;
+mod healthy;
+mod helpers;
+mod locks;
+mod otlp;
+mod pods;
+mod redaction;
+mod reports;
 mod staging;
+mod sweep;
+mod trace;
+mod why;

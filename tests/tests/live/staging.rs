@@ -12,7 +12,7 @@ fn a_node_ends_despite_a_frozen_disk_on_a_deadlocked_daemon() -> Result<()> {
     let fuse = Fuse::mount(&node, &node.directory("store")?)?;
     let (disk, path) = (Disk::on_fuse(&node, &fuse)?, node.directory("disk")?);
     disk.mount(&node, &path)?;
-    let _ = disk.freeze(&node, &path)?;
+    disk.freeze(&node, &path)?;
     let (writer, reader) = (node.actor("writer")?, node.actor("reader")?);
     writer.hang(call::mkdir(&path.join("new")), "percpu_rwsem_wait")?;
     fuse.react(Opcode::Statfs, Reaction::After(Box::new(call::stat(&fuse.path))))?;

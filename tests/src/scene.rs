@@ -1,0 +1,109 @@
+//! The setting for every test of a cause: a watched node on which an unrelated fault is already under way.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use crate::pattern::{self, elements, forbid_mention};
+use crate::{Action, Actor, Agent, Disk, Fuse, Hang, Node, Pod, PodVolume, call, names, settings};
+
+pub struct Scene {
+    pub agent: Agent,
+    pub node: Node,
+    unrelated: Hang,
+    /// The pods that no incident may name.
+    twins: Vec<Pod>,
+    /// The IDs of the incidents that were staged on purpose.
+    expected: Vec<Value>,
+}
+
+impl Scene {
+    pub fn start() -> Result<Scene> {
+        Scene::beside(Hang::stopped)
+    }
+
+    pub fn beside(unrelated: fn(&Node) -> Result<Hang>) -> Result<Scene> {
+        let node = Node::start()?;
+        let agent = Agent::run(&node)?;
+        Ok(Scene { unrelated: unrelated(&node)?, agent, node, twins: Vec::new(), expected: Vec::new() })
+    }
+
+    /// Declares a pod healthy. Set it up before the fault, so that it has had as long to be blamed.
+    pub fn twin(&mut self, pod: &Pod) {
+        self.twins.push(pod.clone());
+    }
+
+    /// Declares a pod healthy, and has a new process keep repeating the work that `prepare` gives it.
+    pub fn busy_twin(&mut self, pod: &Pod, prepare: impl FnOnce(&Actor) -> Result<Action>) -> Result<()> {
+        let worker = self.node.actor(&names::random("twin"))?;
+        let work = prepare(&worker)?;
+        worker.run(work.clone())?;
+        self.twin(pod);
+        worker.start(work.every(settings::retry_pause()))
+    }
+
+    /// Adds a twin with a FUSE volume in constant use.
+    pub fn fuse_twin(&mut self) -> Result<Fuse> {
+        let (site, fuse) = PodVolume::on_fuse(&self.node)?;
+        self.busy_twin(&site.pod, |_| Ok(call::statfs(&site.path).then(call::stat(&fuse.file()))))?;
+        Ok(fuse)
+    }
+
+    /// Adds a twin whose volume is this disk, in constant use.
+    pub fn disk_twin(&mut self, disk: &Disk) -> Result<()> {
+        let site = PodVolume::on_disk(&self.node, disk)?;
+        self.busy_twin(&site.pod, |worker| {
+            let file = worker.run(call::create(&site.path.join("data")))?;
+            Ok(call::write(file, 4096).then(call::fsync(file)))
+        })
+    }
+
+    /// Waits for an incident with these fields, and requires it to come with evidence.
+    pub fn expect(&mut self, diagnosis: Value) -> Result<Value> {
+        let incident = self.agent.expect_incident(diagnosis)?;
+        if incident["cause"] != "unknown" {
+            let complete = ["evidence", "remedy"].iter().all(|part| !elements(&incident[part]).is_empty());
+            ensure!(complete, "a cause needs evidence and a remedy: {incident:#}");
+        }
+        self.expected.push(incident["id"].clone());
+        Ok(incident)
+    }
+
+    /// [`Scene::expect`] and [`Scene::confirm`], for a test with one fault.
+    pub fn diagnose(&mut self, name: &str, diagnosis: Value) -> Result<Value> {
+        let incident = self.expect(diagnosis)?;
+        self.confirm(name, &incident)?;
+        Ok(incident)
+    }
+
+    /// Requires that `why` agrees, that the faults are kept apart and that nothing else is blamed.
+    /// Saves the snapshot under `name`, for the unit tests to replay.
+    pub fn confirm(&mut self, name: &str, incident: &Value) -> Result<()> {
+        let unrelated = self.expect(self.unrelated.diagnosis())?;
+        ensure!(unrelated["id"] != incident["id"], "separate faults share an incident: {incident:#}");
+        forbid_mention(&incident["pods"], &self.unrelated.site.pod.uid)?;
+        ensure!(elements(&unrelated["pods"]).len() == 1, "the unrelated fault has more pods: {unrelated:#}");
+
+        let cause = incident["cause"].as_str().unwrap_or_default();
+        let answer = self.agent.why(&self.node).saving_snapshot(&format!("{cause}--{name}"))?.answer(1)?;
+        pattern::require(&answer, json!({"incidents": [{"cause": cause, "pods": incident["pods"]}]}))?;
+        let alarms =
+            elements(&answer["incidents"]).iter().filter(|found| found["severity"] != "info").count();
+        let staged: BTreeSet<_> = self.expected.iter().map(Value::as_str).collect();
+        ensure!(alarms <= staged.len(), "more incidents than faults: {answer:#}");
+        self.require_no_false_alarm()
+    }
+
+    fn require_no_false_alarm(&self) -> Result<()> {
+        let merged = self.agent.events(json!({"event": "incident", "closed_reason": "merged"}))?;
+        for incident in self.agent.events(json!({"event": "incident"}))? {
+            let id = &incident["id"];
+            let accounted_for = self.expected.contains(id) || merged.iter().any(|other| other["id"] == *id);
+            let blames_twin = self.twins.iter().any(|twin| incident["pods"].to_string().contains(&twin.uid));
+            let justified = incident["severity"] == "info" || (accounted_for && !blames_twin);
+            ensure!(justified, "a false alarm: {incident:#}\n{}", self.agent.transcript());
+        }
+        Ok(())
+    }
+}

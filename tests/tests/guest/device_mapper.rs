@@ -1,0 +1,50 @@
+//! A disk whose requests are accepted and never complete, as when every path to it has failed.
+
+use std::path::Path;
+
+use anyhow::Result;
+use mountwatch_tests::{Action, Disk, Node, PodVolume, call, names};
+use serde_json::json;
+
+use crate::guest_scene;
+
+/// Maps a new disk through device-mapper, and gives it with the mapping's name.
+fn mapped_disk(node: &Node) -> Result<(Disk, String)> {
+    let (below, mapping) = (Disk::in_memory(node)?, names::random("path"));
+    let sectors = node.read(format!("/sys/block/{}/size", below.name))?;
+    let table = format!("0 {} linear {} 0", sectors.trim(), below.device.display());
+    node.run(&["modprobe", "dm_mod"])?;
+    let remove = Action::run(&["dmsetup", "--noudevsync", "remove", "--deferred", &mapping]);
+    node.defer(Action::run(&["dmsetup", "--noudevsync", "resume", &mapping]).times(1).then(remove))?;
+    node.run(&["dmsetup", "--noudevsync", "create", &mapping, "--table", &table])?;
+    let minor = node.run(&["dmsetup", "info", "--columns", "--noheadings", "-o", "minor", &mapping])?;
+    let name = format!("dm-{}", minor.trim());
+    Ok((Disk { device: Path::new("/dev").join(&name), name }, mapping))
+}
+
+#[test]
+fn a_suspended_disk_is_stalled() -> Result<()> {
+    let mut scene = guest_scene()?;
+    scene.disk_twin(&mapped_disk(&scene.node)?.0)?;
+    let (node, (disk, mapping)) = (&scene.node, mapped_disk(&scene.node)?);
+    let (site, app) = (PodVolume::on_disk(node, &disk)?, node.actor("database")?);
+    let file = app.run(call::create(&site.path.join("log")))?;
+
+    node.run(&["dmsetup", "--noudevsync", "suspend", "--nolockfs", "--noflush", &mapping])?;
+    app.hang(call::write(file, 4096).then(call::fsync(file)), "ext4_sync_file")?;
+
+    let incident = scene.diagnose(
+        "suspended",
+        json!({
+            "cause": "device-stalled",
+            "severity": "critical",
+            "progressing": false,
+            "culprit": {"device": disk.name},
+            "pods": [site.pod.json()],
+            "victims": [{"pid": app.pid, "syscall": "fsync"}],
+        }),
+    )?;
+    scene.node.run(&["dmsetup", "--noudevsync", "resume", &mapping])?;
+    app.finish()?;
+    scene.agent.expect_recovery(&incident).map(drop)
+}

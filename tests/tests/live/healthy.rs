@@ -1,0 +1,125 @@
+//! What looks wrong on a healthy node raises nothing above `info`.
+
+use std::thread::sleep;
+
+use anyhow::Result;
+use mountwatch_tests::pattern::forbid_mention;
+use mountwatch_tests::{Agent, Disk, Fuse, Node, Opcode, PodVolume, Reaction, call, settings, syscall};
+use serde_json::json;
+
+fn require_health(node: &Node, agent: &Agent, name: &str) -> Result<()> {
+    agent.expect_quiet()?;
+    agent.why(node).saving_snapshot(&format!("healthy--{name}"))?.answer(0).map(drop)
+}
+
+/// JuiceFS recovers by binding a new mount over the dead one.
+fn bury_a_dead_mount(node: &Node) -> Result<()> {
+    let (site, dead) = PodVolume::on_fuse(node)?;
+    let successor = Fuse::mount(node, &node.directory("successor")?)?;
+    dead.daemon.kill()?;
+    node.init().run(call::bind(&successor.path, &site.path).then(call::statfs(&site.path))).map(drop)
+}
+
+/// The driver keeps the descriptor while one daemon gives way to the next, and a caller waits for a moment.
+fn hand_over_a_connection(node: &Node) -> Result<()> {
+    let ((site, mut fuse), app) = (PodVolume::on_fuse(node)?, node.actor("app")?);
+    fuse.share_with(&node.actor("csi-driver")?)?;
+    fuse.pass_to(node.actor("successor")?)?.kill()?;
+    app.hang(call::stat(&site.path), Fuse::WAIT)?;
+    fuse.serve()?;
+    app.finish().map(drop)
+}
+
+/// At a pod's end its sidecar exits first, and the unmount follows.
+fn end_a_pod_with_a_sidecar(node: &Node) -> Result<()> {
+    let (site, fuse) = PodVolume::on_fuse(node)?;
+    fuse.daemon.start(call::exit(0))?;
+    fuse.daemon.succeed()?;
+    sleep(settings::retry_pause());
+    node.init().run(call::umount(&site.path, 0)).map(drop)
+}
+
+/// A StatefulSet's new pod mounts the volume before the old one has let go, after a short EBUSY.
+fn restart_a_stateful_pod(node: &Node) -> Result<()> {
+    let old = PodVolume::create(node)?;
+    let (new, kubelet, app) = (PodVolume::of(node, &old.volume)?, node.actor("kubelet")?, node.actor("app")?);
+    let fuse = Fuse::mount(node, &old.volume.staging_point(node)?)?;
+    kubelet.run(call::bind(&fuse.path, &old.path))?;
+    app.run(call::chdir(&old.path))?;
+    kubelet.fail(call::umount(&old.path, 0), libc::EBUSY)?;
+    kubelet.run(call::bind(&fuse.path, &new.path))?;
+    app.kill()?;
+    kubelet.run(call::umount(&old.path, 0)).map(drop)
+}
+
+/// gcsfuse's mount has no reader until its sidecar starts, and JuiceFS's daemon has a helper's name.
+fn start_unusual_daemons(node: &Node) -> Result<()> {
+    Fuse::mount_unserved(node, node.actor("gcs-csi-driver")?, &PodVolume::create(node)?.path)?;
+    let path = PodVolume::create(node)?.path;
+    Fuse::mount_by(node, node.actor_with_arguments("mount.juicefs", &[&path])?, &path).map(drop)
+}
+
+#[test]
+fn the_ordinary_life_of_fuse_volumes() -> Result<()> {
+    let node = Node::start()?;
+    let agent = Agent::run(&node)?;
+
+    start_unusual_daemons(&node)?;
+    bury_a_dead_mount(&node)?;
+    hand_over_a_connection(&node)?;
+    end_a_pod_with_a_sidecar(&node)?;
+    restart_a_stateful_pod(&node)?;
+
+    require_health(&node, &agent, "fuse-life")?;
+    agent.expect_none(json!({"event": "incident", "cause": "helper-running"}))
+}
+
+#[test]
+fn uploads_during_close_and_fsync() -> Result<()> {
+    let node = Node::start()?;
+    let agent = Agent::run(&node)?;
+    let mut writers = Vec::new();
+
+    for (opcode, finish) in [(Opcode::Flush, call::close as fn(_) -> _), (Opcode::Fsync, call::fsync)] {
+        let ((site, fuse), app) = (PodVolume::on_fuse(&node)?, node.actor("app")?);
+        let file = app.run(call::open(&fuse.file(), libc::O_WRONLY))?;
+        fuse.react(opcode, Reaction::Upload(settings::patience() * 4))?;
+        app.hang(call::write(file, 4096).then(finish(file)), Fuse::WAIT)?;
+        writers.push((site, app));
+    }
+
+    require_health(&node, &agent, "uploads")?;
+    for (site, app) in writers {
+        let slow = json!({"severity": "info", "progressing": true, "pods": [site.pod.json()], "victims": [app.json()]});
+        agent.expect_incident(slow)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn threads_that_wait_by_design() -> Result<()> {
+    let node = Node::start()?;
+    let agent = Agent::run(&node)?;
+    let volume = PodVolume::on_disk(&node, &Disk::in_memory(&node)?)?.path;
+    let [fifo, idle_fifo, locked] = ["fifo", "idle-fifo", "locked"].map(|name| volume.join(name));
+    let holder = node.actor("holder")?;
+    for path in [&fifo, &idle_fifo] {
+        holder.run(syscall!(libc::SYS_mknodat, libc::AT_FDCWD, path, libc::S_IFIFO | 0o600, 0))?;
+    }
+    holder.run(call::lock(holder.run(call::create(&locked))?))?;
+    let waiter = || node.actor("by-design");
+
+    waiter()?.hang(call::open(&fifo, libc::O_RDONLY), "fifo_open")?;
+    let reader = waiter()?;
+    reader.hang(call::read(reader.run(call::open(&idle_fifo, libc::O_RDWR))?, 1), "pipe_read")?;
+    let locker = waiter()?;
+    locker.hang(call::lock(locker.run(call::create(&locked))?), "locks_lock_inode_wait")?;
+    let watcher = waiter()?;
+    let events = watcher.run(syscall!(libc::SYS_inotify_init1, 0))?;
+    watcher.run(syscall!(libc::SYS_inotify_add_watch, events, &volume, libc::IN_DELETE))?;
+    watcher.hang(call::read(events, 4096), "inotify_read")?;
+    PodVolume::on_fuse(&node)?.1.daemon.wait_blocked_in("fuse_dev_do_read")?;
+
+    require_health(&node, &agent, "by-design")?;
+    forbid_mention(agent.terminate()?.stdout, "by-design")
+}
