@@ -58,7 +58,8 @@ pub fn tests(target: Target) -> Result<Programs> {
     // A cross build compiles the standard library too, which emulation needs optimised.
     let profile = if target == Target::Host { Profile::Dev } else { Profile::Release };
     let arguments = ["test", "--no-run", "--package", "mountwatch-tests", "--test", "*"];
-    compile(cargo().args(arguments), target, profile)
+    // Tests always unwind. An `actor` that aborts would need a second standard library in the same build.
+    compile(cargo().args(arguments).env("CARGO_PROFILE_RELEASE_PANIC", "unwind"), target, profile)
 }
 
 /// One binary of the tests' package, and the `actor` that it starts.
