@@ -8,15 +8,13 @@ use mountwatch_tests::{PodVolume, Scene, call, settings};
 use serde_json::json;
 
 use crate::guest_scene;
-use crate::nfs_server::{NfsServer, shell};
+use crate::nfs_server::NfsServer;
 
 const RPC_WAIT: &str = "rpc_wait_bit_killable";
 
 fn nfs_volume(scene: &Scene) -> Result<(NfsServer, PodVolume)> {
     let (driver, site) = (scene.node.actor("csi-driver")?, PodVolume::create(&scene.node)?);
-    let server = NfsServer::start(&scene.node, &driver)?;
-    server.mount(&driver, &site.path)?;
-    Ok((server, site))
+    Ok((NfsServer::mount(&scene.node, &driver, &site.path)?, site))
 }
 
 fn scene_with_nfs_twin() -> Result<Scene> {
@@ -57,7 +55,7 @@ fn a_directory_removed_on_the_server_leaves_a_stale_mount() -> Result<()> {
     let mut scene = scene_with_nfs_twin()?;
     let ((server, site), kubelet) = (nfs_volume(&scene)?, scene.node.actor("kubelet")?);
 
-    fs::remove_dir(scene.node.outside(server.export.join("share")))?;
+    fs::remove_dir(scene.node.outside(&server.share))?;
     kubelet.fail(call::stat(&site.path), libc::ESTALE)?;
     kubelet.start(call::stat(&site.path).every(settings::retry_pause()))?;
 
@@ -72,11 +70,10 @@ fn a_mount_made_in_a_pods_network_dies_with_that_pod() -> Result<()> {
     let (node, site) = (&scene.node, PodVolume::create(&scene.node)?);
     let (driver, kubelet) = (node.actor("csi-driver")?, node.actor("kubelet")?);
     driver.run(call::unshare(libc::CLONE_NEWNET))?;
-    let server = NfsServer::start(node, &driver)?;
-    server.mount(&driver, &site.path)?;
+    let server = NfsServer::mount(node, &driver, &site.path)?;
 
     // The network plugin removes the pod's interface, while the server stays healthy.
-    shell(&driver, "ip address flush scope global")?;
+    server.unplug()?;
     driver.kill()?;
     kubelet.hang(call::statfs(&site.path), RPC_WAIT)?;
 

@@ -6,72 +6,84 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use anyhow::{Result, ensure};
 use mountwatch_tests::{Action, Actor, Node, call};
 
+const SERVE: &str = "ip link set eth0 up; rpc.nfsd --no-nfs-version 3 --grace-time 10 2";
+
 static NEXT_SUBNET: AtomicU8 = AtomicU8::new(1);
 
 pub struct NfsServer {
     pub address: String,
-    /// The exported directory, which the node shares with the server.
-    pub export: PathBuf,
+    /// The directory that is mounted, as the server has it.
+    pub share: PathBuf,
     host: Actor,
 }
 
-/// Runs a script in the actor's namespaces.
-pub fn shell(actor: &Actor, script: &str) -> Result<()> {
-    ensure!(
-        actor.run(Action::run(&["sh", "-ec", script]))? == 0,
-        "{script}\nfailed: {}",
-        actor.stderr.text()
-    );
-    Ok(())
-}
-
 impl NfsServer {
-    /// Starts a server that is reachable from the network namespace of `client`.
-    pub fn start(node: &Node, client: &Actor) -> Result<NfsServer> {
-        let subnet = NEXT_SUBNET.fetch_add(1, Ordering::Relaxed);
-        let (address, export, host) =
-            (format!("10.77.{subnet}.2"), node.directory("export")?, node.actor("server")?);
-        node.init().run(call::mount_tmpfs(&export))?;
-        node.mkdir(export.join("share"))?;
-        host.run(call::unshare(libc::CLONE_NEWNET | libc::CLONE_NEWNS))?;
-        let (near, pid, directory) = (format!("nfs{subnet}"), host.pid, export.display());
-        shell(
-            client,
-            &format!(
-                "ip link add {near} type veth peer name eth0 netns {pid}
-                 ip address add 10.77.{subnet}.1/24 dev {near}
-                 ip link set {near} up"
-            ),
-        )?;
-        shell(
-            &host,
-            &format!(
-                "ip address add {address}/24 dev eth0
-                 ip link set eth0 up
-                 ip link set lo up
-                 modprobe nfsd
-                 mount -t nfsd nfsd /proc/fs/nfsd
-                 mount -t tmpfs state /var/lib/nfs
-                 exportfs -i -o rw,no_root_squash,fsid=0,insecure '*:{directory}'
-                 rpc.mountd --no-nfs-version 3"
-            ),
-        )?;
-        let server = NfsServer { address, export, host };
-        server.resume()?;
+    /// Starts a server that `client` can reach, and has `client` mount it on `target`.
+    pub fn mount(node: &Node, client: &Actor, target: &Path) -> Result<NfsServer> {
+        let server = NfsServer::start(node, client)?;
+        // Retries come quickly, so that a waiter wakes many times before the agent's timeout.
+        let options = format!("vers=4.2,hard,noac,timeo=10,addr={}", server.address);
+        client.run(call::mount(format!("{}:/share", server.address), target, "nfs4", 0, &options))?;
+        // An unmount ends the session with the server, so it must come before the server's own end.
+        let (pid, target) = (server.host.pid, target.display());
+        let unmount = format!(
+            "nsenter --target {pid} --net --mount sh -c '{SERVE}'
+             until umount --force --no-canonicalize --internal-only {target}; do sleep 0.1; done"
+        );
+        node.defer(Action::run(&["sh", "-c", &unmount]))?;
         Ok(server)
-    }
-
-    /// Mounts the export's `share`. Retries come quickly, so that a waiter wakes many times before the timeout.
-    pub fn mount(&self, mounter: &Actor, target: &Path) -> Result<()> {
-        let options = format!("vers=4.2,hard,noac,timeo=10,addr={}", self.address);
-        mounter.run(call::mount(format!("{}:/share", self.address), target, "nfs4", 0, &options)).map(drop)
     }
 
     pub fn stop(&self) -> Result<()> {
         shell(&self.host, "rpc.nfsd 0")
     }
 
-    pub fn resume(&self) -> Result<()> {
-        shell(&self.host, "rpc.nfsd --no-nfs-version 3 --grace-time 10 2")
+    /// Leaves the server running, but takes the client's link to it away.
+    pub fn unplug(&self) -> Result<()> {
+        shell(&self.host, "ip link set eth0 down")
     }
+
+    pub fn resume(&self) -> Result<()> {
+        shell(&self.host, SERVE)
+    }
+
+    fn start(node: &Node, client: &Actor) -> Result<NfsServer> {
+        let subnet = NEXT_SUBNET.fetch_add(1, Ordering::Relaxed);
+        let (address, export, host) =
+            (format!("10.77.{subnet}.2"), node.directory("export")?, node.actor("server")?);
+        node.init().run(call::mount_tmpfs(&export))?;
+        let share = node.mkdir(export.join("share"))?;
+        host.run(call::unshare(libc::CLONE_NEWNET | libc::CLONE_NEWNS))?;
+        host.run(call::umount(&node.kubelet_root, libc::MNT_DETACH))?;
+        let (link, pid, export) = (format!("nfs{subnet}"), host.pid, export.display());
+        let connect = format!(
+            "ip link add {link} type veth peer name eth0 netns {pid}
+             ip address add 10.77.{subnet}.1/24 dev {link}
+             ip link set {link} up"
+        );
+        let serve = format!(
+            "ip address add {address}/24 dev eth0
+             ip link set lo up
+             mount -t nfsd nfsd /proc/fs/nfsd
+             mount -t tmpfs state /var/lib/nfs
+             touch /var/lib/nfs/etab /var/lib/nfs/rmtab
+             exportfs -i -o rw,no_root_squash,fsid=0,insecure '*:{export}'
+             rpc.mountd --no-nfs-version 3
+             {SERVE}"
+        );
+        node.run(&["modprobe", "nfsd"])?;
+        shell(client, &connect)?;
+        shell(&host, &serve)?;
+        Ok(NfsServer { address, share, host })
+    }
+}
+
+/// Runs a script in the actor's namespaces.
+fn shell(actor: &Actor, script: &str) -> Result<()> {
+    ensure!(
+        actor.run(Action::run(&["sh", "-ec", script]))? == 0,
+        "{script}\nfailed: {}",
+        actor.stderr.text()
+    );
+    Ok(())
 }
