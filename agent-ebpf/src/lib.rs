@@ -1,1 +1,22 @@
+//! What the probes and the agent must agree on: record formats, map values and kernel offsets.
+
 #![no_std]
+
+/// Declares C structs that cross between kernel and agent as plain bytes.
+macro_rules! plain {
+    ($($(#[$doc:meta])* pub struct $name:ident $body:tt)*) => {$(
+        $(#[$doc])*
+        #[repr(C)]
+        #[derive(Clone, Copy)]
+        #[cfg_attr(feature = "user", derive(Debug, bytemuck::Pod, bytemuck::Zeroable))]
+        pub struct $name $body
+
+        #[cfg(feature = "user")]
+        // SAFETY: the derive of `bytemuck::Pod` proves that there is no padding and no invalid value.
+        unsafe impl aya::Pod for $name {}
+    )*};
+}
+
+pub mod layout;
+pub mod records;
+pub mod tables;

@@ -1,0 +1,194 @@
+//! FUSE requests in flight, their latencies and who answers them. All of it stays in maps.
+
+use crate::{
+    kernel::{int, now, read},
+    maps::{add, follow, has_lost, lose},
+    task,
+};
+use aya_ebpf::{
+    EbpfContext,
+    bindings::BPF_NOEXIST,
+    helpers::bpf_get_current_pid_tgid,
+    macros::{kprobe, map, raw_tracepoint},
+    maps::{Array, HashMap},
+    programs::{ProbeContext, RawTracePointContext},
+};
+use aya_log_ebpf::warn;
+use core::hint::black_box;
+use mountwatch_ebpf::{layout::Core, tables::*};
+
+const ROOT_NODE: u64 = 1;
+const FUSE_GETATTR: u32 = 3;
+const EIO: i32 = 5;
+const ECONNABORTED: i32 = 103;
+const ENOTCONN: i32 = 107;
+const EHOSTDOWN: i32 = 112;
+const ESTALE: i32 = 116;
+
+#[map]
+static FUSE_LAYOUT: Array<FuseLayout> = Array::with_max_entries(1, 0);
+
+/// By address, because `unique` is still 0 when a request is sent on 6.12 to 6.17.
+#[map]
+static REQUESTS: HashMap<u64, Request> = HashMap::with_max_entries(MAX_REQUESTS, 0);
+
+#[map]
+static CONNECTIONS: HashMap<u32, Connection> = HashMap::with_max_entries(MAX_CONNECTIONS, 0);
+
+#[map]
+static HISTOGRAMS: HashMap<HistogramKey, Histogram> = HashMap::with_max_entries(MAX_HISTOGRAMS, 0);
+
+#[raw_tracepoint]
+fn tp_fuse_send(context: RawTracePointContext) -> u32 {
+    FUSE_LAYOUT.get(0).map(|layout| send(&context, layout, context.arg(0)));
+    0
+}
+
+#[raw_tracepoint]
+fn tp_fuse_end(context: RawTracePointContext) -> u32 {
+    FUSE_LAYOUT.get(0).map(|layout| end(layout, context.arg(0)));
+    0
+}
+
+#[kprobe]
+fn kprobe_fuse_send(context: ProbeContext) -> u32 {
+    FUSE_LAYOUT.get(0).map(|layout| send(&context, layout, argument(&context, layout.send_argument)));
+    0
+}
+
+#[kprobe]
+fn kprobe_fuse_end(context: ProbeContext) -> u32 {
+    FUSE_LAYOUT.get(0).map(|layout| end(layout, argument(&context, layout.end_argument)));
+    0
+}
+
+#[inline(always)]
+fn argument(context: &ProbeContext, index: u32) -> u64 {
+    // All are read first: the verifier refuses a variable offset into the context.
+    let get = |n| black_box(context.arg::<u64>(n).unwrap_or(0));
+    let (first, second, third) = (get(0), get(1), get(2));
+    match index {
+        0 => first,
+        1 => second,
+        _ => third,
+    }
+}
+
+#[inline(always)]
+fn send(context: &impl EbpfContext, layout: &FuseLayout, address: u64) -> Option<()> {
+    let owner: u64 = read(address + u64::from(layout.request_owner));
+    let connection: u64 = read(owner + u64::from(layout.owner_connection));
+    let device = read(connection + u64::from(layout.connection_device));
+    let request = Request {
+        started_ns: now(),
+        owner,
+        device,
+        opcode: read(address + u64::from(layout.request_opcode)),
+    };
+    // CUSE speaks the protocol too, with no filesystem.
+    if device == 0 {
+        return None;
+    }
+    if request.opcode == FUSE_INIT {
+        let _ = CONNECTIONS.remove(device);
+    }
+    if REQUESTS.insert(address, request, 0).is_err() {
+        if !has_lost(Loss::FuseRequests) {
+            warn!(context, "more than {} FUSE requests are in flight; the rest are not timed", MAX_REQUESTS);
+        }
+        lose(Loss::FuseRequests);
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn end(layout: &FuseLayout, address: u64) -> Option<()> {
+    // SAFETY: a request is ended once, and copied before its entry is removed.
+    let request = *unsafe { REQUESTS.get(address)? };
+    let _ = REQUESTS.remove(address);
+    let errno = read::<i32>(address + u64::from(layout.request_error)).wrapping_neg();
+    // An abort ends requests in whatever process caused it, and no daemon has answered.
+    if errno == ECONNABORTED {
+        return None;
+    }
+    let time = now();
+    let fresh = || Connection {
+        born_ns: time,
+        answered: 0,
+        server_global: 0,
+        server: 0,
+        failing_since_ns: 0,
+        failures: 0,
+        failure_errno: 0,
+    };
+    let connection = entry(&CONNECTIONS, request.device, fresh)?;
+    add(&raw mut connection.answered, 1);
+    note_server(connection);
+    if request.opcode == FUSE_GETATTR
+        && (errno != 0 || connection.failing_since_ns != 0)
+        && read::<u64>(address + u64::from(layout.request_node)) == ROOT_NODE
+    {
+        note_root_reply(connection, errno, time);
+    }
+    count_latency(&request, connection.born_ns, time.saturating_sub(request.started_ns))
+}
+
+/// A reply is written by the daemon, so the current process serves the connection.
+#[inline(always)]
+fn note_server(connection: &mut Connection) {
+    let global = (bpf_get_current_pid_tgid() >> 32) as u32;
+    if connection.server_global == global || int(task::current(), Core::TaskFlags) & task::KERNEL_THREAD != 0
+    {
+        return;
+    }
+    connection.server_global = global;
+    connection.server = task::current_pid();
+    if connection.server != 0 {
+        follow(connection.server);
+    }
+}
+
+#[inline(always)]
+fn note_root_reply(connection: &mut Connection, errno: i32, time: u64) {
+    if !matches!(errno, EIO | ENOTCONN | EHOSTDOWN | ESTALE) {
+        (connection.failing_since_ns, connection.failures) = (0, 0);
+        return;
+    }
+    if connection.failing_since_ns == 0 {
+        connection.failing_since_ns = time;
+    }
+    connection.failures = connection.failures.saturating_add(1);
+    connection.failure_errno = errno as u32;
+}
+
+#[inline(always)]
+fn count_latency(request: &Request, born_ns: u64, latency_ns: u64) -> Option<()> {
+    let key = HistogramKey { device: request.device, opcode: request.opcode };
+    let fresh = || Histogram { born_ns, sum_ns: 0, buckets: [0; LATENCY_BUCKETS] };
+    let histogram = entry(&HISTOGRAMS, key, fresh)?;
+    if histogram.born_ns != born_ns {
+        *histogram = fresh();
+    }
+    let micros = latency_ns / 1000;
+    let mut bucket = 0;
+    for power in 1..LATENCY_BUCKETS {
+        bucket += (((1_u64 << (2 * power)) - 1).wrapping_sub(micros) >> 63) as usize;
+    }
+    add(&raw mut histogram.sum_ns, latency_ns);
+    add(histogram.buckets.get_mut(black_box(bucket))?, 1);
+    Some(())
+}
+
+/// The value under `key`, made if need be. Counts a loss if the map is full.
+#[inline(always)]
+fn entry<K: Copy, V>(map: &HashMap<K, V>, key: K, fresh: impl Fn() -> V) -> Option<&'static mut V> {
+    let value = map.get_ptr_mut(key).or_else(|| {
+        let _ = map.insert(key, fresh(), u64::from(BPF_NOEXIST));
+        map.get_ptr_mut(key)
+    });
+    if value.is_none() {
+        lose(Loss::FuseLatencies);
+    }
+    // SAFETY: the map is preallocated, so the value stays valid. Shared counters are added to atomically.
+    value.map(|value| unsafe { &mut *value })
+}

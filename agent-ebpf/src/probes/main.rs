@@ -1,0 +1,31 @@
+//! The probes. They only read and record: every judgement is the agent's.
+//!
+//! Nothing here needs a kernel newer than 5.14, and every loop has a constant bound.
+
+#![no_std]
+#![no_main]
+// `core` has no atomic addition for BPF.
+#![feature(asm_experimental_arch)]
+
+mod calls;
+mod fuse;
+mod kernel;
+mod maps;
+mod ownership;
+mod paths;
+mod peek;
+mod processes;
+mod sweep;
+mod task;
+mod writer;
+
+/// The kernel lends its tracing helpers only to programs with a GPL-compatible licence.
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses any program that can reach this.
+    loop {}
+}

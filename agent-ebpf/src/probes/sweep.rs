@@ -1,0 +1,136 @@
+//! Iterators over the node's threads and over its descriptors of `/dev/fuse`.
+
+use crate::{
+    kernel::{self, context_word, int, offset, program, read, word},
+    maps::settings,
+    task,
+};
+use aya_ebpf::{helpers::generated, macros::map, maps::PerCpuArray};
+use core::ffi::c_void;
+use mountwatch_ebpf::{
+    layout::{Core, MISSING},
+    records::{FuseDescriptor, MAX_FRAMES, Thread},
+};
+
+const INTERRUPTIBLE: u32 = 1;
+const UNINTERRUPTIBLE: u32 = 2;
+const FUSE_DEVICE: u32 = 10 << 20 | 229;
+
+#[repr(C)]
+struct Output {
+    thread: Thread,
+    frames: [u64; MAX_FRAMES],
+}
+
+/// Too large for the stack. The agent runs one thread iterator at a time.
+#[map]
+static THREAD: PerCpuArray<Output> = PerCpuArray::with_max_entries(1, 0);
+
+program!("iter/task", sleeping_threads, |context| thread(context, false));
+program!("iter/task", all_threads, |context| thread(context, true));
+program!("iter/task_file", fuse_descriptors, |context| descriptor(context));
+
+#[inline(always)]
+fn thread(context: *mut c_void, everyone: bool) -> Option<()> {
+    let typed_task = context_word(context, 1);
+    if typed_task == 0 {
+        return None;
+    }
+    // SAFETY: this CPU's value, which no other program uses at the same time.
+    let output = unsafe { &mut *THREAD.get_ptr_mut(0)? };
+    let record = &mut output.thread;
+    let task = as_number(typed_task, &mut record.task);
+    record.state = int(task, Core::TaskState);
+    if !everyone && record.state & (INTERRUPTIBLE | UNINTERRUPTIBLE) == 0 {
+        return None;
+    }
+    let settings = settings()?;
+    record.stack = word(task, Core::TaskStack);
+    let registers = record.stack + u64::from(settings.registers);
+    record.syscall = if settings.registers == 0 { -1 } else { int(registers, Core::RegsSyscall) as i32 };
+    let number = record.syscall as usize;
+    let idle = record.state & INTERRUPTIBLE != 0
+        && settings.idle_syscalls.get(number / 64).is_some_and(|bits| bits >> (number % 64) & 1 != 0);
+    if (idle && !everyone) || int(task, Core::TaskFlags) & task::KERNEL_THREAD != 0 {
+        return None;
+    }
+    record.state |= int(task, Core::TaskExitState);
+    record.first_argument = word(registers, Core::RegsFirstArgument);
+    describe(task, record);
+    // SAFETY: the size is the buffer's, and the task is the iterator's.
+    let bytes = unsafe {
+        let size = size_of_val(&output.frames) as u32;
+        generated::bpf_get_task_stack(typed_task as *mut _, output.frames.as_mut_ptr().cast(), size, 0)
+    };
+    let bytes = core::hint::black_box(bytes.max(0) as usize).min(size_of_val(&output.frames));
+    output.thread.frames = (bytes / 8) as u32;
+    write(context, output, size_of::<Thread>() + bytes);
+    Some(())
+}
+
+#[inline(always)]
+fn describe(task: u64, record: &mut Thread) {
+    let leader = word(task, Core::TaskLeader);
+    record.tid = task::tid(task);
+    record.pid = task::tid(leader);
+    record.parent = task::pid(word(task, Core::TaskParent));
+    record.comm = kernel::comm(leader);
+    record.started_ns = word(leader, Core::TaskStarted);
+    record.stack_pointer = word(task, Core::TaskStackPointer);
+    record.sleeps = word(task, Core::TaskSleeps);
+    record.cgroup = task::cgroup(task);
+    record.mount_ns = task::mount_namespace(task);
+    record.net_ns = task::net_namespace(task);
+    record.asleep_ns = asleep_ns(task);
+}
+
+#[inline(always)]
+fn asleep_ns(task: u64) -> u64 {
+    let last_ran = word(task, Core::TaskLastRan);
+    // A migration clears it.
+    if last_ran == 0 || offset(Core::TaskFairQueue) == u64::from(MISSING) {
+        return 0;
+    }
+    let run_queue = |task| word(word(task, Core::TaskFairQueue), Core::FairQueueRunQueue);
+    let (theirs, ours) = (run_queue(task), run_queue(task::current()));
+    // It is on their queue's task clock, which drifts from every other, and stands still while that CPU is idle.
+    let stood_still = word(ours, Core::RunQueueClock).saturating_sub(word(theirs, Core::RunQueueClock));
+    if theirs == 0 { 0 } else { word(theirs, Core::RunQueueTaskClock).saturating_sub(last_ran) + stood_still }
+}
+
+#[inline(always)]
+fn descriptor(context: *mut c_void) -> Option<()> {
+    let (typed_task, typed_file) = (context_word(context, 1), context_word(context, 3));
+    if typed_task == 0 || typed_file == 0 {
+        return None;
+    }
+    let mut slot = 0;
+    let file = as_number(typed_file, &mut slot);
+    if int(word(file, Core::FileInode), Core::InodeDevice) != FUSE_DEVICE {
+        return None;
+    }
+    // SAFETY: the verifier checks every access to the context.
+    let fd = unsafe { context.cast::<u32>().add(4).read_volatile() };
+    let pid = task::pid(as_number(typed_task, &mut slot));
+    let record = FuseDescriptor { file, device: word(file, Core::FilePrivate), pid, fd };
+    write(context, &record, size_of::<FuseDescriptor>());
+    Some(())
+}
+
+/// The address in a pointer that the verifier knows the type of, and would allow little arithmetic on.
+#[inline(always)]
+fn as_number(pointer: u64, slot: &mut u64) -> u64 {
+    // SAFETY: a live reference.
+    unsafe { core::ptr::write_volatile(slot, pointer) };
+    read(core::ptr::from_mut(slot) as u64)
+}
+
+#[inline(always)]
+fn write<T>(context: *mut c_void, record: &T, bytes: usize) {
+    // SAFETY: the context starts with a `bpf_iter_meta`, which starts with the output file; the verifier
+    // checks both, and that `bytes` stays inside the record.
+    unsafe {
+        let file = (context_word(context, 0) as *const u64).read_volatile();
+        generated::bpf_seq_write(file as *mut _, core::ptr::from_ref(record).cast(), bytes as u32);
+    }
+}

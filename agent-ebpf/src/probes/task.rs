@@ -1,0 +1,100 @@
+//! Facts about a task: its IDs on the node, its descriptors, namespaces and cgroup.
+
+use crate::{
+    kernel::{int, offset, read, word},
+    maps::settings,
+};
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated};
+use mountwatch_ebpf::layout::{Core, MISSING};
+
+pub const KERNEL_THREAD: u32 = 0x0020_0000;
+
+#[inline(always)]
+pub fn current() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { generated::bpf_get_current_task() }
+}
+
+/// The task's thread ID in the node's PID namespace, or 0 if it lives outside it.
+#[inline(always)]
+pub fn tid(task: u64) -> u32 {
+    let Some(settings) = settings() else { return 0 };
+    let pid = word(task, Core::TaskPid);
+    let number = pid + offset(Core::PidNumbers) + u64::from(settings.pid_level) * offset(Core::PidNumberSize);
+    let inside = int(pid, Core::PidLevel) >= settings.pid_level
+        && word(number, Core::PidNumberNamespace) == settings.pid_namespace;
+    if inside { read(number) } else { 0 }
+}
+
+#[inline(always)]
+pub fn pid(task: u64) -> u32 {
+    tid(word(task, Core::TaskLeader))
+}
+
+#[inline(always)]
+pub fn current_tid() -> u32 {
+    if in_first_namespace() { bpf_get_current_pid_tgid() as u32 } else { tid(current()) }
+}
+
+#[inline(always)]
+pub fn current_pid() -> u32 {
+    if in_first_namespace() { (bpf_get_current_pid_tgid() >> 32) as u32 } else { pid(current()) }
+}
+
+#[inline(always)]
+fn in_first_namespace() -> bool {
+    settings().is_some_and(|settings| settings.pid_level == 0)
+}
+
+/// The task that `viewer` knows by `number`, or 0.
+#[inline(always)]
+pub fn find(viewer: u64, number: u64) -> u64 {
+    let own = word(viewer, Core::TaskPid);
+    let innermost =
+        own + offset(Core::PidNumbers) + u64::from(int(own, Core::PidLevel)) * offset(Core::PidNumberSize);
+    let mut entry = word(word(innermost, Core::PidNumberNamespace), Core::PidNamespaceTree);
+    // The IDs are a radix tree with six bits a level, whose inner nodes are tagged with 2.
+    for depth in 0..4 {
+        if entry & 3 != 2 {
+            break;
+        }
+        let node = entry - 2;
+        let index = number >> (read::<u8>(node + offset(Core::TreeNodeShift)) & 63);
+        if depth == 0 && index > 63 {
+            return 0;
+        }
+        entry = read(node + offset(Core::TreeNodeSlots) + 8 * (index & 63));
+    }
+    word(entry, Core::PidTasks).saturating_sub(offset(Core::TaskPidLinks))
+}
+
+/// The open file behind a descriptor, or 0.
+#[inline(always)]
+pub fn file(task: u64, fd: u32) -> u64 {
+    let table = word(word(task, Core::TaskFiles), Core::FilesTable);
+    if fd < int(table, Core::TableSize) { read(word(table, Core::TableFiles) + 8 * u64::from(fd)) } else { 0 }
+}
+
+#[inline(always)]
+pub fn mount_namespace(task: u64) -> u32 {
+    int(word(word(task, Core::TaskNamespaces), Core::NamespacesMount), Core::MountNamespaceInode)
+}
+
+#[inline(always)]
+pub fn net_namespace(task: u64) -> u32 {
+    int(word(word(task, Core::TaskNamespaces), Core::NamespacesNet), Core::NetNamespaceInode)
+}
+
+/// The cgroup that names the task's pod: the memory controller's under cgroups v1, else the unified one.
+#[inline(always)]
+pub fn cgroup(task: u64) -> u64 {
+    let set = word(task, Core::TaskCgroups);
+    let unified = word(set, Core::CgroupsUnified);
+    let controller = offset(Core::MemoryController);
+    if controller == u64::from(MISSING) {
+        return unified;
+    }
+    let memory = word(read(set + offset(Core::CgroupsControllers) + 8 * controller), Core::ControllerCgroup);
+    let separate = word(memory, Core::CgroupRoot) != word(unified, Core::CgroupRoot);
+    if separate && int(memory, Core::CgroupLevel) > 0 { memory } else { unified }
+}

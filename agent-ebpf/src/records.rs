@@ -1,0 +1,197 @@
+//! The records that the probes send to the agent.
+//!
+//! A ring record is one of the structs below, followed by any number of strings. Each string is a
+//! [`Tag`] byte, the bytes, and a NUL.
+
+/// Declares a byte-sized enum that can be read back from a record.
+macro_rules! byte_enum {
+    ($(#[$doc:meta])* $name:ident { $($(#[$each:meta])* $variant:ident,)* }) => {
+        $(#[$doc])*
+        #[repr(u8)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name { $($(#[$each])* $variant,)* }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            pub fn from_byte(byte: u8) -> Option<Self> {
+                Self::ALL.get(usize::from(byte)).copied()
+            }
+        }
+    };
+}
+
+byte_enum! {
+    /// Which struct a ring record starts with.
+    Kind { Enter, Exit, TeardownEnd, Exec, ProcessExit, Ownership, }
+}
+
+byte_enum! {
+    /// The mount family.
+    Call {
+        Mount, Umount2, Fsopen, Fsconfig, Fsmount, Fspick, MoveMount, OpenTree, OpenTreeAttr, MountSetattr,
+        PivotRoot,
+    }
+}
+
+byte_enum! {
+    /// What a string in a record is. Path components come leaf first.
+    Tag {
+        Source,
+        Target,
+        /// The filesystem type, or the key of an `fsconfig`.
+        Name,
+        /// The options of a `mount`, or the value of an `fsconfig`.
+        Data,
+        /// A component of the directory or file that `Source` is relative to.
+        SourceBase,
+        TargetBase,
+        /// The type of the filesystem that is being unmounted.
+        MountedType,
+        MountedSubtype,
+        CgroupComponent,
+    }
+}
+
+/// How many string arguments a call can have: the first tags, in their order.
+pub const STRING_ARGUMENTS: usize = 4;
+
+/// Values of [`Base::state`].
+pub mod base {
+    /// The path is absolute, or there is none.
+    pub const UNUSED: u32 = 0;
+    /// The components lead from the caller's root to its directory or descriptor.
+    pub const RELATIVE: u32 = 1;
+    /// The components stand for the path's `/proc/…/fd/N` prefix.
+    pub const PROC_LINK: u32 = 2;
+    /// The base has no name: a detached mount, a bad descriptor, or one that is too deep.
+    pub const NAMELESS: u32 = 3;
+}
+
+/// The most argument bytes that an [`Exec`] record carries.
+pub const MAX_ARGUMENT_BYTES: usize = 4096;
+/// The most stack frames that a [`Thread`] record carries.
+pub const MAX_FRAMES: usize = 48;
+
+plain! {
+    /// Starts every ring record.
+    pub struct Head {
+        pub kind: u8,
+        pub call: u8,
+        /// Bit `n` is set if the string tagged `n` could not be read from the caller's memory.
+        pub unreadable: u8,
+        /// Set if strings were left out for lack of room.
+        pub truncated: u8,
+        pub tid: u32,
+        pub time_ns: u64,
+    }
+
+    /// The process behind a record. Its cgroup follows as strings.
+    pub struct Caller {
+        pub pid: u32,
+        pub parent: u32,
+        pub uid: u32,
+        pub mount_ns: u32,
+        pub comm: [u8; 16],
+    }
+
+    /// What a path argument is relative to.
+    pub struct Base {
+        /// The open file, which identifies a descriptor across `dup`, `fork` and passing.
+        pub file: u64,
+        pub state: u32,
+        pub device: u32,
+    }
+
+    /// A mount-family call begins.
+    pub struct Enter {
+        pub head: Head,
+        pub caller: Caller,
+        pub args: [u64; 5],
+        /// `attr_set`, `attr_clr` and `propagation` of a `struct mount_attr`.
+        pub attributes: [u64; 3],
+        /// For the source and the target.
+        pub bases: [Base; 2],
+        /// The open file of a filesystem context argument.
+        pub context: u64,
+    }
+
+    /// The call returns. Strings that were unreadable at entry follow.
+    pub struct Exit {
+        pub head: Head,
+        pub started_ns: u64,
+        pub result: i64,
+        /// The open file of a returned descriptor.
+        pub file: u64,
+        /// The task work that will tear the mount down, or 0. It is done once its function changes.
+        pub work: u64,
+        pub work_function: u64,
+        /// The superblock that is being unmounted, or 0.
+        pub superblock: u64,
+        pub device: u64,
+    }
+
+    /// The teardown that an [`Exit`] announced is over.
+    pub struct TeardownEnd {
+        pub head: Head,
+        pub started_ns: u64,
+    }
+
+    /// A program whose name may be a mount helper's starts. Its cgroup follows, then its raw arguments.
+    pub struct Exec {
+        pub head: Head,
+        pub caller: Caller,
+        pub argument_bytes: u64,
+    }
+
+    /// The last thread of a followed process exits.
+    pub struct ProcessExit {
+        pub head: Head,
+        pub caller: Caller,
+        /// As `wait(2)` reports it.
+        pub status: u32,
+        pub oom_killed: u32,
+    }
+
+    /// A sample from a process that keeps changing owners or labels. The path follows as the target.
+    pub struct Ownership {
+        pub head: Head,
+        pub caller: Caller,
+        pub base: Base,
+        /// Calls since the last sample.
+        pub calls: u64,
+    }
+
+    /// One thread, from the task iterator. `frames` return addresses follow.
+    pub struct Thread {
+        pub task: u64,
+        pub stack: u64,
+        pub stack_pointer: u64,
+        pub first_argument: u64,
+        /// Voluntary context switches.
+        pub sleeps: u64,
+        /// A lower bound on how long it has slept, or 0 where the kernel keeps no such record.
+        pub asleep_ns: u64,
+        pub started_ns: u64,
+        /// The `struct cgroup`.
+        pub cgroup: u64,
+        pub pid: u32,
+        pub tid: u32,
+        pub parent: u32,
+        pub state: u32,
+        pub syscall: i32,
+        pub mount_ns: u32,
+        pub net_ns: u32,
+        pub frames: u32,
+        pub comm: [u8; 16],
+    }
+
+    /// One descriptor of `/dev/fuse`, from the file iterator.
+    pub struct FuseDescriptor {
+        pub file: u64,
+        /// The `struct fuse_dev`.
+        pub device: u64,
+        pub pid: u32,
+        pub fd: u32,
+    }
+}

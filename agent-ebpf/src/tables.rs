@@ -1,0 +1,114 @@
+//! The keys, values and sizes of the maps that probes and agent share.
+
+use crate::records::STRING_ARGUMENTS;
+
+pub const MAX_CALLS: u32 = 12_288;
+pub const MAX_REQUESTS: u32 = 16_384;
+pub const MAX_CONNECTIONS: u32 = 4_096;
+pub const MAX_HISTOGRAMS: u32 = 8_192;
+pub const MAX_FOLLOWED: u32 = 8_192;
+
+/// The most bytes that one read of kernel memory returns.
+pub const PEEK_BYTES: usize = 4096;
+
+/// Bucket `n` counts latencies below `4^(n + 1)` microseconds. The last has no upper bound.
+pub const LATENCY_BUCKETS: usize = 14;
+
+pub const FUSE_INIT: u32 = 26;
+
+/// Indices of the loss counters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    Operations,
+    FuseRequests,
+    FuseLatencies,
+    ProcessEvents,
+}
+
+impl Loss {
+    pub const ALL: [Self; 4] =
+        [Self::Operations, Self::FuseRequests, Self::FuseLatencies, Self::ProcessEvents];
+}
+
+/// Commands of the `peek` program.
+pub mod peek {
+    pub const BYTES: u64 = 0;
+    pub const STRING: u64 = 1;
+    pub const SYMBOL: u64 = 2;
+    pub const CURRENT_TASK: u64 = 3;
+}
+
+plain! {
+    /// What the agent learns about itself after the probes are loaded and before they are attached.
+    pub struct Settings {
+        /// The PID namespace whose processes are reported, and its depth.
+        pub pid_namespace: u64,
+        pub pid_level: u32,
+        /// Where a thread's user registers are in its kernel stack, or 0 if unknown.
+        pub registers: u32,
+        /// Nonzero if a probe reports the end of teardowns.
+        pub teardown_probe: u64,
+        /// A bit for each syscall in which an interruptible sleep is never a filesystem wait.
+        pub idle_syscalls: [u64; 8],
+    }
+
+    /// Offsets in the FUSE code, which may be a module that is loaded after the agent starts.
+    pub struct FuseLayout {
+        /// From a request to its mount or channel, from there to the connection, then its number.
+        pub request_owner: u32,
+        pub owner_connection: u32,
+        pub connection_device: u32,
+        pub request_opcode: u32,
+        pub request_node: u32,
+        pub request_error: u32,
+        /// Which argument of the kprobed functions is the request.
+        pub send_argument: u32,
+        pub end_argument: u32,
+    }
+
+    /// A mount-family call in flight, by thread.
+    pub struct CallInFlight {
+        pub started_ns: u64,
+        /// The string arguments, to read again at exit if their pages were not mapped in.
+        pub strings: [u64; STRING_ARGUMENTS],
+        /// The last teardown work that the call queued, once it has returned.
+        pub work: u64,
+        pub work_function: u64,
+        pub call: u32,
+        pub unreadable: u32,
+    }
+
+    /// A FUSE request in flight, by the address of its `struct fuse_req`.
+    pub struct Request {
+        pub started_ns: u64,
+        pub owner: u64,
+        pub device: u32,
+        pub opcode: u32,
+    }
+
+    /// What the replies on a FUSE connection have shown, by device number.
+    pub struct Connection {
+        /// When it was first seen. Device numbers are reused.
+        pub born_ns: u64,
+        pub answered: u64,
+        /// The process that answered last: its ID in the first PID namespace, then in the node's.
+        pub server_global: u32,
+        pub server: u32,
+        /// Since when every request about the root has failed as if the filesystem were gone, or 0.
+        pub failing_since_ns: u64,
+        pub failures: u32,
+        pub failure_errno: u32,
+    }
+
+    pub struct HistogramKey {
+        pub device: u32,
+        pub opcode: u32,
+    }
+
+    pub struct Histogram {
+        /// That of the [`Connection`] which the counts belong to.
+        pub born_ns: u64,
+        pub sum_ns: u64,
+        pub buckets: [u64; LATENCY_BUCKETS],
+    }
+}
