@@ -1,1 +1,5 @@
-fn main() {}
+//! The `mountwatch` binary.
+
+fn main() -> std::process::ExitCode {
+    mountwatch::cli::main()
+}

@@ -1,0 +1,96 @@
+//! The command line: parses and validates it, then hands over to the file for the command.
+
+mod check;
+mod config;
+mod duration;
+mod logging;
+mod options;
+mod pipeline;
+mod run;
+mod start;
+mod trace;
+mod why;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand, error::ErrorKind};
+use std::{io::Write, process::ExitCode};
+
+/// The command could not do its job.
+const FAILED: u8 = 2;
+
+/// Says why a Kubernetes volume will not mount or unmount, while it is still stuck.
+#[derive(Parser)]
+#[command(
+    name = "mountwatch",
+    version,
+    after_help = "Traces are exported when OTEL_EXPORTER_OTLP_ENDPOINT is set."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    flags: options::Flags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the agent: print incidents, and operations that touch a pod volume, fail or are slow
+    Run(run::Arguments),
+    /// Print every mount-family call as it ends, and say so when one is overdue
+    Trace(trace::Arguments),
+    /// Diagnose now. Exits with 0 if nothing is above info, 1 if something is, and 2 if it could not look
+    Why(why::Arguments),
+    /// Say what this kernel and these privileges allow, and how to mend what is missing
+    Check,
+}
+
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error)
+            if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
+        {
+            error.exit()
+        }
+        Err(error) => return fail(&usage_line(&error)),
+    };
+    dispatch(cli).unwrap_or_else(|error| fail(&format!("{error:#}")))
+}
+
+fn dispatch(cli: Cli) -> Result<ExitCode> {
+    let options = options::Options::resolve(cli.flags)?;
+    logging::start(options.log_level);
+    match cli.command {
+        Command::Run(arguments) => run::run(&options, &arguments),
+        Command::Trace(arguments) => trace::run(&options, arguments),
+        Command::Why(arguments) => why::run(&options, &arguments),
+        Command::Check => check::run(&options),
+    }
+}
+
+/// Clap's message and its tips on one line, without the usage text.
+fn usage_line(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let lines = text
+        .lines()
+        .map(str::trim)
+        .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+    let message = lines.filter(|line| !line.is_empty()).collect::<Vec<_>>().join("; ");
+    format!("{}; see `mountwatch --help`", message.trim_start_matches("error: "))
+}
+
+fn fail(message: &str) -> ExitCode {
+    // With stderr gone there is nobody left to tell.
+    let _ = writeln!(std::io::stderr(), "mountwatch: {}", crate::model::Text::from(message));
+    ExitCode::from(FAILED)
+}
+
+/// Prints a command's result. A reader that has had enough, such as `head`, is no error.
+fn print(text: &str) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(anyhow::anyhow!("cannot write the result: {error}"))
+        }
+        _ => Ok(()),
+    }
+}

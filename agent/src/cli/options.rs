@@ -1,0 +1,112 @@
+//! The options of every command. Flags beat `MOUNTWATCH_*` variables, which beat the config file.
+
+use super::{config::Config, duration};
+use crate::{
+    kernel::{CallsChoice, Choices, FuseChoice},
+    model::{Text, Timeouts},
+};
+use anyhow::Result;
+use clap::{Args, ValueEnum, builder::BoolishValueParser};
+use log::LevelFilter;
+use serde::Deserialize;
+use std::{path::PathBuf, time::Duration};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+const DEFAULT_STATE_DIR: &str = "/var/lib/mountwatch";
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Output {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Switch {
+    Auto,
+    Off,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of every command")]
+pub struct Flags {
+    /// Whatever lasts this long is an incident: 500ms, 10s, 2m [default: 10s]
+    #[arg(long, global = true, env = "MOUNTWATCH_TIMEOUT", value_name = "DURATION", value_parser = duration::timeout)]
+    timeout: Option<Duration>,
+    /// Results go to stdout in this form, and logs to stderr [default: text]
+    #[arg(long, short, global = true, env = "MOUNTWATCH_OUTPUT")]
+    output: Option<Output>,
+    /// Holds the root-only control socket [default: /var/lib/mountwatch]
+    #[arg(long, global = true, env = "MOUNTWATCH_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// A TOML file with any of these options, and timeouts by kind, filesystem type and driver
+    #[arg(long, global = true, env = "MOUNTWATCH_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// What to call this node [default: the host name]
+    #[arg(long, global = true, env = "MOUNTWATCH_NODE_NAME", value_name = "NAME")]
+    node_name: Option<String>,
+    /// A process in the node's mount namespace [default: kubelet, else PID 1]
+    #[arg(long, global = true, env = "MOUNTWATCH_NODE_PID", value_name = "PID")]
+    node_pid: Option<u32>,
+    /// How to see mount calls [default: auto]
+    #[arg(long, global = true, env = "MOUNTWATCH_CALLS", value_name = "WAY")]
+    calls: Option<CallsChoice>,
+    /// How to see FUSE requests [default: auto]
+    #[arg(long, global = true, env = "MOUNTWATCH_FUSE", value_name = "WAY")]
+    fuse: Option<FuseChoice>,
+    /// Whether to look for waiting threads [default: auto]
+    #[arg(long, global = true, env = "MOUNTWATCH_SWEEP", value_name = "WAY")]
+    sweep: Option<Switch>,
+    /// Whether to follow helpers, and the exits of FUSE daemons [default: auto]
+    #[arg(long, global = true, env = "MOUNTWATCH_HELPERS", value_name = "WAY")]
+    helpers: Option<Switch>,
+    /// Show the names of files inside volumes, in every output
+    #[arg(long, global = true, env = "MOUNTWATCH_SHOW_FILE_NAMES", num_args = 0..=1, require_equals = true,
+          default_missing_value = "true", value_parser = BoolishValueParser::new(), value_name = "BOOL", hide_possible_values = true)]
+    show_file_names: Option<bool>,
+    /// off, error, warn, info, debug or trace [default: info for run, else warn]
+    #[arg(long, global = true, env = "MOUNTWATCH_LOG", value_name = "LEVEL")]
+    log: Option<LevelFilter>,
+}
+
+pub struct Options {
+    pub timeouts: Timeouts,
+    /// Whether the timeout was given for this very command.
+    pub timeout_is_explicit: bool,
+    pub is_json: bool,
+    pub state_dir: PathBuf,
+    pub node_name: Text,
+    pub node_pid: Option<u32>,
+    pub choices: Choices,
+    pub show_file_names: bool,
+    pub log_level: Option<LevelFilter>,
+}
+
+impl Options {
+    pub fn resolve(flags: Flags) -> Result<Self> {
+        let file = flags.config.as_deref().map(Config::read).transpose()?.unwrap_or_default();
+        let host_name = || rustix::system::uname().nodename().to_bytes().into();
+        Ok(Self {
+            timeouts: Timeouts {
+                default: flags.timeout.or(file.timeout.map(|timeout| timeout.0)).unwrap_or(DEFAULT_TIMEOUT),
+                kinds: file.timeouts.kind.into_iter().map(|(key, timeout)| (key, timeout.0)).collect(),
+                fstypes: file.timeouts.fstype.into_iter().map(|(key, timeout)| (key, timeout.0)).collect(),
+                drivers: file.timeouts.driver.into_iter().map(|(key, timeout)| (key, timeout.0)).collect(),
+            },
+            timeout_is_explicit: flags.timeout.is_some(),
+            is_json: flags.output.or(file.output) == Some(Output::Json),
+            state_dir: flags.state_dir.or(file.state_dir).unwrap_or_else(|| DEFAULT_STATE_DIR.into()),
+            node_name: flags.node_name.or(file.node_name).map_or_else(host_name, Text::from),
+            node_pid: flags.node_pid.or(file.node_pid),
+            choices: Choices {
+                calls: flags.calls.or(file.calls).unwrap_or_default(),
+                fuse: flags.fuse.or(file.fuse).unwrap_or_default(),
+                sweep: flags.sweep.or(file.sweep) != Some(Switch::Off),
+                helpers: flags.helpers.or(file.helpers) != Some(Switch::Off),
+            },
+            show_file_names: flags.show_file_names.or(file.show_file_names).unwrap_or(false),
+            log_level: flags.log,
+        })
+    }
+}

@@ -1,0 +1,192 @@
+//! Starts the threads of `run` and `trace`, and on a signal stops them in order, so that everything is flushed.
+
+use super::{options::Options, start::Started};
+use crate::{
+    daemon::{
+        Audience, Detector, Item, Losses, Publisher, Request, control::Socket, export_spans, write_lines,
+    },
+    export::{Exporter, Queue, Stories},
+    kernel,
+    track::Tracker,
+    view,
+};
+use anyhow::Result;
+use std::{
+    future::poll_fn,
+    process::ExitCode,
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
+    task::Poll,
+    thread,
+    time::Duration,
+};
+use tokio::{
+    runtime::{Builder, Handle, Runtime},
+    signal::unix::{Signal, SignalKind, signal},
+    sync::oneshot,
+    time::{Instant, timeout_at},
+};
+
+/// Each holds about half a second of the fastest storm, and the ring as much again.
+const QUEUE_CAPACITY: usize = 8192;
+/// The kernel then needs up to two more seconds to detach the probes.
+const FLUSH_DEADLINE: Duration = Duration::from_millis(2500);
+
+pub struct Pipeline {
+    runtime: Runtime,
+    signals: [Signal; 2],
+}
+
+/// What `run` has and `trace` has not.
+pub struct Agent {
+    pub stories: Stories,
+    pub exporter: Option<Exporter>,
+    pub socket: Option<Socket>,
+}
+
+/// The receiver resolves when the thread is done. A thread that hangs is simply left behind.
+fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<oneshot::Receiver<T>> {
+    let (done, finished) = oneshot::channel();
+    thread::Builder::new().name(name.to_owned()).spawn(move || drop(done.send(work())))?;
+    Ok(finished)
+}
+
+impl Pipeline {
+    /// From here on a signal is remembered, however early it comes.
+    pub fn new() -> Result<Self> {
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let signals = runtime.block_on(async {
+            anyhow::Ok([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?])
+        })?;
+        Ok(Self { runtime, signals })
+    }
+
+    pub fn runtime(&self) -> Handle {
+        self.runtime.handle().clone()
+    }
+
+    pub fn run(
+        mut self,
+        options: &Options,
+        started: Started,
+        audience: Audience,
+        agent: Option<Agent>,
+    ) -> Result<ExitCode> {
+        let Started { events, investigator, tracker, node, names } = started;
+        let is_agent = agent.is_some();
+        let (stories, exporter, socket) =
+            agent.map_or((None, None, None), |agent| (Some(agent.stories), agent.exporter, agent.socket));
+        let (inbox, lines, spans) = (
+            Arc::new(Queue::new(QUEUE_CAPACITY)),
+            Arc::new(Queue::new(QUEUE_CAPACITY)),
+            Arc::new(Queue::new(QUEUE_CAPACITY / 2)),
+        );
+        let (losses, stop) = (Arc::new(Losses::default()), Arc::new(AtomicBool::new(false)));
+        let status = investigator.status();
+        view::ready("attached", &status).lines().for_each(|line| log::info!("{line}"));
+        drop(inbox.push([Item::Status("ready", status)], true));
+
+        let publisher = Publisher {
+            audience: audience.clone(),
+            is_json: options.is_json,
+            node_name: options.node_name.clone(),
+            node: Arc::clone(&node),
+            names,
+            stories,
+            lines: Arc::clone(&lines),
+            spans: exporter.as_ref().map(|_| Arc::clone(&spans)),
+            losses: Arc::clone(&losses),
+        };
+        let mut detector = Detector {
+            events,
+            tracker: Arc::clone(&tracker),
+            node,
+            inbox: Arc::clone(&inbox),
+            losses: Arc::clone(&losses),
+            audience,
+            timeouts: options.timeouts.clone(),
+        };
+        let (requests, asked) = mpsc::sync_channel(32);
+
+        let stopped = Arc::clone(&stop);
+        // The detector comes back with the probes, which stay attached until the process exits.
+        let detected = spawn("detect", move || {
+            detector.run(&stopped);
+            detector
+        })?;
+        let (queue, counts) = (Arc::clone(&inbox), Arc::clone(&losses));
+        let investigated =
+            spawn("investigate", move || is_agent.then(|| investigator.run(&asked, &queue, &counts)))?;
+        let queue = Arc::clone(&inbox);
+        let published = spawn("publish", move || publisher.run(&queue))?;
+        let queue = Arc::clone(&lines);
+        let mut written = spawn("stdout", move || write_lines(&queue))?;
+        let (queue, counts) = (Arc::clone(&spans), Arc::clone(&losses));
+        let exported =
+            spawn("export", move || exporter.map(|exporter| export_spans(&queue, &exporter, &counts)))?;
+
+        self.runtime.block_on(async {
+            socket.map(|socket| tokio::spawn(socket.serve(requests.clone())));
+            let mut output_failed = false;
+            poll_fn(|context| {
+                if !output_failed && let Poll::Ready(result) = std::pin::Pin::new(&mut written).poll(context)
+                {
+                    output_failed = true;
+                    // The agent still has traces to export and questions to answer.
+                    match result {
+                        Ok(Err(error)) if is_agent => {
+                            log::error!("cannot write to stdout ({error}); going on without it")
+                        }
+                        _ => return Poll::Ready(()),
+                    }
+                }
+                if self.signals.iter_mut().any(|signal| signal.poll_recv(context).is_ready()) {
+                    Poll::Ready(())
+                } else {
+                    Poll::Pending
+                }
+            })
+            .await;
+
+            let deadline = Instant::now() + FLUSH_DEADLINE;
+            stop.store(true, Ordering::Relaxed);
+            let detector = timeout_at(deadline - FLUSH_DEADLINE / 2, detected).await;
+            let _ = requests.try_send(Request::Stop);
+            let _ = timeout_at(deadline - FLUSH_DEADLINE / 3, investigated).await;
+            if is_agent {
+                losses.add("spans", inbox.push(unfinished(&tracker, options), false).len() as u64);
+            }
+            inbox.close();
+            let mut flushed = timeout_at(deadline - FLUSH_DEADLINE / 5, published).await.is_ok();
+            lines.close();
+            spans.close();
+            flushed &= timeout_at(deadline, exported).await.is_ok();
+            if !flushed {
+                log::warn!("stopping with spans or events undelivered");
+            }
+            if !output_failed {
+                let _ = timeout_at(deadline, written).await;
+            }
+            std::mem::forget(detector);
+        });
+        // Dropping the runtime would wait for name lookups that hang.
+        self.runtime.shutdown_background();
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// The calls and helpers that stuck spans may have named as their parents.
+fn unfinished(tracker: &Mutex<Tracker>, options: &Options) -> Vec<Item> {
+    let ended = tracker.lock().unwrap_or_else(PoisonError::into_inner).unfinished(kernel::now());
+    ended
+        .into_iter()
+        .filter(|each| Audience::Run.may_want(each, &options.timeouts))
+        .map(Item::Unfinished)
+        .collect()
+}

@@ -1,0 +1,48 @@
+//! `run`: the agent.
+
+use super::{
+    options::Options,
+    pipeline::{Agent, Pipeline},
+    start::start,
+};
+use crate::{
+    daemon::{Audience, control::Socket},
+    export::{Exporter, Stories},
+    host::on_worker,
+};
+use anyhow::{Result, ensure};
+use std::process::ExitCode;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Also print each trace when it ends: as a waterfall, or in JSON as an event
+    #[arg(long)]
+    show_traces: bool,
+}
+
+pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
+    let pipeline = Pipeline::new()?;
+    let exporter = Exporter::from_environment(&options.node_name, pipeline.runtime())?;
+    let mut started = start(options, options.choices)?;
+    let state_dir = options.state_dir.clone();
+    let socket = on_worker("state-dir", b"", move || Socket::bind(&state_dir));
+    let state_dir = options.state_dir.display();
+    ensure!(
+        !matches!(socket, Ok(None)),
+        "another agent is using {state_dir}: stop it, or give this one its own --state-dir"
+    );
+    if let Err(why) = &socket {
+        started.investigator.degrade(
+            "control",
+            format!("`why` cannot ask this agent, because {state_dir} is unusable ({why}): set --state-dir"),
+        );
+    }
+    log::set_max_level(options.log_level.unwrap_or(log::LevelFilter::Info));
+    let stories = Stories::new(options.timeouts.longest(), arguments.show_traces);
+    pipeline.run(
+        options,
+        started,
+        Audience::Run,
+        Some(Agent { stories, exporter, socket: socket.ok().flatten() }),
+    )
+}

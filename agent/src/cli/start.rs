@@ -1,0 +1,63 @@
+//! What every command does first: loads the probes and finds the node.
+
+use super::options::Options;
+use crate::{
+    daemon::Investigator,
+    gather::{Gatherer, Settings},
+    host::{KernelLog, Names, Node},
+    kernel::{self, Choices, Events},
+    track::Tracker,
+};
+use anyhow::{Result, ensure};
+use std::sync::{Arc, Mutex};
+
+pub struct Started {
+    pub events: Events,
+    pub investigator: Investigator,
+    pub tracker: Arc<Mutex<Tracker>>,
+    pub node: Arc<Node>,
+    pub names: Arc<Names>,
+}
+
+pub fn start(options: &Options, choices: Choices) -> Result<Started> {
+    let node = Arc::new(Node::new(options.node_pid));
+    ensure!(
+        options.node_pid.is_none_or(|pid| node.has_process(pid)),
+        "there is no process {}: give --node-pid one that runs on the node",
+        node.pid()
+    );
+    let (events, inspector) = kernel::open(choices)?;
+    let names = Arc::new(Names::new(Arc::clone(&node)));
+    let (kernel_log, no_log) =
+        KernelLog::open().map_or_else(|error| (None, Some(error)), |log| (Some(log), None));
+    let settings = Settings {
+        node_name: options.node_name.clone(),
+        timeouts: options.timeouts.clone(),
+        show_file_names: options.show_file_names,
+    };
+    let gatherer = Gatherer::new(
+        inspector,
+        events.calls().clone(),
+        Arc::clone(&node),
+        Arc::clone(&names),
+        kernel_log,
+        settings,
+    );
+    let tracker = Arc::new(Mutex::default());
+    let mut investigator = Investigator::new(gatherer, Arc::clone(&tracker));
+    if let Some(error) = no_log {
+        investigator.degrade(
+            "kernel-log",
+            format!("cannot read /dev/kmsg ({error}): run privileged, or grant that device and CAP_SYSLOG"),
+        );
+    }
+    if let Err(why) = node.check() {
+        let pid = node.pid();
+        investigator.degrade("names", format!("cannot read the node's files through /proc/{pid}/root, because {why}: grant CAP_SYS_PTRACE, or set --node-pid"));
+    }
+    if std::process::id() == 1 && options.node_pid.is_none() {
+        investigator
+            .degrade("node", "the agent is PID 1, so it sees only its own container: set hostPID: true");
+    }
+    Ok(Started { events, investigator, tracker, node, names })
+}

@@ -1,0 +1,135 @@
+//! Drains the ring into the tracker, and passes on what has ended. It does nothing that can block.
+
+use super::{Audience, Item, Losses, lock};
+use crate::{
+    export::Queue,
+    host::Node,
+    kernel::{self, Events},
+    model::{Moment, Observation, TimeoutKind, Timeouts},
+    track::{Ended, Tracker},
+};
+use std::{
+    collections::HashSet,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+    time::Duration,
+};
+
+const BATCH: usize = 512;
+/// The kernel wakes the reader only when it has caught up. Pausing spares a storm a wake-up for every call.
+const PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_WAIT: Duration = Duration::from_millis(250);
+const RECONCILE_EVERY: Duration = Duration::from_secs(1);
+
+pub struct Detector {
+    pub events: Events,
+    pub tracker: Arc<Mutex<Tracker>>,
+    pub node: Arc<Node>,
+    pub inbox: Arc<Queue<Item>>,
+    pub losses: Arc<Losses>,
+    pub audience: Audience,
+    pub timeouts: Timeouts,
+}
+
+impl Detector {
+    pub fn run(&mut self, stop: &AtomicBool) {
+        let (mut reconciled, mut overdue) = (kernel::now(), HashSet::new());
+        while !stop.load(Ordering::Relaxed) {
+            let now = kernel::now();
+            // Those that the kernel has finished with, and that the ring does not end below, had their end lost.
+            let mut finished = Vec::new();
+            if now - reconciled >= RECONCILE_EVERY {
+                finished = lock(&self.tracker).unreturned(reconciled);
+                finished.retain(|(tid, started)| !self.events.calls().has(*tid, *started));
+                reconciled = now;
+            }
+            let count = self.drain(now);
+            let mut tracker = lock(&self.tracker);
+            finished.into_iter().for_each(|(tid, started)| tracker.forget_call(tid, started));
+            drop(tracker);
+            let mut wait = self.settle().unwrap_or(LONGEST_WAIT);
+            if matches!(self.audience, Audience::Trace(_)) {
+                wait = wait.min(self.announce_overdue(&mut overdue));
+            }
+            if count > 0 {
+                thread::sleep(PAUSE);
+            }
+            self.events.wait(wait.clamp(PAUSE / 5, LONGEST_WAIT));
+        }
+        self.drain(kernel::now());
+        self.settle();
+    }
+
+    /// Reads at least every record from before `start`. Returns how many it read.
+    fn drain(&mut self, start: Moment) -> usize {
+        let mut total = 0;
+        loop {
+            let mut tracker = lock(&self.tracker);
+            let (mut kubelet, mut caught_up) = (None, false);
+            let count = self.events.drain(BATCH, |observation| {
+                match &observation {
+                    Observation::KubeletStarted { pid } => kubelet = Some(*pid),
+                    Observation::CallStarted { operation, .. } => caught_up |= operation.started > start,
+                    _ => {}
+                }
+                tracker.observe(observation);
+            });
+            let ended = tracker.take_ended();
+            drop(tracker);
+            kubelet.into_iter().for_each(|pid| self.node.set_kubelet(pid));
+            self.pass_on(ended);
+            total += count;
+            if count < BATCH || caught_up {
+                return total;
+            }
+        }
+    }
+
+    fn settle(&mut self) -> Option<Duration> {
+        let mut tracker = lock(&self.tracker);
+        let again = tracker.settle(kernel::now(), |ticket| self.events.teardown_is_over(ticket));
+        let ended = tracker.take_ended();
+        self.losses.add("process-events", tracker.take_lost());
+        drop(tracker);
+        self.pass_on(ended);
+        self.events.losses().into_iter().for_each(|(what, count)| self.losses.add(what, count));
+        again
+    }
+
+    fn pass_on(&self, ended: Vec<Ended>) {
+        let wanted = ended.into_iter().filter(|each| self.audience.may_want(each, &self.timeouts));
+        for dropped in self.inbox.push(wanted.map(Item::Ended).collect::<Vec<_>>(), false) {
+            self.losses.add(
+                if matches!(dropped, Item::Ended(Ended::Operation(_))) { "operations" } else { "helpers" },
+                1,
+            );
+        }
+    }
+
+    /// Says once of each call that it is overdue. Returns how soon the next can be.
+    fn announce_overdue(&self, announced: &mut HashSet<(u32, Moment)>) -> Duration {
+        let (tracker, now) = (lock(&self.tracker), kernel::now());
+        let (mut next, before) = (LONGEST_WAIT, std::mem::take(announced));
+        for call in tracker.calls(now) {
+            let (key, deadline) = (
+                (call.tid, call.started),
+                call.started + self.timeouts.of(TimeoutKind::Call, call.fstype.as_ref(), None),
+            );
+            if deadline > now {
+                next = next.min(deadline - now);
+            } else if announced.insert(key)
+                && !before.contains(&key)
+                && (call.device.is_some() || self.events.calls().has(key.0, key.1))
+            {
+                self.losses.add(
+                    "overdue",
+                    self.inbox.push([Item::Overdue(Box::new(call.clone()))], true).len() as u64,
+                );
+            }
+        }
+        next
+    }
+}

@@ -1,0 +1,153 @@
+//! Looks at the node at intervals and at each deadline: gathers a snapshot, diagnoses it, and updates the incidents.
+
+use super::{Item, Losses, lock};
+use crate::{
+    diagnose::diagnose,
+    export::Queue,
+    gather::Gatherer,
+    incidents::Ledger,
+    kernel,
+    model::{
+        Answer, Change, Incident, Observation, Question, Report, Snapshot, Source, Status, snapshot::SCHEMA,
+    },
+    track::Tracker,
+};
+use std::{
+    sync::{
+        Arc, Mutex,
+        mpsc::{Receiver, RecvTimeoutError},
+    },
+    thread,
+    time::Duration,
+};
+use tokio::sync::oneshot;
+
+/// A hang that is older than the agent is overdue at once. It is watched this long to tell slow from dead.
+const FIRST_SAMPLE: Duration = Duration::from_millis(300);
+/// Deadlines that fall close together share a look.
+const SHORTEST_GAP: Duration = Duration::from_millis(20);
+
+pub enum Request {
+    Ask(Question, oneshot::Sender<Answer>),
+    Stop,
+}
+
+pub struct Investigator {
+    gatherer: Gatherer,
+    tracker: Arc<Mutex<Tracker>>,
+    ledger: Ledger,
+    /// What is degraded besides the probes.
+    host_status: Status,
+}
+
+impl Investigator {
+    pub fn new(mut gatherer: Gatherer, tracker: Arc<Mutex<Tracker>>) -> Self {
+        for helper in gatherer.survey() {
+            lock(&tracker).observe(Observation::HelperStarted(Box::new(helper)));
+        }
+        Self { gatherer, tracker, ledger: Ledger::default(), host_status: Status::default() }
+    }
+
+    pub fn degrade(&mut self, sense: &str, reason: impl std::fmt::Display) {
+        self.host_status.degrade(sense, reason);
+    }
+
+    pub fn status(&self) -> Status {
+        let mut status = self.gatherer.inspector.status().clone();
+        status.degraded.extend(self.host_status.degraded.iter().cloned());
+        status
+    }
+
+    fn gather(&mut self) -> Snapshot {
+        let now = kernel::now();
+        let symptoms = lock(&self.tracker).symptoms(now, self.gatherer.cutoff(now));
+        let (snapshot, dismissed) = self.gatherer.snapshot(symptoms);
+        dismissed.iter().for_each(|helper| lock(&self.tracker).dismiss_helper(helper, now));
+        snapshot
+    }
+
+    /// Takes the first samples of whatever is already wrong.
+    fn prime(&mut self) {
+        if !self.gather().is_empty() {
+            thread::sleep(FIRST_SAMPLE);
+        }
+    }
+
+    fn look(&mut self) -> (Snapshot, Vec<Change>) {
+        let snapshot = self.gather();
+        let changes = self.ledger.update(diagnose(&snapshot), snapshot.clock.now);
+        (snapshot, changes)
+    }
+
+    /// Answers without a running agent's history.
+    pub fn answer_once(mut self, question: &Question) -> Answer {
+        self.prime();
+        self.gatherer.look_closely();
+        let (snapshot, _) = self.look();
+        self.answer(question, snapshot, Source::OwnLook)
+    }
+
+    pub fn run(mut self, requests: &Receiver<Request>, inbox: &Queue<Item>, losses: &Losses) {
+        let publish = |items: Vec<Item>| losses.add("incidents", inbox.push(items, true).len() as u64);
+        self.gatherer.learn_names();
+        self.prime();
+        let mut asked = None;
+        loop {
+            if self.gatherer.inspector.notice_modules() {
+                publish(vec![Item::Status("probes", self.status())]);
+            }
+            let (snapshot, changes) = self.look();
+            publish(changes.into_iter().map(Item::Change).collect());
+            losses.add("incidents", self.ledger.take_lost());
+            // Every wait must be seen before half its timeout, and again before its deadline.
+            let period = (snapshot.timeouts.shortest() / 4).clamp(SHORTEST_GAP, Duration::from_secs(1));
+            let next = snapshot.next_deadline().into_iter().fold(snapshot.clock.now + period, Ord::min);
+            match asked.take() {
+                Some((question, reply)) => publish(vec![Item::Answer(
+                    Box::new(self.answer(&question, snapshot, Source::Agent)),
+                    reply,
+                )]),
+                None => drop(snapshot),
+            }
+            match requests.recv_timeout((next - kernel::now()).max(SHORTEST_GAP / 4)) {
+                Ok(Request::Ask(question, reply)) => {
+                    self.gatherer.look_closely();
+                    asked = Some((question, reply));
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+                Ok(Request::Stop) | Err(RecvTimeoutError::Disconnected) => break,
+            }
+        }
+        // What has ended in the meantime has recovered.
+        let (_, mut changes) = self.look();
+        changes.extend(self.ledger.close_all(kernel::now()));
+        publish(changes.into_iter().map(Item::Change).collect());
+    }
+
+    fn answer(&mut self, question: &Question, snapshot: Snapshot, source: Source) -> Answer {
+        let subject = question.subject.as_ref();
+        let is_asked =
+            |change: &Change| subject.is_none_or(|subject| subject.is_involved_in(&change.finding));
+        let (asked, others): (Vec<_>, Vec<_>) =
+            self.ledger.current(snapshot.clock.now).into_iter().partition(is_asked);
+        let overview = self.gatherer.overview(subject);
+        let mut status = self.status();
+        snapshot.gaps.iter().for_each(|gap| status.degrade("snapshot", gap));
+        let report = Report {
+            schema: SCHEMA,
+            source,
+            node: snapshot.node.clone(),
+            timeout_ms: snapshot.timeouts.default.as_millis() as u64,
+            status,
+            looked_at: overview.scope,
+            subject_known: overview.subject_known || !asked.is_empty(),
+            other_incidents: others.len(),
+            incidents: asked
+                .iter()
+                .map(|change| Incident::new(change, &snapshot.node, &snapshot.clock, Vec::new()))
+                .collect(),
+            fuse: overview.fuse,
+        };
+        Answer { report, snapshot: question.with_snapshot.then_some(snapshot) }
+    }
+}

@@ -1,0 +1,22 @@
+//! The threads of a running agent. Each hands its results on through a bounded queue, and none waits for the next.
+//!
+//! `detect` drains the ring, `investigate` sweeps and diagnoses, `publish` names and formats, and `sinks` write.
+
+pub mod control;
+mod detect;
+mod investigate;
+mod losses;
+mod publish;
+mod sinks;
+
+pub use detect::Detector;
+pub use investigate::{Investigator, Request};
+pub use losses::Losses;
+pub use publish::{Audience, Filter, Item, Publisher};
+pub use sinks::{Line, export_spans, write_lines};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

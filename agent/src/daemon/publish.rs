@@ -1,0 +1,234 @@
+//! Names the pods and volumes in what has happened, and turns it into lines and spans.
+
+use super::{Line, Losses};
+use crate::{
+    export::{NamedHelper, NamedOperation, Queue, Span, Stories, json},
+    host::{Names, Node},
+    kernel,
+    model::{
+        Answer, Caller, Change, Clock, Incident, Operation, Pod, State, Status, Subject, Syscall, Text,
+        Timeouts, Use, kubelet::VolumePath,
+    },
+    track::Ended,
+    view,
+};
+use std::{sync::Arc, time::Duration};
+use tokio::sync::oneshot;
+
+const BATCH: usize = 256;
+const TICK: Duration = Duration::from_millis(500);
+/// A call on no volume is worth showing once it takes this long, or the timeout if that is shorter.
+const SLOW: Duration = Duration::from_secs(1);
+
+pub enum Item {
+    Status(&'static str, Status),
+    Ended(Ended),
+    Overdue(Box<Operation>),
+    /// Still in flight when the agent stops. It only gets its span.
+    Unfinished(Ended),
+    Change(Change),
+    Answer(Box<Answer>, oneshot::Sender<Answer>),
+}
+
+/// Which command the output is for.
+#[derive(Clone)]
+pub enum Audience {
+    Run,
+    Trace(Filter),
+}
+
+#[derive(Clone, Default)]
+pub struct Filter {
+    pub pod: Option<Subject>,
+    pub path: Option<Text>,
+    pub fstype: Option<String>,
+    pub min_duration: Duration,
+}
+
+impl Audience {
+    /// The test that needs no names, and so is cheap enough for the detector.
+    pub fn may_want(&self, ended: &Ended, timeouts: &Timeouts) -> bool {
+        let Ended::Operation(call) = ended else { return matches!(self, Self::Run) };
+        let duration = call.ended.unwrap_or_else(kernel::now) - call.started;
+        match self {
+            Self::Run => {
+                call.errno.is_some()
+                    || duration >= SLOW.min(timeouts.shortest())
+                    || (!call.is_step() && call.volume_path().is_some())
+            }
+            Self::Trace(filter) => duration >= filter.min_duration,
+        }
+    }
+
+    fn wants(&self, named: &NamedOperation) -> bool {
+        let (Self::Trace(filter), call) = (self, &named.operation) else { return true };
+        let is_type = |wanted: &String| {
+            call.fstype.as_ref().is_some_and(|fstype| {
+                fstype == wanted.as_str() || fstype.as_str().split('.').next() == Some(wanted)
+            })
+        };
+        let mut pods = named.uses.iter().filter_map(|each| each.pod.as_ref()).chain(&named.caller_pod);
+        filter.fstype.as_ref().is_none_or(is_type)
+            && filter.path.as_ref().is_none_or(|prefix| {
+                call.target.iter().chain(&call.source).any(|path| path.is_within(prefix))
+            })
+            && filter.pod.as_ref().is_none_or(|wanted| pods.any(|pod| wanted.is_pod(pod)))
+    }
+}
+
+pub struct Publisher {
+    pub audience: Audience,
+    pub is_json: bool,
+    pub node_name: Text,
+    pub node: Arc<Node>,
+    pub names: Arc<Names>,
+    /// `None` for `trace`.
+    pub stories: Option<Stories>,
+    pub lines: Arc<Queue<Line>>,
+    /// `None` with no backend.
+    pub spans: Option<Arc<Queue<Span>>>,
+    pub losses: Arc<Losses>,
+}
+
+impl Publisher {
+    /// Returns once the inbox is closed and empty.
+    pub fn run(mut self, inbox: &Queue<Item>) {
+        let mut ticked = kernel::now();
+        while let Some(items) = inbox.take(BATCH, TICK) {
+            let clock = kernel::clock();
+            let (urgent, routine): (Vec<_>, Vec<_>) = items
+                .into_iter()
+                .filter_map(|item| self.publish(item, &clock))
+                .partition(|line| line.is_urgent());
+            self.print(urgent, true);
+            self.print(routine, false);
+            if clock.now - ticked >= TICK {
+                ticked = clock.now;
+                self.stories.iter_mut().for_each(|stories| stories.tick(clock.now));
+                self.report_losses();
+            }
+            self.export(&clock);
+        }
+        self.stories.iter_mut().for_each(Stories::end_all);
+        self.export(&kernel::clock());
+        self.report_losses();
+    }
+
+    fn print(&self, lines: Vec<Line>, urgent: bool) {
+        self.lines.push(lines, urgent).into_iter().for_each(|line| self.losses.add(line.what, line.count));
+    }
+
+    fn report_losses(&self) {
+        let line = |(what, count)| Line {
+            text: if self.is_json { json::lost(what, count) } else { view::lost(what, count) },
+            what,
+            count,
+        };
+        // While the output is blocked, the counts add up instead of filling its queue.
+        if self.lines.urgent_waiting() < BATCH {
+            self.print(self.losses.take().into_iter().map(line).collect(), true);
+        }
+    }
+
+    fn export(&mut self, clock: &Clock) {
+        let Some(stories) = &mut self.stories else { return };
+        for (spans, urgent) in [(&mut stories.urgent, true), (&mut stories.routine, false)] {
+            let spans = std::mem::take(spans);
+            self.losses
+                .add("spans", self.spans.as_ref().map_or(0, |queue| queue.push(spans, urgent).len() as u64));
+        }
+        let traces = std::mem::take(&mut stories.finished);
+        let line = |trace| {
+            Line::new("traces", if self.is_json { json::trace(trace, clock) } else { view::waterfall(trace) })
+        };
+        self.print(traces.iter().map(line).collect(), false);
+    }
+
+    fn publish(&mut self, item: Item, clock: &Clock) -> Option<Line> {
+        match item {
+            Item::Status(word, status) => Some(Line::new(
+                "status",
+                if self.is_json { json::status(word, &status) } else { view::ready(word, &status) },
+            )),
+            Item::Ended(ended) => self.ended(ended, true, clock),
+            Item::Unfinished(ended) => self.ended(ended, false, clock).and(None),
+            Item::Overdue(call) => self.operation(*call, clock).map(|line| Line { what: "overdue", ..line }),
+            Item::Change(change) => {
+                let traces =
+                    self.stories.as_mut().map(|stories| stories.incident(&change)).unwrap_or_default();
+                let incident = Incident::new(&change, &self.node_name, clock, traces);
+                let text = match change.state {
+                    _ if self.is_json => json::incident(&incident),
+                    State::Open | State::Update if change.is_news => view::incident(&incident),
+                    _ => view::incident_line(&incident),
+                };
+                Some(Line::new("incidents", text))
+            }
+            Item::Answer(mut answer, reply) => {
+                for incident in &mut answer.report.incidents {
+                    incident.trace_ids = self.stories.as_ref()?.trace_ids(&incident.id);
+                }
+                // The asker may have given up.
+                reply.send(*answer).ok().and(None)
+            }
+        }
+    }
+
+    fn ended(&mut self, ended: Ended, is_over: bool, clock: &Clock) -> Option<Line> {
+        let (helper, time, ending) = match ended {
+            Ended::Operation(call) => return self.operation(*call, clock),
+            Ended::Helper { helper, time, ending } => (helper, time, ending),
+        };
+        let is_notable = helper.volume_path().is_some()
+            || time - helper.started >= SLOW
+            || ending.is_some_and(|ending| helper.failed(ending));
+        if !is_notable && !self.stories.as_ref()?.expects(&helper) {
+            return None;
+        }
+        let (uses, caller_pod) = self.parties(helper.volume_path(), &helper.process);
+        let named = NamedHelper { helper, ended: is_over.then_some(time), ending, uses, caller_pod };
+        let trace_id = self.stories.as_mut().map(|stories| stories.helper(&named, clock.now));
+        is_notable.then(|| {
+            Line::new(
+                "helpers",
+                if self.is_json {
+                    json::helper(&named, clock, trace_id)
+                } else {
+                    view::helper(&named, clock)
+                },
+            )
+        })
+    }
+
+    fn operation(&mut self, mut operation: Operation, clock: &Clock) -> Option<Line> {
+        // The probes learn an unmount's type from its teardown, and one that fails has none.
+        if operation.syscall == Syscall::Umount2
+            && operation.fstype.is_none()
+            && operation.errno.is_none_or(|errno| errno.0 != libc::EINVAL)
+        {
+            let is_still_mounted = operation.errno.is_some() || operation.ended.is_none();
+            let mounts = is_still_mounted.then(|| self.node.mounts().ok()).flatten();
+            operation.fstype =
+                mounts.and_then(|mounts| Some(mounts.at(operation.target.as_ref()?)?.fstype.clone()));
+        }
+        let (uses, caller_pod) = self.parties(operation.volume_path(), &operation.caller);
+        let named = Some(NamedOperation { operation, uses, caller_pod })
+            .filter(|named| self.audience.wants(named))?;
+        let trace_id = self.stories.as_mut().map(|stories| stories.operation(&named, clock.now));
+        Some(Line::new(
+            "operations",
+            if self.is_json {
+                json::operation(&named, clock, trace_id)
+            } else {
+                view::operation(&named, clock)
+            },
+        ))
+    }
+
+    fn parties(&self, path: Option<VolumePath>, caller: &Caller) -> (Vec<Use>, Option<Pod>) {
+        (
+            path.map(|path| self.names.all_of_path(&path)).unwrap_or_default(),
+            caller.pod_uid().map(|uid| self.names.pod(&uid)),
+        )
+    }
+}

@@ -1,0 +1,154 @@
+//! Gathers the symptoms that share a root, which is what makes one fault one incident.
+
+use super::{
+    trail::{Link, Tracer, Trail},
+    words,
+};
+use crate::model::{
+    Cause, Device, Helper, Root, Snapshot, Use, plural,
+    snapshot::{Age, FailingHelper, OwnershipWalk, RunningHelper, Wait},
+};
+use std::collections::{BTreeMap, BTreeSet};
+
+pub struct Case<'a> {
+    pub snapshot: &'a Snapshot,
+    pub root: Root,
+    pub cause: Cause,
+    /// That of its oldest symptom that is overdue.
+    pub age: Age,
+    /// From the first wait, or the filesystem, to the root.
+    pub links: Vec<Link>,
+    /// The oldest first.
+    pub waits: Vec<&'a Wait>,
+    /// Every filesystem on any of its trails.
+    pub filesystems: BTreeSet<Device>,
+    /// The outermost first.
+    pub helpers: Vec<&'a RunningHelper>,
+    pub failures: Vec<&'a FailingHelper>,
+    pub walk: Option<&'a OwnershipWalk>,
+}
+
+struct Cases<'a> {
+    snapshot: &'a Snapshot,
+    by_root: BTreeMap<Root, Case<'a>>,
+}
+
+impl<'a> Cases<'a> {
+    /// Only an overdue symptom opens a case. One that is not yet overdue joins a case that is open.
+    fn add(&mut self, trail: Trail, age: Age) -> Option<&mut Case<'a>> {
+        let (snapshot, is_due) = (self.snapshot, self.snapshot.is_due(&age));
+        if !is_due && !self.by_root.contains_key(&trail.root) {
+            return None;
+        }
+        let case = self.by_root.entry(trail.root.clone()).or_insert_with(|| Case {
+            snapshot,
+            root: trail.root,
+            cause: trail.cause,
+            age,
+            links: trail.links.clone(),
+            waits: Vec::new(),
+            filesystems: BTreeSet::new(),
+            helpers: Vec::new(),
+            failures: Vec::new(),
+            walk: None,
+        });
+        if case.cause == Cause::Unknown && trail.cause != Cause::Unknown {
+            (case.cause, case.links) = (trail.cause, trail.links.clone());
+        }
+        if is_due && age.since < case.age.since {
+            case.age = age;
+        }
+        case.filesystems.extend(
+            trail
+                .links
+                .iter()
+                .filter_map(|link| if let Link::Filesystem(device) = link { Some(device) } else { None }),
+        );
+        Some(case)
+    }
+}
+
+pub fn open_cases(snapshot: &Snapshot) -> Vec<Case<'_>> {
+    let (tracer, mut cases) = (Tracer::new(snapshot), Cases { snapshot, by_root: BTreeMap::new() });
+    let (overdue, recent): (Vec<_>, Vec<_>) =
+        snapshot.waits.iter().partition(|wait| snapshot.is_due(&wait.age));
+    overdue.into_iter().for_each(|wait| add_wait(&mut cases, &tracer, wait));
+    for (device, filesystem) in &snapshot.filesystems {
+        let broken = filesystem.broken.map(|broken| broken.age).filter(|_| !filesystem.uses.is_empty());
+        let oldest_request = filesystem.fuse.as_ref().and_then(|fuse| fuse.oldest).map(|(_, age)| age);
+        for age in broken.into_iter().chain(oldest_request).filter(|age| snapshot.is_due(age)) {
+            if let Some(trail) = tracer.of_filesystem(*device) {
+                cases.add(trail, age);
+            }
+        }
+    }
+    recent.into_iter().for_each(|wait| add_wait(&mut cases, &tracer, wait));
+
+    let alone = |root, cause| Trail { links: Vec::new(), root, cause };
+    let outermost = |helper: &Helper| helper.lineage().last().map_or(0, |outermost| outermost.process.pid);
+    let mut failures: Vec<_> = snapshot.helper_failures.iter().collect();
+    failures.sort_by_key(|failure| failure.helper.lineage().count());
+    for failure in failures {
+        // `fsck` fails because its `e2fsck` does, on the same device.
+        let job = failure.helper.paths.first().cloned().unwrap_or_default();
+        if let Some(case) =
+            cases.add(alone(Root::Path(Cause::HelperFailed, job), Cause::HelperFailed), failure.age)
+        {
+            case.failures.push(failure);
+        }
+    }
+    let mut running: Vec<_> = snapshot.helpers.iter().collect();
+    running.sort_by_key(|each| each.helper.lineage().count());
+    for each in running {
+        let root = Root::Path(Cause::HelperRunning, outermost(&each.helper).to_string().into());
+        if let Some(case) = cases.add(alone(root, Cause::HelperRunning), each.age) {
+            case.helpers.push(each);
+        }
+    }
+    for walk in &snapshot.ownership_walks {
+        if let Some(case) = cases.add(
+            alone(Root::Path(Cause::OwnershipWalk, walk.directory.clone()), Cause::OwnershipWalk),
+            walk.age,
+        ) {
+            case.walk = Some(walk);
+        }
+    }
+    cases.by_root.into_values().collect()
+}
+
+fn add_wait<'a>(cases: &mut Cases<'a>, tracer: &Tracer, wait: &'a Wait) {
+    if let Some(case) = cases.add(tracer.of_wait(wait), wait.age) {
+        case.waits.push(wait);
+    }
+}
+
+impl Case<'_> {
+    pub fn victim_count(&self) -> usize {
+        self.waits.iter().map(|wait| wait.tids.len()).sum()
+    }
+
+    pub fn lasted(&self) -> std::time::Duration {
+        self.snapshot.clock.now - self.age.since
+    }
+
+    /// The volumes involved: those that its symptoms name, then those of its filesystems.
+    pub fn uses(&self) -> impl Iterator<Item = &Use> {
+        let filesystems = self.filesystems.iter().filter_map(|device| self.snapshot.filesystems.get(device));
+        (self.waits.iter().flat_map(|wait| &wait.uses))
+            .chain(self.helpers.iter().flat_map(|each| &each.uses))
+            .chain(self.failures.iter().flat_map(|each| &each.uses))
+            .chain(self.walk.iter().flat_map(|walk| &walk.uses))
+            .chain(filesystems.flat_map(|filesystem| &filesystem.uses))
+    }
+
+    /// `mount (pid 9) waits in readlink`, `14 threads wait`, or that nobody does.
+    pub fn who_waits(&self) -> String {
+        match (self.waits.first(), self.victim_count()) {
+            (None, _) => "No thread waits yet".to_owned(),
+            (Some(wait), 1) => {
+                format!("{} waits{}", words::process(self.snapshot, wait.pid), words::in_syscall(wait))
+            }
+            (_, count) => format!("{} wait", plural(count, "thread")),
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Waits on a kernel lock that no faulty filesystem explains.
+
+use super::{Explanation, case::Case, remedies, words};
+use crate::model::{Note, Span, plural};
+
+/// Frames that only pass a wait on, and so do not say which lock it is.
+const LOCKING: [&str; 8] = [
+    "rwsem_",
+    "down_",
+    "mutex_",
+    "schedule",
+    "synchronize_rcu",
+    "exp_funnel",
+    "wait_for_completion",
+    "wait_rcu",
+];
+
+pub fn contention(case: &Case) -> Option<Explanation> {
+    let snapshot = case.snapshot;
+    let wait = case.waits.first()?;
+    let is_locking =
+        |frame: &&str| LOCKING.iter().any(|start| frame.trim_start_matches('_').starts_with(start));
+    let place = wait.stack.frames().find(|frame| !is_locking(frame)).unwrap_or("the kernel");
+    let owner = case.waits.iter().find_map(|wait| wait.obstacle.lock?.owner);
+    let churn = snapshot.churn.as_ref().filter(|_| wait.call.is_some());
+    let mut explanation = Explanation {
+        evidence: vec![Note::new("stack", words::stack(&wait.stack))],
+        ..Explanation::default()
+    };
+    let (why, pid) = match (owner, churn) {
+        (Some((pid, tid)), _) => {
+            let stack =
+                snapshot.processes.get(&pid).and_then(|process| process.detail.as_ref()?.stacks.first());
+            explanation.evidence.extend(stack.map(|(_, stack)| {
+                Note::new("process-state", format!("the holder: {}", words::stack(stack)))
+            }));
+            explanation.holders.push(words::holder(snapshot, pid, "holds the lock"));
+            explanation.remedy.push(remedies::read_stack(snapshot, pid, tid));
+            (format!(", which {} holds", words::process(snapshot, pid)), Some(pid))
+        }
+        (None, Some(churn)) => (
+            format!(", while {} floods the node with mount calls", words::process(snapshot, churn.pid)),
+            Some(churn.pid),
+        ),
+        (None, None) => (String::new(), None),
+    };
+    explanation.evidence.extend(churn.map(|churn| {
+        Note::new(
+            "mount-churn",
+            format!(
+                "{} made {} in {}",
+                words::process(snapshot, churn.pid),
+                plural(churn.calls, "mount call"),
+                Span(churn.window)
+            ),
+        )
+    }));
+    explanation.remedy.push(remedies::on_node(
+        snapshot,
+        "mountwatch trace",
+        "None. It shows who is making mount calls.",
+    ));
+    explanation.remedy.extend(pid.map(|pid| {
+        remedies::on_node(
+            snapshot,
+            format!("kill {pid}"),
+            "Ends that process and whatever it was doing. Find out what that is first.",
+        )
+    }));
+    Some(Explanation {
+        summary: format!("{} for a kernel lock in {place}{why}.", case.who_waits()),
+        culprit: pid.map(|pid| words::culprit(snapshot, pid)),
+        last_link: Some(Note::new("lock", format!("a kernel lock in {place}{why}"))),
+        ..explanation
+    })
+}

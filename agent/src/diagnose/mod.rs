@@ -1,0 +1,86 @@
+//! Turns a snapshot into findings: cause, culprit, evidence and remedy. It is pure.
+//!
+//! Each symptom is followed to its root (`trail`), symptoms with one root become one case (`case`), and the
+//! file for the cause's family explains it.
+
+mod block;
+mod case;
+mod finding;
+mod fuse;
+mod helpers;
+mod locks;
+mod network;
+mod remedies;
+mod trail;
+mod words;
+
+use crate::model::{Cause, Culprit, Finding, Holder, Note, Remedy, Root, Snapshot};
+use case::Case;
+use std::time::Duration;
+
+/// How long a wait that is normal for its kind, or that others overtake, stays `info`.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// What a family of causes has to say about a case.
+#[derive(Default)]
+struct Explanation {
+    summary: String,
+    culprit: Option<Culprit>,
+    holders: Vec<Holder>,
+    progressing: bool,
+    /// Nothing moves, and that is normal for now.
+    expected: bool,
+    /// It holds its pods up although no thread waits.
+    holds_up: bool,
+    /// The chain's last link.
+    last_link: Option<Note>,
+    evidence: Vec<Note>,
+    remedy: Vec<Remedy>,
+}
+
+/// The gravest first, then the oldest.
+pub fn diagnose(snapshot: &Snapshot) -> Vec<Finding> {
+    let mut findings: Vec<_> = case::open_cases(snapshot)
+        .iter()
+        .filter_map(|case| Some(finding::assemble(case, explain(case)?)))
+        .collect();
+    findings.sort_by_key(|finding| (std::cmp::Reverse(finding.diagnosis.severity), finding.age.since));
+    findings
+}
+
+/// `None` if, on a closer look, it is no fault.
+fn explain(case: &Case) -> Option<Explanation> {
+    match (case.cause, &case.root) {
+        (Cause::FuseDaemonStopped, Root::Filesystem(device)) => fuse::stopped(case, *device),
+        (Cause::FuseDaemonUnresponsive, Root::Filesystem(device)) => fuse::unresponsive(case, *device),
+        (Cause::FuseDaemonGone, Root::Filesystem(device)) => fuse::gone(case, *device),
+        (Cause::FuseDeadlock, Root::Filesystem(device)) => fuse::deadlock(case, *device),
+        (Cause::FuseNeverInitialized, Root::Filesystem(device)) => fuse::never_initialized(case, *device),
+        (Cause::ServerUnreachable | Cause::SlowWriteback | Cause::Unknown, Root::Server(endpoint)) => {
+            network::server(case, endpoint)
+        }
+        (Cause::ServerUnreachable, Root::Filesystem(device)) => network::reconnecting(case, *device),
+        (Cause::StaleMount, Root::Filesystem(device)) => network::stale(case, *device),
+        (Cause::DeviceStalled, Root::BlockDevice(device)) => block::stalled(case, *device),
+        (Cause::SlowWriteback, Root::BlockDevice(device)) => block::slow(case, *device),
+        (Cause::FilesystemFrozen, Root::Filesystem(device)) => block::frozen(case, *device),
+        (Cause::LockContention, _) => locks::contention(case),
+        (Cause::HelperRunning, _) => helpers::running(case),
+        (Cause::HelperFailed, _) => helpers::failed(case),
+        (Cause::OwnershipWalk, _) => helpers::ownership_walk(case),
+        _ => Some(unknown(case)),
+    }
+}
+
+fn unknown(case: &Case) -> Explanation {
+    let wait = case.waits.first();
+    Explanation {
+        summary: format!("{}, and nothing that was looked at says why.", case.who_waits()),
+        evidence: wait.map(|wait| Note::new("stack", words::stack(&wait.stack))).into_iter().collect(),
+        remedy: wait
+            .map(|wait| remedies::read_stack(case.snapshot, wait.pid, wait.tids[0]))
+            .into_iter()
+            .collect(),
+        ..Explanation::default()
+    }
+}

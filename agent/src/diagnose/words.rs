@@ -1,0 +1,108 @@
+//! The phrases that several explanations share.
+
+use super::trail::Link;
+use crate::model::{
+    Culprit, Device, Holder, Note, Snapshot, Span, Stack, Text, plural,
+    snapshot::{Progress, Wait},
+};
+
+const SHOWN_FRAMES: usize = 6;
+
+/// `juicefs (pid 4410)`.
+pub fn process(snapshot: &Snapshot, pid: u32) -> String {
+    snapshot
+        .processes
+        .get(&pid)
+        .map_or(format!("pid {pid}"), |process| format!("{} (pid {pid})", process.comm))
+}
+
+pub fn culprit(snapshot: &Snapshot, pid: u32) -> Culprit {
+    let process = snapshot.processes.get(&pid);
+    Culprit {
+        pid: Some(pid),
+        comm: process.map(|process| process.comm.clone()),
+        pod: process.and_then(|process| process.pod.clone()),
+        ..Culprit::default()
+    }
+}
+
+pub fn holder(snapshot: &Snapshot, pid: u32, how: impl Into<String>) -> Holder {
+    let Culprit { comm, pod, .. } = culprit(snapshot, pid);
+    Holder { pid, comm: comm.unwrap_or_default(), pod, how: how.into() }
+}
+
+pub fn in_syscall(wait: &Wait) -> String {
+    wait.syscall.as_ref().map(|syscall| format!(" in {syscall}")).unwrap_or_default()
+}
+
+pub fn stack(stack: &Stack) -> String {
+    if stack.0.is_empty() {
+        return "no kernel stack: it is running".to_owned();
+    }
+    stack.frames().take(SHOWN_FRAMES).collect::<Vec<_>>().join(" < ")
+}
+
+/// `12 requests completed in the last 2.0s`.
+pub fn progress(progress: &Progress, noun: &str, verb: &str) -> Note {
+    Note::new(
+        "progress",
+        format!("{} {verb} in the last {}", plural(progress.gain(), noun), Span(progress.window())),
+    )
+}
+
+pub fn log_lines(lines: &[Text]) -> impl Iterator<Item = Note> {
+    lines.iter().map(|line| Note::new("kernel-log", line.to_string()))
+}
+
+/// `loop3`, or `dm-0 (vg-data)`.
+pub fn device(snapshot: &Snapshot, device: Device) -> String {
+    match snapshot.devices.get(&device).map(|block| (&block.name, &block.mapping)) {
+        Some((name, Some(mapping))) => format!("{name} ({mapping})"),
+        Some((name, None)) => name.to_string(),
+        None => format!("device {device}"),
+    }
+}
+
+/// `FUSE connection 44`, `ext4 on loop3`, or `nfs from host:/export`.
+pub fn filesystem(snapshot: &Snapshot, number: Device) -> String {
+    match snapshot.filesystems.get(&number) {
+        Some(found) if found.fuse.is_some() => format!("FUSE connection {}", number.0),
+        Some(found) if number.is_block() => format!("{} on {}", found.fstype, device(snapshot, number)),
+        Some(found) => found
+            .source
+            .as_ref()
+            .map_or(found.fstype.to_string(), |source| format!("{} from {source}", found.fstype)),
+        None if number.is_block() => format!("the filesystem on {}", device(snapshot, number)),
+        None => format!("filesystem {number}"),
+    }
+}
+
+pub fn link(snapshot: &Snapshot, link: &Link) -> Note {
+    match link {
+        Link::Filesystem(number) => {
+            let found = snapshot.filesystems.get(number);
+            let is_fuse = found.is_some_and(|found| found.fuse.is_some());
+            let kind =
+                found.filter(|_| is_fuse).map(|found| format!(" ({})", found.fstype)).unwrap_or_default();
+            let place = found
+                .and_then(|found| found.mount_points.first())
+                .map(|point| format!(", mounted at {point}"))
+                .unwrap_or_default();
+            Note::new(
+                if is_fuse { "fuse-connection" } else { "filesystem" },
+                format!("{}{kind}{place}", filesystem(snapshot, *number)),
+            )
+        }
+        Link::BlockDevice(number) => {
+            Note::new("device", format!("block device {}", device(snapshot, *number)))
+        }
+        Link::Server(endpoint) => Note::new("server", format!("server {}", endpoint.address)),
+        Link::LockOwner(pid) => {
+            Note::new("lock", format!("a kernel lock, held by {}", process(snapshot, *pid)))
+        }
+        Link::Daemon(pid) => Note::new(
+            "fuse-daemon",
+            format!("its daemon, {}, which is itself waiting", process(snapshot, *pid)),
+        ),
+    }
+}

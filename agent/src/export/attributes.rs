@@ -1,0 +1,149 @@
+//! The attributes of spans: OpenTelemetry's names where it has them, and `mountwatch.*` otherwise.
+
+use super::{
+    NamedHelper, NamedOperation,
+    span::{Attributes, Value},
+};
+use crate::model::{Caller, Change, Note, Pod, Text, Use, Victim};
+use std::fmt::Display;
+
+#[derive(Default)]
+struct Builder(Attributes);
+
+impl Builder {
+    fn text(&mut self, key: &'static str, value: Option<impl Display>) -> &mut Self {
+        self.0.extend(value.map(|value| (key, Value::Text(value.to_string()))));
+        self
+    }
+
+    fn number(&mut self, key: &'static str, value: Option<impl Into<i64>>) -> &mut Self {
+        self.0.extend(value.map(|value| (key, Value::Number(value.into()))));
+        self
+    }
+
+    fn list(&mut self, key: &'static str, values: impl IntoIterator<Item = impl Display>) -> &mut Self {
+        let values: Vec<_> = values.into_iter().map(|value| value.to_string()).collect();
+        self.0.extend((!values.is_empty()).then_some((key, Value::List(values))));
+        self
+    }
+
+    fn flag(&mut self, key: &'static str, value: bool) -> &mut Self {
+        self.0.push((key, Value::Flag(value)));
+        self
+    }
+
+    fn pod(&mut self, pod: Option<&Pod>) -> &mut Self {
+        self.text("k8s.pod.uid", pod.map(|pod| &pod.uid))
+            .text("k8s.pod.name", pod.and_then(|pod| pod.name.as_ref()))
+            .text("k8s.namespace.name", pod.and_then(|pod| pod.namespace.as_ref()))
+    }
+
+    fn volume(&mut self, place: Option<&Use>) -> &mut Self {
+        let Some(Use { volume, .. }) = place else { return self };
+        self.text("k8s.volume.name", volume.name.as_ref())
+            .text("k8s.persistentvolume.name", volume.pv.as_ref())
+            .text("container.csi.plugin.name", volume.driver.as_ref())
+            .text("container.csi.volume.id", volume.handle.as_ref())
+            .text("mountwatch.volume.plugin", volume.plugin.as_ref())
+    }
+
+    /// The volume, and its pod if it has exactly one.
+    fn uses(&mut self, uses: &[Use]) -> &mut Self {
+        let pods: Vec<_> = uses.iter().filter_map(|each| each.pod.as_ref()).collect();
+        let only = pods.first().filter(|first| uses[0].pod.is_some() || pods.iter().all(|pod| pod == *first));
+        self.pod(only.copied()).volume(uses.first())
+    }
+
+    fn process(&mut self, process: &Caller, pod: Option<&Pod>) -> &mut Self {
+        self.number("process.pid", Some(process.pid))
+            .number("process.parent_pid", Some(process.parent))
+            .text("process.executable.name", Some(&process.comm))
+            .text("process.linux.cgroup", Some(&process.cgroup))
+            .number("mountwatch.mount_namespace", Some(process.mount_ns))
+            .text("mountwatch.caller.pod", pod)
+    }
+
+    fn done(&mut self) -> Attributes {
+        std::mem::take(&mut self.0)
+    }
+}
+
+pub fn of_uses(uses: &[Use]) -> Attributes {
+    Builder::default().uses(uses).done()
+}
+
+pub fn of_operation(named: &NamedOperation) -> Attributes {
+    let call = &named.operation;
+    Builder::default()
+        .uses(&named.uses)
+        .process(&call.caller, named.caller_pod.as_ref())
+        .number("thread.id", Some(call.tid))
+        .text("error.type", call.errno)
+        .text("mountwatch.source", call.source.as_ref())
+        .text("mountwatch.target", call.target.as_ref())
+        .text("mountwatch.fstype", call.fstype.as_ref())
+        .list("mountwatch.flags", &call.flags)
+        .list("mountwatch.options", &call.options)
+        .list("mountwatch.sequence", call.sequence.iter().flat_map(|sequence| &sequence.calls))
+        .flag("mountwatch.unfinished", call.ended.is_none())
+        .done()
+}
+
+pub fn of_helper(named: &NamedHelper) -> Attributes {
+    let failure = named.ending.filter(|ending| named.helper.failed(*ending));
+    Builder::default()
+        .uses(&named.uses)
+        .process(&named.helper.process, named.caller_pod.as_ref())
+        .list("process.command_args", &named.helper.args)
+        .number("process.exit.code", named.ending.and_then(|ending| ending.exit_code()))
+        .text(
+            "error.type",
+            failure.map(|ending| if ending.signal().is_some() { "signal" } else { "exit-code" }),
+        )
+        .flag("mountwatch.unfinished", named.ended.is_none())
+        .done()
+}
+
+/// Everything, every time: a backend may keep spans that arrive far apart in different places.
+pub fn of_incident(
+    change: &Change,
+    pod: Option<&Pod>,
+    volume: Option<&Use>,
+    victim: Option<&Victim>,
+) -> Attributes {
+    let diagnosis = &change.finding.diagnosis;
+    let culprit = diagnosis.culprit.as_ref();
+    let texts = |notes: &[Note]| notes.iter().map(|note| note.text.clone()).collect::<Vec<_>>();
+    Builder::default()
+        .pod(pod)
+        .volume(volume)
+        .text("error.type", Some(diagnosis.cause))
+        .number("process.pid", victim.map(|victim| victim.pid))
+        .number("thread.id", victim.map(|victim| victim.tid))
+        .text("process.executable.name", victim.map(|victim| &victim.comm))
+        .text("code.stacktrace", victim.map(|victim| victim.stack.frames().collect::<Vec<_>>().join("\n")))
+        .text("mountwatch.syscall", victim.and_then(|victim| victim.syscall.as_ref()))
+        .text("mountwatch.path", victim.and_then(|victim| victim.path.as_ref()))
+        .text("mountwatch.incident.id", Some(&change.id))
+        .text("mountwatch.incident.closed_reason", change.closed_reason)
+        .text("mountwatch.cause", Some(diagnosis.cause))
+        .text("mountwatch.severity", Some(diagnosis.severity))
+        .flag("mountwatch.progressing", diagnosis.progressing)
+        .text("mountwatch.summary", Some(&diagnosis.summary))
+        .number("mountwatch.victim_count", Some(diagnosis.victim_count))
+        .number("mountwatch.culprit.pid", culprit.and_then(|culprit| culprit.pid))
+        .text("mountwatch.culprit.comm", culprit.and_then(|culprit| culprit.comm.as_ref()))
+        .text("mountwatch.culprit.pod", culprit.and_then(|culprit| culprit.pod.as_ref()))
+        .text("mountwatch.culprit.device", culprit.and_then(|culprit| culprit.device.as_ref()))
+        .text("mountwatch.culprit.server", culprit.and_then(|culprit| culprit.server.as_ref()))
+        .list("mountwatch.chain", texts(&diagnosis.chain))
+        .list("mountwatch.evidence", texts(&diagnosis.evidence))
+        .list(
+            "mountwatch.remedy",
+            diagnosis
+                .remedy
+                .iter()
+                .map(|remedy| Text::from(format!("{}  # {}", remedy.command, remedy.risk))),
+        )
+        .done()
+}

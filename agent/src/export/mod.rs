@@ -1,0 +1,34 @@
+//! What leaves the agent: JSON Lines and OTLP traces, each behind its own bounded queue.
+
+mod attributes;
+pub mod json;
+mod otlp;
+mod queue;
+mod span;
+mod stories;
+
+pub use otlp::Exporter;
+pub use queue::Queue;
+pub use span::{Span, Trace, Value};
+pub use stories::Stories;
+
+use crate::model::{Ending, Helper, Moment, Operation, Pod, Use};
+use std::sync::Arc;
+
+/// A call with the names of what it touches.
+pub struct NamedOperation {
+    pub operation: Operation,
+    /// Its volume first, then, for a staging path, the pods that use that.
+    pub uses: Vec<Use>,
+    pub caller_pod: Option<Pod>,
+}
+
+/// The end of a helper's job, with the names of what it touched.
+pub struct NamedHelper {
+    pub helper: Arc<Helper>,
+    /// `None` if the agent stops first.
+    pub ended: Option<Moment>,
+    pub ending: Option<Ending>,
+    pub uses: Vec<Use>,
+    pub caller_pod: Option<Pod>,
+}

@@ -1,0 +1,102 @@
+//! A bounded queue whose producers never wait, and in which routine items cannot crowd out urgent ones.
+
+use std::{
+    collections::VecDeque,
+    sync::{Condvar, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+const URGENT_CAPACITY: usize = 4096;
+
+pub struct Queue<T> {
+    lanes: Mutex<Lanes<T>>,
+    changed: Condvar,
+    capacity: usize,
+}
+
+struct Lanes<T> {
+    urgent: VecDeque<T>,
+    routine: VecDeque<T>,
+    closed: bool,
+}
+
+impl<T> Queue<T> {
+    pub fn new(capacity: usize) -> Self {
+        Self {
+            lanes: Mutex::new(Lanes { urgent: VecDeque::new(), routine: VecDeque::new(), closed: false }),
+            changed: Condvar::new(),
+            capacity,
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Lanes<T>> {
+        self.lanes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns those that had no room, which the caller must count.
+    #[must_use]
+    pub fn push(&self, items: impl IntoIterator<Item = T>, urgent: bool) -> Vec<T> {
+        let mut items = items.into_iter().peekable();
+        if items.peek().is_none() {
+            return Vec::new();
+        }
+        let mut lanes = self.lock();
+        let (lane, capacity) =
+            if urgent { (&mut lanes.urgent, URGENT_CAPACITY) } else { (&mut lanes.routine, self.capacity) };
+        let room = capacity.saturating_sub(lane.len());
+        lane.extend(items.by_ref().take(room));
+        drop(lanes);
+        self.changed.notify_one();
+        items.collect()
+    }
+
+    /// Waits up to `limit` for anything, and takes up to `most` items, urgent ones first.
+    /// `None` once the queue is closed and empty.
+    pub fn take(&self, most: usize, limit: Duration) -> Option<Vec<T>> {
+        let is_idle =
+            |lanes: &mut Lanes<T>| lanes.urgent.is_empty() && lanes.routine.is_empty() && !lanes.closed;
+        let (mut lanes, _) = self
+            .changed
+            .wait_timeout_while(self.lock(), limit, is_idle)
+            .unwrap_or_else(PoisonError::into_inner);
+        let items: Vec<_> =
+            std::iter::from_fn(|| lanes.urgent.pop_front().or_else(|| lanes.routine.pop_front()))
+                .take(most)
+                .collect();
+        if lanes.routine.is_empty() {
+            lanes.routine.shrink_to(256);
+        }
+        (!items.is_empty() || !lanes.closed).then_some(items)
+    }
+
+    /// Waits up to `limit` for an urgent item or for `count` routine ones, so that batches can fill.
+    pub fn linger(&self, count: usize, limit: Duration) {
+        let can_wait =
+            |lanes: &mut Lanes<T>| lanes.urgent.is_empty() && lanes.routine.len() < count && !lanes.closed;
+        drop(self.changed.wait_timeout_while(self.lock(), limit, can_wait));
+    }
+
+    pub fn urgent_waiting(&self) -> usize {
+        self.lock().urgent.len()
+    }
+
+    pub fn close(&self) {
+        self.lock().closed = true;
+        self.changed.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_queue_still_takes_urgent_items_and_gives_them_first() {
+        let queue = Queue::new(2);
+        assert_eq!(queue.push([1, 2, 3], false), [3]);
+        assert!(queue.push([9], true).is_empty());
+        queue.close();
+        assert_eq!(queue.take(10, Duration::ZERO), Some(vec![9, 1, 2]));
+        assert_eq!(queue.take(10, Duration::ZERO), None);
+    }
+}

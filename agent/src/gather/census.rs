@@ -1,0 +1,50 @@
+//! The threads of one sweep, by ID and by process.
+
+use crate::{kernel::Thread, model::ThreadState};
+use std::collections::HashMap;
+
+pub struct Census<'a> {
+    pub threads: &'a [Thread],
+    by_tid: HashMap<u32, &'a Thread>,
+    by_pid: HashMap<u32, Vec<&'a Thread>>,
+}
+
+impl<'a> Census<'a> {
+    pub fn new(threads: &'a [Thread]) -> Self {
+        let mut by_pid: HashMap<_, Vec<_>> = HashMap::new();
+        threads.iter().for_each(|thread| by_pid.entry(thread.pid()).or_default().push(thread));
+        Self { threads, by_tid: threads.iter().map(|thread| (thread.tid(), thread)).collect(), by_pid }
+    }
+
+    pub fn thread(&self, tid: u32) -> Option<&'a Thread> {
+        self.by_tid.get(&tid).copied()
+    }
+
+    pub fn process(&self, pid: u32) -> &[&'a Thread] {
+        self.by_pid.get(&pid).map_or(&[], Vec::as_slice)
+    }
+
+    /// A thread of the process that has not exited.
+    pub fn living(&self, pid: u32) -> Option<&'a Thread> {
+        self.process(pid).iter().find(|thread| thread.state() != ThreadState::Zombie).copied()
+    }
+
+    /// One living thread of each process.
+    pub fn leaders(&self) -> impl Iterator<Item = &'a Thread> {
+        self.by_pid.keys().filter_map(|pid| self.living(*pid))
+    }
+
+    /// By parent: how many children wait to be reaped.
+    pub fn zombies(&self) -> HashMap<u32, u32> {
+        let mut counts = HashMap::new();
+        for (_, threads) in self.by_pid.iter().filter(|(pid, _)| self.living(**pid).is_none()) {
+            *counts.entry(threads[0].parent()).or_default() += 1;
+        }
+        counts
+    }
+
+    /// With the sweep off, nothing can be concluded from a thread's absence.
+    pub fn is_blind(&self) -> bool {
+        self.threads.is_empty()
+    }
+}

@@ -1,0 +1,147 @@
+//! Describes filesystems, and follows them down to their devices and servers.
+
+use super::{Pass, history::Counter};
+use crate::{
+    host,
+    model::{
+        Device, Endpoint, Moment, Resource, Text, TimeoutKind,
+        snapshot::{Breakage, Broken, Filesystem, Server},
+    },
+};
+use std::{collections::BTreeSet, time::Duration};
+
+/// More than a node has volumes.
+const MAX_RESOURCES: usize = 4096;
+const MAX_MOUNT_POINTS: usize = 64;
+const LOOP_MAJOR: u32 = 7;
+/// Older lines of the kernel log may be about an earlier user of the same device name.
+const LOG_WINDOW: Duration = Duration::from_secs(600);
+
+impl Pass<'_> {
+    pub(super) fn add_resources(&mut self, mut pending: Vec<Resource>) {
+        let mut seen = BTreeSet::new();
+        while let Some(resource) = pending.pop() {
+            if seen.len() == MAX_RESOURCES {
+                self.gap(format!("Only {MAX_RESOURCES} filesystems and devices were looked at."));
+                break;
+            }
+            match resource {
+                _ if !seen.insert(resource) => {}
+                Resource::Filesystem(device) => {
+                    self.add_filesystem(device);
+                    pending.extend(device.is_block().then_some(Resource::BlockDevice(device)));
+                }
+                Resource::BlockDevice(device) => pending.extend(self.add_device(device)),
+            }
+        }
+        let waiting = self
+            .snapshot
+            .waits
+            .iter()
+            .filter(|wait| wait.obstacle.server.is_some())
+            .filter_map(|wait| self.census.thread(wait.tids[0]));
+        let servers: Vec<_> =
+            waiting.filter_map(|thread| self.gatherer.inspector.server_of_thread(thread)).collect();
+        servers.into_iter().for_each(|server| self.add_server(server));
+    }
+
+    fn add_filesystem(&mut self, device: Device) {
+        let Some(superblock) = self.gatherer.inspector.filesystem(device).cloned() else { return };
+        let mounts = self.gatherer.node.mounts().unwrap_or_default();
+        let uses = self.gatherer.names.of_device(device).unwrap_or_else(|why| {
+            self.gap(format!("The node's mount table is missing, and with it some pods: {why}."));
+            Vec::new()
+        });
+        let server = self.gatherer.inspector.server_of_filesystem(&superblock);
+        let mut filesystem = Filesystem {
+            fstype: superblock.fstype.clone(),
+            source: mounts.of_device(device).next().map(|mount| mount.source.clone()),
+            mount_points: mounts
+                .of_device(device)
+                .filter(|mount| !mount.covered)
+                .take(MAX_MOUNT_POINTS)
+                .map(|mount| mount.point.clone())
+                .collect(),
+            uses,
+            freeze: self.gatherer.inspector.freeze(&superblock),
+            broken: None,
+            fuse: None,
+            server: server.as_ref().map(|(endpoint, ..)| endpoint.clone()),
+        };
+        filesystem.fuse = self.fuse_connection(&superblock, &filesystem);
+        let has_successor = filesystem.fuse.as_ref().is_some_and(|fuse| fuse.daemon.is_some());
+        let suspect = self
+            .gatherer
+            .health
+            .suspects
+            .get(&device)
+            .filter(|(how, ..)| !(*how == Breakage::DaemonGone && has_successor));
+        filesystem.broken = suspect.map(|(how, since, is_lower_bound)| {
+            let mut age = self.age(
+                TimeoutKind::State,
+                *since,
+                *is_lower_bound,
+                Some(&filesystem.fstype),
+                &filesystem.uses,
+            );
+            // It was so before the agent looked, for nobody knows how long, and it will not mend itself.
+            if *is_lower_bound {
+                age.deadline = *since;
+            }
+            Broken { how: *how, age }
+        });
+        server.into_iter().for_each(|server| self.add_server(server));
+        self.snapshot.filesystems.insert(device, filesystem);
+    }
+
+    /// Returns what lies below it.
+    fn add_device(&mut self, device: Device) -> Vec<Resource> {
+        let (mut block, completions) = match host::block_device(device) {
+            Ok(found) => found,
+            Err(why) => {
+                self.gap(format!("The state of device {device} is missing: {why}."));
+                return Vec::new();
+            }
+        };
+        if device.major() == LOOP_MAJOR && block.below.is_empty() {
+            block.below.extend(self.gatherer.inspector.loop_backing(device));
+        }
+        block.completions =
+            self.gatherer.history.sample(Counter::Completions(device), self.snapshot.clock.now, completions);
+        block.kernel_log = self.log_lines(&block.name);
+        let below = block.below.clone();
+        self.snapshot.devices.insert(device, block);
+        below
+    }
+
+    /// Several transports can lead to one server. The first that is met speaks for it.
+    fn add_server(&mut self, (endpoint, connected, replies): (Endpoint, bool, u64)) {
+        if self.snapshot.servers.iter().any(|server| server.endpoint == endpoint) {
+            return;
+        }
+        self.snapshot.servers.push(Server {
+            connected,
+            replies: self.gatherer.history.sample(
+                Counter::Replies(endpoint.clone()),
+                self.snapshot.clock.now,
+                replies,
+            ),
+            namespace_abandoned: !self.census.is_blind() && !self.is_inhabited(endpoint.net_ns),
+            kernel_log: self.log_lines(&endpoint.address),
+            endpoint,
+        });
+    }
+
+    /// Threads that are themselves stuck on a server do not count: they may be all that is left of a pod.
+    fn is_inhabited(&self, net_ns: u32) -> bool {
+        let is_stuck = |thread| {
+            self.gatherer.inspector.sleeper(thread).is_some_and(|sleeper| sleeper.obstacle.server.is_some())
+        };
+        self.census.threads.iter().any(|thread| thread.net_ns() == net_ns && !is_stuck(thread))
+    }
+
+    fn log_lines(&self, name: &Text) -> Vec<Text> {
+        let since = Moment(self.snapshot.clock.now.0.saturating_sub(LOG_WINDOW.as_nanos() as u64));
+        self.gatherer.kernel_log.as_ref().map(|log| log.about(name, since)).unwrap_or_default()
+    }
+}

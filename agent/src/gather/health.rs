@@ -1,0 +1,89 @@
+//! Looks for volumes that are broken though nobody waits on them: calls there fail at once.
+
+use super::Gatherer;
+use crate::{
+    kernel::{self, Superblock},
+    model::{Device, Moment, Resource, kubelet::VolumePath, snapshot::Breakage},
+    track::Symptoms,
+};
+use std::{collections::HashMap, time::Duration};
+
+/// Filesystems also come and go without a call that the probes see.
+const RELIST_AFTER: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct Health {
+    checked: Option<Moment>,
+    listed: Moment,
+    calls_ended: u64,
+    /// What looks wrong with each, since when, and whether that time is only a lower bound.
+    pub suspects: HashMap<Device, (Breakage, Moment, bool)>,
+}
+
+impl Gatherer {
+    /// The suspects that back a volume and have been so since `cutoff`.
+    pub(super) fn unhealthy_filesystems(&mut self, symptoms: &mut Symptoms, cutoff: Moment) -> Vec<Resource> {
+        let now = kernel::now();
+        for death in symptoms.deaths.drain(..) {
+            self.deaths.insert(death.process.pid, death);
+        }
+        let interval = (self.settings.timeouts.shortest() / 5).min(Duration::from_secs(5));
+        if self.troubled || self.health.checked.is_none_or(|checked| now - checked >= interval) {
+            self.check_health(now, symptoms.calls_ended);
+        }
+        let ripe = self
+            .health
+            .suspects
+            .iter()
+            .filter(|(_, (_, since, is_lower_bound))| *since <= cutoff || *is_lower_bound);
+        ripe.map(|(device, _)| *device)
+            .filter(|device| self.backs_a_volume(*device))
+            .map(Resource::Filesystem)
+            .collect()
+    }
+
+    fn check_health(&mut self, now: Moment, calls_ended: u64) {
+        if calls_ended != self.health.calls_ended || now - self.health.listed >= RELIST_AFTER {
+            (self.health.calls_ended, self.health.listed) = (calls_ended, now);
+            self.inspector.list_filesystems(now);
+            self.inspector.forget_closed_connections();
+            self.found_daemons.retain(|device, _| self.inspector.filesystem(*device).is_some());
+        }
+        let is_first_look = self.health.checked.replace(now).is_none();
+        let suspect = |superblock: &Superblock| {
+            let (how, began) = self.symptom_of(superblock)?;
+            self.inspector.filesystem(superblock.device)?;
+            let earlier =
+                self.health.suspects.get(&superblock.device).filter(|(earlier, ..)| *earlier == how);
+            Some((
+                superblock.device,
+                began.map(|began| (how, began, false)).or(earlier.copied()).unwrap_or((
+                    how,
+                    now,
+                    is_first_look,
+                )),
+            ))
+        };
+        self.health.suspects = self.inspector.filesystems().filter_map(suspect).collect();
+    }
+
+    /// What looks wrong, and since when if that is known.
+    fn symptom_of(&self, superblock: &Superblock) -> Option<(Breakage, Option<Moment>)> {
+        if !superblock.is_fuse() {
+            return Some((self.inspector.breakage(superblock)?, None));
+        }
+        let state = self.inspector.fuse_state(superblock)?;
+        let replies = self.inspector.fuse_replies(superblock.device);
+        let died =
+            self.last_server(superblock.device).and_then(|pid| self.deaths.get(&pid)).map(|death| death.time);
+        if !state.connected || (died.is_some() && !state.has_reader) {
+            return Some((Breakage::DaemonGone, died));
+        }
+        replies.root_failing.map(|(since, errno)| (Breakage::RootFails(errno), Some(since)))
+    }
+
+    fn backs_a_volume(&self, device: Device) -> bool {
+        let mounts = self.node.mounts().unwrap_or_default();
+        mounts.of_device(device).any(|mount| !mount.covered && VolumePath::parse(&mount.point).is_some())
+    }
+}

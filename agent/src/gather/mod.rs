@@ -1,0 +1,242 @@
+//! Builds a snapshot of the node by expanding from the symptoms: to filesystems, devices, servers and processes.
+//!
+//! Expansion starts at half the timeout, so that progress has been sampled twice by the deadline.
+
+mod census;
+mod filesystems;
+mod fuse;
+mod health;
+mod helpers;
+mod history;
+mod overview;
+mod processes;
+mod waits;
+
+use crate::{
+    host::{Fresh, KernelLog, Names, Node},
+    kernel::{self, CallTable, FuseHolder, Inspector, Thread},
+    model::{
+        Death, Device, Helper, Moment, Resource, Snapshot, Text, TimeoutKind, Timeouts, Use,
+        bounded::Cache,
+        fuse::{Opcode, Request},
+        kubelet::VolumePath,
+        snapshot::Age,
+    },
+    track::Symptoms,
+};
+use census::Census;
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
+
+pub struct Settings {
+    pub node_name: Text,
+    pub timeouts: Timeouts,
+    pub show_file_names: bool,
+}
+
+pub struct Gatherer {
+    pub inspector: Inspector,
+    calls: CallTable,
+    node: Arc<Node>,
+    names: Arc<Names>,
+    settings: Settings,
+    kernel_log: Option<KernelLog>,
+    history: history::History,
+    health: health::Health,
+    /// The daemons that were found by looking, since they had not replied.
+    found_daemons: HashMap<Device, u32>,
+    deaths: Cache<u32, Death>,
+    /// Helpers that one sweep did not find.
+    vanished: Cache<u32, ()>,
+    holders: Fresh<Option<Arc<[FuseHolder]>>>,
+    /// By thread and the start of its wait.
+    paths: Cache<(u32, Moment), Option<Text>>,
+    /// Whether the last snapshot had anything in it, so that the next will need every thread too.
+    troubled: bool,
+    threads_seen: usize,
+}
+
+/// One snapshot in the making.
+struct Pass<'a> {
+    gatherer: &'a mut Gatherer,
+    census: &'a Census<'a>,
+    requests: &'a [Request],
+    snapshot: Snapshot,
+    /// Whatever began after this is too young to matter.
+    cutoff: Moment,
+    uses: HashMap<Text, Vec<Use>>,
+    /// Processes that a diagnosis may have to look into.
+    suspects: BTreeSet<u32>,
+}
+
+impl Gatherer {
+    pub fn new(
+        inspector: Inspector,
+        calls: CallTable,
+        node: Arc<Node>,
+        names: Arc<Names>,
+        kernel_log: Option<KernelLog>,
+        settings: Settings,
+    ) -> Self {
+        Self {
+            inspector,
+            calls,
+            node,
+            names,
+            kernel_log,
+            history: history::History::new(settings.timeouts.default),
+            settings,
+            health: health::Health::default(),
+            found_daemons: HashMap::new(),
+            deaths: Cache::new(4096),
+            vanished: Cache::new(1024),
+            holders: Fresh::default(),
+            paths: Cache::new(2048),
+            troubled: false,
+            threads_seen: 0,
+        }
+    }
+
+    /// Finds what was there before the agent: kubelet and the FUSE daemons.
+    /// Returns the helpers that are running.
+    pub fn survey(&mut self) -> Vec<Helper> {
+        let threads = self.sweep(true, &mut Vec::new());
+        let census = Census::new(&threads);
+        let is_kubelet = |thread: &&Thread| {
+            thread.comm() == *"kubelet"
+                && crate::model::cgroup::pod_uid(&self.inspector.cgroup(thread)).is_none()
+        };
+        if let Some(kubelet) = census.leaders().filter(is_kubelet).min_by_key(|thread| thread.started()) {
+            self.node.set_kubelet(kubelet.pid());
+        }
+        self.inspector.list_filesystems(kernel::now());
+        self.find_daemons(&census);
+        self.running_helpers(&census)
+    }
+
+    pub fn cutoff(&self, now: Moment) -> Moment {
+        Moment(now.0.saturating_sub(self.settings.timeouts.shortest().as_nanos() as u64 / 2))
+    }
+
+    /// Also returns the helpers that turn out to have done their job.
+    pub fn snapshot(&mut self, mut symptoms: Symptoms) -> (Snapshot, Vec<Arc<Helper>>) {
+        let mut gaps = Vec::new();
+        let mut threads = self.sweep(self.troubled, &mut gaps);
+        let requests = self.inspector.fuse_requests();
+        let cutoff = self.cutoff(kernel::now());
+        // The tracker can be behind the kernel.
+        symptoms.calls.retain(|call| call.device.is_some() || self.calls.has(call.tid, call.started));
+        let mut resources = self.unhealthy_filesystems(&mut symptoms, cutoff);
+        let old_requests = requests.iter().filter(|request| {
+            request.sent <= cutoff && ![Opcode::SETLKW, Opcode::INIT].contains(&request.opcode)
+        });
+        let slow: BTreeSet<_> = old_requests.map(|request| request.connection).collect();
+        resources.extend(
+            slow.into_iter().filter(|connection| self.is_on_node(*connection)).map(Resource::Filesystem),
+        );
+
+        let was_troubled = self.troubled;
+        self.troubled = !(resources.is_empty()
+            && symptoms.calls.is_empty()
+            && symptoms.helper_failures.is_empty()
+            && symptoms.walks.is_empty())
+            || symptoms.helpers.iter().any(|helper| helper.started <= cutoff)
+            || threads
+                .iter()
+                .any(|thread| self.inspector.sleeper(thread).is_some_and(|sleeper| sleeper.since <= cutoff));
+        if self.troubled && !was_troubled {
+            threads = self.sweep(true, &mut gaps);
+        }
+        self.threads_seen = threads.len();
+        let mut snapshot =
+            Snapshot::empty(self.settings.node_name.clone(), kernel::clock(), self.settings.timeouts.clone());
+        snapshot.gaps = gaps;
+        let gathered = if self.troubled {
+            let census = &Census::new(&threads);
+            let pass = Pass {
+                gatherer: self,
+                census,
+                requests: &requests,
+                snapshot,
+                cutoff,
+                uses: HashMap::new(),
+                suspects: BTreeSet::new(),
+            };
+            pass.expand(&symptoms, resources)
+        } else {
+            self.node.tidy();
+            (snapshot, Vec::new())
+        };
+        self.history.forget_unsampled();
+        gathered
+    }
+
+    fn sweep(&mut self, everyone: bool, gaps: &mut Vec<String>) -> Vec<Thread> {
+        self.inspector
+            .sweep(everyone)
+            .inspect_err(|error| gaps.push(format!("Threads could not be listed: {error:#}.")))
+            .unwrap_or_default()
+    }
+
+    fn is_on_node(&self, device: Device) -> bool {
+        self.node.mounts().is_ok_and(|mounts| mounts.of_device(device).next().is_some())
+    }
+}
+
+impl<'a> Pass<'a> {
+    fn expand(
+        mut self,
+        symptoms: &'a Symptoms,
+        mut resources: Vec<Resource>,
+    ) -> (Snapshot, Vec<Arc<Helper>>) {
+        self.gatherer.inspector.list_filesystems(self.snapshot.clock.now);
+        self.gatherer.kernel_log.iter_mut().for_each(KernelLog::catch_up);
+        self.add_waits(symptoms);
+        resources.extend(self.snapshot.waits.iter().filter_map(|wait| wait.obstacle.resource));
+        self.add_resources(resources);
+        self.set_wait_deadlines();
+        let dismissed = self.add_helpers(symptoms);
+        self.add_walks(symptoms);
+        self.snapshot.churn = symptoms.churn.clone();
+        self.add_processes();
+        (self.snapshot, dismissed)
+    }
+
+    /// The volumes that the paths name, and their pods.
+    fn uses_of<'p>(&mut self, paths: impl Iterator<Item = &'p Text>) -> Vec<Use> {
+        let mut uses = Vec::new();
+        for path in paths.filter_map(VolumePath::parse) {
+            let found = self
+                .uses
+                .entry(path.mount_point.clone())
+                .or_insert_with(|| self.gatherer.names.all_of_path(&path));
+            let known = uses.len();
+            for each in found.iter() {
+                if !uses[..known].contains(each) {
+                    uses.push(each.clone());
+                }
+            }
+        }
+        uses
+    }
+
+    fn age(
+        &self,
+        kind: TimeoutKind,
+        since: Moment,
+        is_lower_bound: bool,
+        fstype: Option<&Text>,
+        uses: &[Use],
+    ) -> Age {
+        let driver = uses.iter().find_map(|each| each.volume.driver.as_ref());
+        Age { since, is_lower_bound, deadline: since + self.snapshot.timeouts.of(kind, fstype, driver) }
+    }
+
+    fn gap(&mut self, text: String) {
+        if !self.snapshot.gaps.contains(&text) && self.snapshot.gaps.len() < 16 {
+            self.snapshot.gaps.push(text);
+        }
+    }
+}

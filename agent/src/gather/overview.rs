@@ -1,0 +1,73 @@
+//! What `why` says that it looked at, and whether the node knows its subject at all.
+
+use super::Gatherer;
+use crate::{
+    kernel,
+    model::{Scope, Subject, fuse::Traffic, kubelet::VolumePath},
+};
+
+pub struct Overview {
+    pub scope: Scope,
+    pub fuse: Vec<Traffic>,
+    pub subject_known: bool,
+}
+
+impl Gatherer {
+    /// Has the next snapshot look at every thread and every filesystem's health, whatever the last one found.
+    pub fn look_closely(&mut self) {
+        self.troubled = true;
+        self.inspector.list_filesystems(kernel::now());
+    }
+
+    pub fn overview(&mut self, subject: Option<&Subject>) -> Overview {
+        let mounts = self.node.mounts().unwrap_or_default();
+        let volumes: Vec<_> = mounts
+            .all()
+            .iter()
+            .filter(|mount| !mount.covered)
+            .filter_map(|mount| VolumePath::parse(&mount.point))
+            .collect();
+        let on_node = self
+            .inspector
+            .filesystems()
+            .filter(|each| each.is_fuse() && mounts.of_device(each.device).next().is_some());
+        let connections: Vec<_> = on_node.map(|each| each.device).collect();
+        let subject_known = match subject {
+            None | Some(Subject::Path(_)) => true,
+            Some(Subject::Pid(pid)) => self.node.has_process(*pid),
+            Some(Subject::PodUid(uid)) => {
+                volumes.iter().any(|path| path.pod_uid.as_ref() == Some(uid))
+                    || self.names.pod(uid).name.is_some()
+            }
+            Some(subject @ Subject::Pod { .. }) => {
+                self.names.named_pods().iter().any(|pod| subject.is_pod(pod))
+            }
+            Some(Subject::Volume(name)) => volumes
+                .iter()
+                .any(|path| self.names.of_path(path).volume.name.is_some_and(|known| known == **name)),
+            // Only the API server knows claims.
+            Some(Subject::Claim { .. }) => false,
+        };
+        Overview {
+            scope: Scope {
+                threads: self.threads_seen,
+                mounts: mounts.all().len(),
+                volumes: volumes.len(),
+                fuse_connections: connections.len(),
+            },
+            fuse: self.inspector.fuse_traffic(connections.into_iter()),
+            subject_known,
+        }
+    }
+
+    /// Learns the names of the volumes and pods that are there now, before kubelet deletes their files.
+    pub fn learn_names(&self) {
+        let mounts = self.node.mounts().unwrap_or_default();
+        mounts
+            .all()
+            .iter()
+            .filter_map(|mount| VolumePath::parse(&mount.point))
+            .take(4096)
+            .for_each(|path| drop(self.names.of_path(&path)));
+    }
+}

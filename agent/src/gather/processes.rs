@@ -1,0 +1,142 @@
+//! Describes the processes that a snapshot mentions.
+
+use super::{Pass, history::Counter};
+use crate::model::{
+    Pod, Role, Text, ThreadState, cgroup,
+    snapshot::{Process, ProcessDetail},
+};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+const MAX_DETAILED: usize = 1024;
+const MAX_STACKS: usize = 8;
+
+/// What a process is to Kubernetes, going by its name.
+pub fn role_by_name(comm: &Text) -> Option<Role> {
+    match comm.as_str() {
+        "kubelet" => Some(Role::Kubelet),
+        "crun" | "crio" | "conmon" | "dockerd" => Some(Role::Runtime),
+        name if name.starts_with("runc") || name.starts_with("containerd") => Some(Role::Runtime),
+        name if name.contains("csi") || name.ends_with("plugin") => Some(Role::Driver),
+        _ => None,
+    }
+}
+
+impl Pass<'_> {
+    pub(super) fn add_processes(&mut self) {
+        let snapshot = &self.snapshot;
+        let waiting: BTreeSet<_> = snapshot
+            .waits
+            .iter()
+            .map(|wait| wait.pid)
+            .chain(snapshot.churn.iter().map(|churn| churn.pid))
+            .collect();
+        let involved: BTreeSet<_> = waiting.union(&self.suspects).copied().collect();
+        // Parents run helpers and leave zombies.
+        let parents = |pids: &BTreeSet<u32>| {
+            pids.iter()
+                .filter_map(|pid| Some(self.census.process(*pid).first()?.parent()))
+                .collect::<BTreeSet<_>>()
+        };
+        let above = parents(&involved);
+        let everyone: BTreeSet<_> =
+            parents(&above).into_iter().chain(above).chain(involved).filter(|pid| *pid != 0).collect();
+        let (zombies, mut pods, mut details) = (self.census.zombies(), HashMap::new(), 0);
+        for pid in everyone {
+            let Some(mut process) = self.process(pid, &mut pods) else { continue };
+            process.zombies = zombies.get(&pid).copied().unwrap_or(0);
+            let is_driver = role_by_name(&process.comm) == Some(Role::Driver);
+            if (is_driver || self.suspects.contains(&pid)) && details < MAX_DETAILED {
+                process.detail = self.detail(pid).map(Box::new);
+                details += 1;
+            }
+            self.snapshot.processes.insert(pid, process);
+        }
+        self.add_departed();
+    }
+
+    fn process(&self, pid: u32, pods: &mut HashMap<u64, Option<Pod>>) -> Option<Process> {
+        let threads = self.census.process(pid);
+        let thread = self.census.living(pid).or(threads.first().copied())?;
+        let pod = pods
+            .entry(thread.cgroup_id())
+            .or_insert_with(|| self.pod_of(&self.gatherer.inspector.cgroup(thread)))
+            .clone();
+        // A pod can call its processes anything, but kubelet and the runtime are in none, except while runc sets one up.
+        let own_role = role_by_name(&thread.comm()).filter(|role| *role != Role::Kubelet || pod.is_none());
+        let parent_role = || {
+            role_by_name(&self.census.living(thread.parent())?.comm()).filter(|role| *role != Role::Runtime)
+        };
+        Some(Process {
+            comm: thread.comm(),
+            parent: thread.parent(),
+            role: own_role.or_else(parent_role),
+            pod,
+            state: threads.iter().map(|thread| thread.state()).max(),
+            threads: threads.len() as u32,
+            zombies: 0,
+            detail: None,
+        })
+    }
+
+    fn pod_of(&self, cgroup: &Text) -> Option<Pod> {
+        cgroup::pod_uid(cgroup).map(|uid| self.gatherer.names.pod(&uid))
+    }
+
+    fn detail(&mut self, pid: u32) -> Option<ProcessDetail> {
+        let (thread, threads, now) =
+            (self.census.living(pid)?, self.census.process(pid), self.snapshot.clock.now);
+        let mut counts = BTreeMap::new();
+        for thread in threads.iter().filter(|thread| thread.state() != ThreadState::Zombie) {
+            *counts.entry(&thread.stack).or_insert(0) += 1;
+        }
+        let mut stacks: Vec<_> = counts.into_iter().map(|(stack, count)| (count, stack.clone())).collect();
+        // Parked threads say least.
+        stacks.sort_by_key(|(count, stack)| {
+            (stack.has(&["futex_", "ep_poll", "do_nanosleep"]), u32::MAX - count)
+        });
+        stacks.truncate(MAX_STACKS);
+        let (inspector, history) = (&self.gatherer.inspector, &mut self.gatherer.history);
+        let (bytes, cpu) = inspector.activity(threads);
+        Some(ProcessDetail {
+            stacks,
+            io: history.sample(Counter::Bytes(pid), now, bytes),
+            cpu_ns: history.sample(Counter::Cpu(pid), now, cpu),
+            tracer: threads
+                .iter()
+                .find_map(|thread| inspector.tracer(thread))
+                .and_then(|tid| Some(self.census.thread(tid)?.pid())),
+            cgroup: inspector.cgroup(thread),
+            pids: inspector.pids(thread),
+        })
+    }
+
+    /// Processes that the sweep did not find are described by what the probes saw of them.
+    fn add_departed(&mut self) {
+        let snapshot = &self.snapshot;
+        let dead = snapshot
+            .filesystems
+            .values()
+            .filter_map(|filesystem| Some(&filesystem.fuse.as_ref()?.death.as_ref()?.process));
+        let callers = snapshot.waits.iter().filter_map(|wait| Some(&wait.call.as_ref()?.caller));
+        let helpers = snapshot
+            .helpers
+            .iter()
+            .map(|each| &each.helper)
+            .chain(snapshot.helper_failures.iter().map(|each| &each.helper));
+        let known: Vec<_> =
+            dead.chain(callers).chain(helpers.map(|helper| &helper.process)).cloned().collect();
+        for caller in known {
+            let pod = self.pod_of(&caller.cgroup);
+            let departed = Process {
+                role: role_by_name(&caller.comm),
+                comm: caller.comm,
+                parent: caller.parent,
+                pod: pod.clone(),
+                ..Process::default()
+            };
+            let process = self.snapshot.processes.entry(caller.pid).or_insert(departed);
+            // A zombie has left its cgroup.
+            process.pod = process.pod.take().or(pod);
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Reads the node: mount tables, kubelet's directories, sysfs and the kernel log. The only reader of the host.
+//!
+//! Nothing here opens anything at or below a volume's mount point, and whatever can block runs on a worker.
+
+mod block;
+mod fresh;
+mod kernel_log;
+mod mountinfo;
+mod names;
+mod node;
+mod workers;
+
+pub use block::block_device;
+pub use fresh::Fresh;
+pub use kernel_log::KernelLog;
+pub use mountinfo::MountTable;
+pub use names::Names;
+pub use node::Node;
+pub use workers::{Unavailable, on_worker};

@@ -1,0 +1,150 @@
+//! Parses `/proc/PID/mountinfo` as bytes, since one path that is not UTF-8 must not cost the whole table.
+
+use crate::model::{Device, Text, redact};
+use std::{
+    collections::{HashMap, HashSet},
+    io::{self, BufRead},
+};
+
+/// Ten times the kernel's default for `fs.mount-max`.
+const MAX_MOUNTS: usize = 1_000_000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mount {
+    pub id: u32,
+    pub parent: u32,
+    pub device: Device,
+    /// The directory of the filesystem that it shows.
+    pub root: Text,
+    pub point: Text,
+    pub fstype: Text,
+    /// Redacted.
+    pub source: Text,
+    /// Another mount lies on top of it, at the same point.
+    pub covered: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct MountTable {
+    mounts: Vec<Mount>,
+    /// The topmost mount at each point.
+    by_point: HashMap<Text, usize>,
+    by_device: HashMap<Device, Vec<usize>>,
+}
+
+impl MountTable {
+    pub fn read(input: impl BufRead) -> io::Result<Self> {
+        let mut table = Self::default();
+        let mut known = HashSet::new();
+        for line in input.split(b'\n') {
+            if table.mounts.len() == MAX_MOUNTS {
+                return Err(io::Error::other(format!("it has more than {MAX_MOUNTS} mounts")));
+            }
+            table.mounts.extend(parse(&line?, &mut known));
+        }
+        let beneath: HashSet<_> = table
+            .mounts
+            .iter()
+            .filter(|mount| mount.parent != mount.id)
+            .map(|mount| (mount.parent, mount.point.clone()))
+            .collect();
+        for (index, mount) in table.mounts.iter_mut().enumerate() {
+            mount.covered = beneath.contains(&(mount.id, mount.point.clone()));
+            table.by_device.entry(mount.device).or_default().push(index);
+            if !mount.covered {
+                table.by_point.insert(mount.point.clone(), index);
+            }
+        }
+        Ok(table)
+    }
+
+    pub fn all(&self) -> &[Mount] {
+        &self.mounts
+    }
+
+    pub fn at(&self, point: &Text) -> Option<&Mount> {
+        self.by_point.get(point).map(|index| &self.mounts[*index])
+    }
+
+    /// The mount that holds `path`, going by names alone.
+    pub fn containing(&self, path: &Text) -> Option<&Mount> {
+        let bytes = path.as_bytes();
+        let ends = (1..=bytes.len())
+            .rev()
+            .filter(|end| *end == 1 || bytes.get(*end).is_none_or(|byte| *byte == b'/'));
+        ends.into_iter().find_map(|end| self.at(&bytes[..end].into()))
+    }
+
+    pub fn of_device(&self, device: Device) -> impl Iterator<Item = &Mount> {
+        self.by_device.get(&device).into_iter().flatten().map(|index| &self.mounts[*index])
+    }
+}
+
+/// `known` shares the strings that thousands of mounts have in common.
+fn parse(line: &[u8], known: &mut HashSet<Text>) -> Option<Mount> {
+    let mut share =
+        |text: Text| known.get(&text).cloned().unwrap_or_else(|| known.replace(text.clone()).unwrap_or(text));
+    let mut fields = line.split(|byte| *byte == b' ');
+    let mut word = || str::from_utf8(fields.next()?).ok();
+    let (id, parent, device) = (word()?.parse().ok()?, word()?.parse().ok()?, word()?.parse().ok()?);
+    let (root, point) = (share(unescape(fields.next()?)), share(unescape(fields.next()?)));
+    let mut fields = fields.skip_while(|field| *field != b"-").skip(1);
+    let fstype = share(unescape(fields.next()?));
+    let source = share(redact::source(unescape(fields.next()?).as_bytes()));
+    Some(Mount { id, parent, device, root, point, fstype, source, covered: false })
+}
+
+fn unescape(mut field: &[u8]) -> Text {
+    let mut bytes = Vec::with_capacity(field.len());
+    loop {
+        match field {
+            [b'\\', high @ b'0'..=b'3', middle @ b'0'..=b'7', low @ b'0'..=b'7', rest @ ..] => {
+                bytes.push((high & 7) << 6 | (middle & 7) << 3 | low & 7);
+                field = rest;
+            }
+            [byte, rest @ ..] => {
+                bytes.push(*byte);
+                field = rest;
+            }
+            [] => return bytes.into(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    const TABLE: &[u8] = b"1 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n\
+        2 1 0:40 / /a\\040b\\012\xff rw - fuse.x s3://k:s@host rw\n\
+        garbage\n\
+        3 1 0:41 /sub /v rw shared:2 master:3 - tmpfs  rw\n\
+        4 3 0:42 / /v rw - tmpfs top rw\n";
+
+    #[test]
+    fn odd_paths_and_lines_cost_nothing_else() {
+        let table = MountTable::read(TABLE).unwrap();
+        assert_eq!(table.all().len(), 4);
+        let odd = table.at(&b"/a b\n\xff".as_slice().into()).unwrap();
+        assert_eq!((odd.device, odd.source.as_str()), (Device(40), "s3://<redacted>@host"));
+    }
+
+    #[test]
+    fn the_topmost_mount_answers_for_a_path() {
+        let table = MountTable::read(TABLE).unwrap();
+        let id = |path: &str| table.containing(&path.into()).map(|mount| mount.id);
+        assert_eq!([id("/v"), id("/v/x/y"), id("/vx"), id("/")], [Some(4), Some(4), Some(1), Some(1)]);
+        assert!(table.of_device(Device(41)).all(|mount| mount.covered));
+    }
+
+    proptest! {
+        #[test]
+        fn any_name_survives_the_kernels_escaping(name in prop::collection::vec(1_u8.., 1..40)) {
+            let escape = |byte: &u8| if b" \t\n\\".contains(byte) { format!("\\{byte:03o}").into_bytes() } else { vec![*byte] };
+            let line = [b"1 0 0:1 / ".as_slice(), &name.iter().flat_map(escape).collect::<Vec<_>>(), b" rw - x y rw"].concat();
+            let table = MountTable::read(line.as_slice()).unwrap();
+            prop_assert_eq!(table.all()[0].point.as_bytes(), name);
+        }
+    }
+}

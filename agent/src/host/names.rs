@@ -1,0 +1,256 @@
+//! Names the pods and volumes behind paths, from kubelet's own files.
+
+use super::{
+    Fresh, Node, Unavailable,
+    node::{open_beneath, open_directory},
+    on_worker,
+};
+use crate::model::{
+    Device, Pod, Text, Use, Volume,
+    bounded::Cache,
+    kubelet::{Role, VolumePath},
+    redact,
+};
+use serde::Deserialize;
+use std::{
+    collections::HashMap,
+    ffi::OsStr,
+    fs::File,
+    io::{self, Read},
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    path::Path,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+const POD_LOGS: &str = "/var/log/pods";
+const MAX_VOLUME_DATA: u64 = 64 << 10;
+/// Far more than the pods that a node can hold.
+const MAX_ENTRIES: usize = 20_000;
+const MAX_NAMES: usize = 8192;
+/// How soon a volume's file is read again: when it was missing, and when it was there.
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+const REFRESH_AFTER: Duration = Duration::from_secs(30);
+
+/// Names are remembered, because kubelet deletes their files while the mounts may linger.
+pub struct Names {
+    node: Arc<Node>,
+    pods: Mutex<(Cache<String, Pod>, Fresh<()>)>,
+    volumes: Mutex<Cache<(Text, Vec<u8>), (Option<VolumeData>, Instant)>>,
+    /// By kubelet root: the directories that pods have for CSI volumes.
+    published: Mutex<Cache<Text, Fresh<Arc<[Text]>>>>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct VolumeData {
+    #[serde(rename = "specVolID")]
+    name: Option<Text>,
+    volume_handle: Option<String>,
+    driver_name: Option<Text>,
+    volume_lifecycle_mode: Option<String>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Names {
+    pub fn new(node: Arc<Node>) -> Self {
+        let pods = Mutex::new((Cache::new(MAX_NAMES), Fresh::default()));
+        Self { node, pods, volumes: Mutex::new(Cache::new(MAX_NAMES)), published: Mutex::new(Cache::new(8)) }
+    }
+
+    pub fn pod(&self, uid: &str) -> Pod {
+        let uid = uid.to_owned();
+        let known = || lock(&self.pods).0.get(&uid).cloned();
+        known().or_else(|| self.learn_pods().then(known)?).unwrap_or(Pod { uid, namespace: None, name: None })
+    }
+
+    /// Every pod that has, or had, a log directory.
+    pub fn named_pods(&self) -> Vec<Pod> {
+        self.learn_pods();
+        lock(&self.pods).0.iter().map(|(_, pod)| pod.clone()).collect()
+    }
+
+    /// False if the last listing is too recent to repeat.
+    fn learn_pods(&self) -> bool {
+        let (pods, listing) = &mut *lock(&self.pods);
+        let mut listed = false;
+        listing.get(|| {
+            let pid = self.node.pid();
+            let entries =
+                on_worker("pod-logs", b"", move || list(&open_directory(pid, Path::new(POD_LOGS))?, b"."));
+            for pod in entries.iter().flatten().filter_map(|entry| pod_of_log_directory(entry)) {
+                pods.insert(pod.uid.clone(), pod);
+            }
+            listed = true;
+        });
+        listed
+    }
+
+    /// The volume at a path, and the pod that owns the path.
+    pub fn of_path(&self, path: &VolumePath) -> Use {
+        let data = self.volume_data(path);
+        let is_inline =
+            data.as_ref().is_some_and(|data| data.volume_lifecycle_mode.as_deref() == Some("Ephemeral"));
+        let is_csi = data.is_some() || path.plugin.as_ref().is_some_and(|plugin| plugin == "csi");
+        let name = path.name.clone().or_else(|| data.as_ref()?.name.clone());
+        let volume = Volume {
+            // Without its file, a pod's directory may be named after an inline volume.
+            pv: name.clone().filter(|_| {
+                is_csi
+                    && !is_inline
+                    && (data.is_some() || !matches!(path.role, Role::Publish | Role::SubPath))
+            }),
+            name,
+            plugin: path.plugin.clone().or_else(|| is_csi.then(|| "csi".into())),
+            driver: data.as_ref().and_then(|data| data.driver_name.clone()).or_else(|| path.driver.clone()),
+            handle: data.and_then(|data| data.volume_handle).map(|handle| redact::source(handle.as_bytes())),
+            pvc: None,
+        };
+        Use { path: path.mount_point.clone(), pod: path.pod_uid.as_deref().map(|uid| self.pod(uid)), volume }
+    }
+
+    /// The same, followed for a staging path by every pod that uses the volume or is about to.
+    pub fn all_of_path(&self, path: &VolumePath) -> Vec<Use> {
+        let own = self.of_path(path);
+        if path.pod_uid.is_some() {
+            return vec![own];
+        }
+        let mounts = self.node.mounts().unwrap_or_default();
+        let staged = mounts.all().iter().filter(|mount| mount.point.is_within(&path.mount_point));
+        // A host-path driver stages many volumes from one disk.
+        let binds = staged.flat_map(|staged| {
+            mounts.of_device(staged.device).filter(|mount| mount.root.is_within(&staged.root))
+        });
+        let bound = binds.filter_map(|mount| VolumePath::parse(&mount.point));
+        let published = self.published(&path.root);
+        let same_volume = published
+            .iter()
+            .filter_map(VolumePath::parse)
+            .filter(|other| self.is_same_volume(path, &own.volume, other));
+        let mut others: Vec<_> = bound
+            .chain(same_volume)
+            .filter(|other| other.pod_uid.is_some())
+            .map(|other| self.of_path(&other))
+            .collect();
+        others.sort();
+        others.dedup();
+        [vec![own], others].concat()
+    }
+
+    fn is_same_volume(&self, staging: &VolumePath, staged: &Volume, other: &VolumePath) -> bool {
+        let has_the_handle = || {
+            let data = self.volume_data(other).filter(|data| data.driver_name == staging.driver)?;
+            let digest = ring::digest::digest(&ring::digest::SHA256, data.volume_handle?.as_bytes());
+            let hash: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+            Some(*staging.handle_hash.as_ref()? == *hash)
+        };
+        (staged.pv.is_some() && staged.pv == other.name) || has_the_handle() == Some(true)
+    }
+
+    /// The volumes that a filesystem backs on the node, where it is not buried under another mount.
+    pub fn of_device(&self, device: Device) -> Result<Vec<Use>, Unavailable> {
+        let mounts = self.node.mounts()?;
+        let paths = mounts
+            .of_device(device)
+            .filter(|mount| !mount.covered)
+            .filter_map(|mount| VolumePath::parse(&mount.point));
+        let mut uses: Vec<_> = paths.take(MAX_ENTRIES).flat_map(|path| self.all_of_path(&path)).collect();
+        uses.sort();
+        uses.dedup();
+        Ok(uses)
+    }
+
+    fn volume_data(&self, path: &VolumePath) -> Option<VolumeData> {
+        let (top, file) = path.data_file()?;
+        let key = (path.root.clone(), file.clone());
+        let known = lock(&self.volumes).get(&key).cloned();
+        match known {
+            Some((data, until)) if Instant::now() < until => data,
+            _ => {
+                let read = self.in_kubelet_directory(&path.root, top, move |directory| {
+                    read_volume_data(open_beneath(&directory, &file)?)
+                });
+                let until = Instant::now() + if read.is_ok() { REFRESH_AFTER } else { RETRY_AFTER };
+                let data = read.ok().or_else(|| known?.0);
+                lock(&self.volumes).insert(key, (data.clone(), until));
+                data
+            }
+        }
+    }
+
+    fn published(&self, root: &Text) -> Arc<[Text]> {
+        let mut listing = lock(&self.published).remove(root).unwrap_or_default();
+        let paths = listing.get(|| {
+            let own_root = root.clone();
+            let list_all = move |pods: OwnedFd| {
+                let of_pod = |uid: Vec<u8>| {
+                    let directory = [&uid, b"/volumes/kubernetes.io~csi".as_slice()].concat();
+                    let names = list(&pods, &directory).unwrap_or_default().into_iter();
+                    names
+                        .map(|name| Text::path([own_root.as_bytes(), b"pods", &directory, &name, b"mount"]))
+                        .collect::<Vec<_>>()
+                };
+                Ok(list(&pods, b".")?.into_iter().flat_map(of_pod).take(MAX_ENTRIES).collect())
+            };
+            self.in_kubelet_directory(root, "pods", list_all).unwrap_or_default()
+        });
+        lock(&self.published).insert(root.clone(), listing);
+        paths
+    }
+
+    fn in_kubelet_directory<T: Send + 'static>(
+        &self,
+        root: &Text,
+        top: &str,
+        read: impl FnOnce(OwnedFd) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, Unavailable> {
+        // Any process can make up a path that looks like kubelet's, also one that lies inside a volume.
+        let directory = Text::path([root.as_bytes(), top.as_bytes()]);
+        let mounts = self.node.mounts()?;
+        let is_remote = |fstype: &str| {
+            ["fuse", "nfs", "cifs", "smb", "ceph", "lustre", "autofs"]
+                .iter()
+                .any(|start| fstype.starts_with(start))
+        };
+        if mounts
+            .containing(&directory)
+            .is_some_and(|mount| is_remote(mount.fstype.as_str()) && mount.point != *"/")
+        {
+            return Err(Unavailable::Denied);
+        }
+        let pid = self.node.pid();
+        on_worker("kubelet", root.as_bytes(), move || {
+            read(open_directory(pid, Path::new(OsStr::from_bytes(directory.as_bytes())))?)
+        })
+    }
+}
+
+fn list(directory: &OwnedFd, path: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+    let entries = rustix::fs::Dir::new(open_beneath(directory, path)?)?.map_while(Result::ok);
+    let names = entries.map(|entry| entry.file_name().to_bytes().to_vec());
+    Ok(names.filter(|name| !name.starts_with(b".")).take(MAX_ENTRIES).collect())
+}
+
+fn read_volume_data(file: File) -> io::Result<VolumeData> {
+    let mut bytes = Vec::new();
+    file.take(MAX_VOLUME_DATA).read_to_end(&mut bytes)?;
+    let fields: HashMap<String, serde_json::Value> = serde_json::from_slice(&bytes)?;
+    Ok(serde_json::from_value(
+        fields.into_iter().filter(|(_, value)| value.as_str().is_some_and(|text| !text.is_empty())).collect(),
+    )?)
+}
+
+/// `NAMESPACE_NAME_UID`. None of the three can hold an underscore.
+fn pod_of_log_directory(entry: &[u8]) -> Option<Pod> {
+    let [namespace, name, uid] = entry.split(|byte| *byte == b'_').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    Some(Pod {
+        uid: String::from_utf8(uid.to_vec()).ok()?,
+        namespace: Some(namespace.into()),
+        name: Some(name.into()),
+    })
+}

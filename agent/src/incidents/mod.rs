@@ -1,0 +1,140 @@
+//! Turns successive findings into incidents that open, update and close. It is pure.
+
+use crate::model::{Change, ClosedReason, Diagnosis, Finding, Moment, Root, State};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+    time::Duration,
+};
+
+/// Findings come gravest first, so a flood of minor ones cannot hide a grave one.
+pub const MAX_OPEN: usize = 1024;
+const UPDATE_INTERVAL: Duration = Duration::from_secs(1);
+
+struct Open {
+    id: String,
+    latest: Arc<Finding>,
+    published: Arc<Finding>,
+    published_at: Moment,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    open: BTreeMap<Root, Open>,
+    ids: RandomState,
+    /// Findings that had no room, so that each is counted once.
+    left_out: BTreeSet<Root>,
+    lost: u64,
+}
+
+fn is_news(before: &Diagnosis, after: &Diagnosis) -> bool {
+    (before.cause, before.severity, before.progressing, &before.culprit)
+        != (after.cause, after.severity, after.progressing, &after.culprit)
+}
+
+fn affects_others(before: &Finding, after: &Finding) -> bool {
+    let pods = |finding: &Finding| finding.diagnosis.pods.iter().cloned().collect::<BTreeSet<_>>();
+    let kinds = |finding: &Finding| {
+        finding.diagnosis.evidence.iter().map(|note| note.kind.clone()).collect::<BTreeSet<_>>()
+    };
+    before.ids != after.ids || pods(before) != pods(after) || kinds(before) != kinds(after)
+}
+
+impl Open {
+    fn change(&self, state: State, time: Moment) -> Change {
+        Change {
+            id: self.id.clone(),
+            state,
+            closed_reason: None,
+            merged_into: None,
+            time,
+            is_news: true,
+            finding: Arc::clone(&self.latest),
+        }
+    }
+}
+
+impl Ledger {
+    pub fn update(&mut self, mut findings: Vec<Finding>, now: Moment) -> Vec<Change> {
+        let left_out: BTreeSet<_> =
+            findings.drain(MAX_OPEN.min(findings.len())..).map(|finding| finding.root).collect();
+        self.lost += left_out.difference(&self.left_out).count() as u64;
+        self.left_out = left_out;
+
+        let (mut before, mut changes) = (std::mem::take(&mut self.open), Vec::new());
+        for mut finding in findings {
+            let root = finding.root.clone();
+            let open = match before.remove(&root) {
+                Some(mut open) => {
+                    // The oldest waiter can leave while the fault stays.
+                    if open.latest.age.since < finding.age.since {
+                        finding.age = open.latest.age;
+                    }
+                    open.latest = Arc::new(finding);
+                    let is_news = is_news(&open.published.diagnosis, &open.latest.diagnosis);
+                    if now - open.published_at >= UPDATE_INTERVAL
+                        && (is_news || affects_others(&open.published, &open.latest))
+                    {
+                        (open.published, open.published_at) = (Arc::clone(&open.latest), now);
+                        changes.push(Change { is_news, ..open.change(State::Update, now) });
+                    }
+                    open
+                }
+                None => {
+                    let (id, finding) =
+                        (format!("{:016x}", self.ids.hash_one((&root, now))), Arc::new(finding));
+                    let open =
+                        Open { id, latest: Arc::clone(&finding), published: finding, published_at: now };
+                    changes.push(open.change(State::Open, now));
+                    open
+                }
+            };
+            self.open.insert(root, open);
+        }
+        changes.extend(before.values().map(|ended| self.close(ended, now)));
+        changes
+    }
+
+    /// An incident whose threads are still in the same wait has not recovered: its root was traced further.
+    fn close(&self, ended: &Open, now: Moment) -> Change {
+        let still_waits = |other: &&Open| {
+            let shares_victim = ended
+                .latest
+                .diagnosis
+                .victims
+                .iter()
+                .any(|victim| other.latest.diagnosis.victims.iter().any(|each| each.tid == victim.tid));
+            shares_victim
+                || ended.latest.helpers.iter().any(|helper| other.latest.ids.contains(&helper.process.pid))
+        };
+        let merged_into = self.open.values().find(still_waits).map(|other| other.id.clone());
+        let reason = if merged_into.is_some() { ClosedReason::Merged } else { ClosedReason::Recovered };
+        Change { closed_reason: Some(reason), merged_into, ..ended.change(State::Closed, now) }
+    }
+
+    /// The open incidents as they are now, gravest first.
+    pub fn current(&self, now: Moment) -> Vec<Change> {
+        let mut open: Vec<_> = self.open.values().map(|open| open.change(State::Open, now)).collect();
+        open.sort_by_key(|change| {
+            (std::cmp::Reverse(change.finding.diagnosis.severity), change.finding.age.since)
+        });
+        open
+    }
+
+    pub fn close_all(&mut self, now: Moment) -> Vec<Change> {
+        let close = |open: Open| Change {
+            closed_reason: Some(ClosedReason::AgentStopped),
+            ..open.change(State::Closed, now)
+        };
+        std::mem::take(&mut self.open).into_values().map(close).collect()
+    }
+
+    /// Findings that had no room since the last call.
+    pub fn take_lost(&mut self) -> u64 {
+        std::mem::take(&mut self.lost)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,83 @@
+//! Drives the ledger with made-up findings.
+
+use super::*;
+use crate::model::{Cause, Severity, Stack, Victim, snapshot::Age};
+
+fn at(millis: u64) -> Moment {
+    Moment(millis * 1_000_000)
+}
+
+fn finding(root: u32, cause: Cause, since: u64, tid: u32) -> Finding {
+    let victim = Victim {
+        pid: tid,
+        tid,
+        comm: "x".into(),
+        pod: None,
+        syscall: None,
+        path: None,
+        threads: 1,
+        stack: Stack::default(),
+    };
+    Finding {
+        root: Root::Process(root),
+        age: Age { since: at(since), is_lower_bound: false, deadline: at(since) },
+        ids: [tid].into(),
+        paths: Vec::new(),
+        uses: Vec::new(),
+        calls: Vec::new(),
+        helpers: Vec::new(),
+        diagnosis: Diagnosis {
+            severity: Severity::Warning,
+            progressing: false,
+            cause,
+            summary: String::new(),
+            culprit: None,
+            holders: Vec::new(),
+            victim_count: 1,
+            victims: vec![victim],
+            blocked: BTreeSet::new(),
+            pods: Vec::new(),
+            volumes: Vec::new(),
+            chain: Vec::new(),
+            evidence: Vec::new(),
+            remedy: Vec::new(),
+        },
+    }
+}
+
+#[test]
+fn an_incident_keeps_its_id_and_start_and_updates_at_most_once_a_second() {
+    let mut ledger = Ledger::default();
+    let opened = ledger.update(vec![finding(1, Cause::Unknown, 0, 5)], at(100));
+    assert!(ledger.update(vec![finding(1, Cause::FuseDeadlock, 50, 6)], at(600)).is_empty());
+    let updated = ledger.update(vec![finding(1, Cause::FuseDeadlock, 50, 6)], at(1100));
+    assert!(ledger.update(vec![finding(1, Cause::FuseDeadlock, 50, 6)], at(5000)).is_empty());
+    let closed = ledger.update(Vec::new(), at(5100));
+    let all = [opened, updated, closed].concat();
+    assert_eq!(
+        all.iter().map(|change| change.state).collect::<Vec<_>>(),
+        [State::Open, State::Update, State::Closed]
+    );
+    assert!(all.iter().all(|change| change.id == all[0].id && change.finding.age.since == at(0)));
+    assert_eq!(all[2].closed_reason, Some(ClosedReason::Recovered));
+}
+
+#[test]
+fn an_incident_that_is_traced_further_merges() {
+    let mut ledger = Ledger::default();
+    ledger.update(vec![finding(1, Cause::Unknown, 0, 5)], at(100));
+    let changes = ledger.update(vec![finding(2, Cause::DeviceStalled, 0, 5)], at(200));
+    assert_eq!(
+        (changes[1].closed_reason, changes[1].merged_into.as_ref()),
+        (Some(ClosedReason::Merged), Some(&changes[0].id))
+    );
+}
+
+#[test]
+fn findings_without_room_are_counted_once() {
+    let mut ledger = Ledger::default();
+    let flood = || (0..MAX_OPEN as u32 + 3).map(|n| finding(n, Cause::Unknown, 0, n)).collect();
+    assert_eq!(ledger.update(flood(), at(1)).len(), MAX_OPEN);
+    ledger.update(flood(), at(2));
+    assert_eq!(ledger.take_lost(), 3);
+}

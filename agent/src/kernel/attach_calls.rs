@@ -1,0 +1,138 @@
+//! Attaches to the mount family: by fentry where it loads, since a syscall tracepoint taxes every syscall.
+
+use super::{
+    btf::Types,
+    loaded::program,
+    one_line,
+    open::CallsChoice,
+    tracefs::{self, Tracefs},
+};
+use crate::model::Way;
+use anyhow::{Context, Result, ensure};
+use aya::{
+    Btf, Ebpf,
+    programs::{FEntry, FExit, Program, TracePoint},
+};
+use std::os::fd::{AsFd, OwnedFd};
+
+/// By the kernel's own names, in which `umount2` is `umount`.
+const MOUNT_FAMILY: [&str; 11] = [
+    "mount",
+    "umount",
+    "fsopen",
+    "fsconfig",
+    "fsmount",
+    "fspick",
+    "move_mount",
+    "open_tree",
+    "open_tree_attr",
+    "mount_setattr",
+    "pivot_root",
+];
+/// Only their entry is of interest.
+const OWNERSHIP: [&str; 4] = ["fchownat", "lchown", "chown", "lsetxattr"];
+
+const WRAPPER_PREFIX: &str = if cfg!(target_arch = "x86_64") { "__x64_sys_" } else { "__arm64_sys_" };
+
+fn syscalls() -> impl Iterator<Item = &'static str> {
+    MOUNT_FAMILY.into_iter().chain(OWNERSHIP)
+}
+
+/// The syscalls whose entry functions this kernel has.
+pub fn wrappers(types: &Types) -> Vec<&'static str> {
+    syscalls().filter(|name| types.has(&format!("{WRAPPER_PREFIX}{name}"))).collect()
+}
+
+/// Returns the way, and descriptors that must stay open.
+pub fn attach(
+    choice: CallsChoice,
+    ebpf: &mut Ebpf,
+    btf: &Btf,
+    wrappers: &[&str],
+    expect_teardown_probe: &mut dyn FnMut(bool) -> Result<()>,
+) -> Result<(Way, Vec<OwnedFd>)> {
+    if choice == CallsChoice::Off {
+        return Ok((Way::Off, Vec::new()));
+    }
+    if choice != CallsChoice::Tracepoint {
+        match by_fentry(ebpf, btf, wrappers, expect_teardown_probe) {
+            Ok(()) => return Ok((Way::Fentry, Vec::new())),
+            Err(error) if choice == CallsChoice::Fentry => return Err(error),
+            Err(error) => {
+                log::info!("mount calls: using tracepoints, because fentry failed: {}", one_line(&error))
+            }
+        }
+        for (_, program) in ebpf.programs_mut() {
+            // Most were never loaded.
+            let _ = match program {
+                Program::FEntry(program) => program.unload(),
+                Program::FExit(program) => program.unload(),
+                _ => Ok(()),
+            };
+        }
+        expect_teardown_probe(false)?;
+    }
+    Ok((Way::Tracepoint, by_tracepoint(ebpf)?))
+}
+
+fn by_fentry(
+    ebpf: &mut Ebpf,
+    btf: &Btf,
+    wrappers: &[&str],
+    expect_teardown_probe: &mut dyn FnMut(bool) -> Result<()>,
+) -> Result<()> {
+    ensure!(wrappers.contains(&"mount"), "BTF does not list {WRAPPER_PREFIX}mount");
+    // Either may be inlined. Without both, the agent looks for the end of a teardown by itself.
+    let teardown =
+        ["cleanup_mnt", "__cleanup_mnt"].iter().any(|name| fexit(ebpf, btf, "fexit_teardown", name).is_ok());
+    expect_teardown_probe(teardown)?;
+    for name in wrappers {
+        let function = format!("{WRAPPER_PREFIX}{name}");
+        // The exit comes first, so that no call is seen to start and never to end.
+        if MOUNT_FAMILY.contains(name) {
+            fexit(ebpf, btf, &format!("fexit_{name}"), &function)
+                .with_context(|| format!("fexit on {function}"))?;
+        }
+        let entry = program::<FEntry>(ebpf, &format!("fentry_{name}"))?;
+        entry
+            .load(&function, btf)
+            .and_then(|()| entry.attach())
+            .with_context(|| format!("fentry on {function}"))?;
+    }
+    Ok(())
+}
+
+fn fexit(ebpf: &mut Ebpf, btf: &Btf, name: &str, function: &str) -> Result<()> {
+    let exit = program::<FExit>(ebpf, name)?;
+    exit.load(function, btf)?;
+    exit.attach().inspect_err(|_| drop(exit.unload()))?;
+    Ok(())
+}
+
+fn by_tracepoint(ebpf: &mut Ebpf) -> Result<Vec<OwnedFd>> {
+    let tracefs = Tracefs::open()?;
+    ensure!(
+        tracefs.syscall_event("sys_enter_mount").is_some(),
+        "the kernel has no syscall tracepoints: use one built with CONFIG_FTRACE_SYSCALLS=y"
+    );
+    let mut links = Vec::new();
+    let mut attach = |name: &str, event: String| -> Result<()> {
+        let Some(id) = tracefs.syscall_event(&event) else { return Ok(()) };
+        let program = program::<TracePoint>(ebpf, name)?;
+        if program.fd().is_err() {
+            program.load().with_context(|| format!("cannot load {name}"))?;
+        }
+        links.push(
+            tracefs::attach(id, program.fd()?.as_fd())
+                .with_context(|| format!("cannot attach to {event}"))?,
+        );
+        Ok(())
+    };
+    for name in syscalls() {
+        if MOUNT_FAMILY.contains(&name) {
+            attach("tp_exit", format!("sys_exit_{name}"))?;
+        }
+        attach(&format!("tp_{name}"), format!("sys_enter_{name}"))?;
+    }
+    Ok(links)
+}

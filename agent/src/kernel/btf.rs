@@ -1,0 +1,165 @@
+//! Answers questions about the running kernel's types from its BTF, and from that of its modules.
+
+use anyhow::{Context, Result};
+use btf_rs::{Backend, Btf, BtfType, Type};
+use mountwatch_ebpf::layout::MISSING;
+use rustix::fs::{MemfdFlags, memfd_create};
+use std::{collections::HashMap, fs::File, io, os::fd::AsRawFd, path::Path};
+
+pub const DIRECTORY: &str = "/sys/kernel/btf";
+
+/// Only functions and tracepoints with these in their names are indexed, to keep start-up short.
+const PROBED: [&str; 4] = ["fuse", "_sys_", "cleanup_mnt", "request_"];
+
+/// Several megabytes: resolve what is needed, then drop it.
+pub struct Types {
+    /// The kernel, then the modules.
+    sections: Vec<Btf>,
+    by_name: HashMap<String, Vec<(usize, u32)>>,
+}
+
+impl Types {
+    pub fn load(modules: &[&str]) -> Result<Self> {
+        let kernel = map(&Path::new(DIRECTORY).join("vmlinux")).context("cannot read the kernel's BTF")?;
+        let mut types = Self { sections: vec![kernel], by_name: HashMap::new() };
+        for module in modules {
+            match Btf::from_split_file(Path::new(DIRECTORY).join(module), &types.sections[0]) {
+                Ok(btf) => types.sections.push(btf),
+                Err(error) => log::warn!("cannot read the BTF of module {module}: {error}"),
+            }
+        }
+        for (index, btf) in types.sections.iter().enumerate() {
+            let (first, last) = btf.split().unwrap_or(btf.base()).type_id_range();
+            for id in first..=last {
+                let name = match btf.resolve_type_by_id(id) {
+                    Ok(Type::Struct(found)) => btf.resolve_name(&found).ok(),
+                    Ok(Type::Enum(found)) => btf.resolve_name(&found).ok(),
+                    Ok(Type::Func(found)) => btf.resolve_name(&found).ok().filter(|name| is_probed(name)),
+                    Ok(Type::Typedef(found)) => btf.resolve_name(&found).ok().filter(|name| is_probed(name)),
+                    _ => None,
+                };
+                if let Some(name) = name.filter(|name| !name.is_empty()) {
+                    types.by_name.entry(name).or_default().push((index, id));
+                }
+            }
+        }
+        Ok(types)
+    }
+
+    fn named(&self, name: &str) -> impl Iterator<Item = (&Btf, Type)> {
+        let ids = self.by_name.get(name).into_iter().flatten();
+        ids.filter_map(|(index, id)| {
+            Some((&self.sections[*index], self.sections[*index].resolve_type_by_id(*id).ok()?))
+        })
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.by_name.contains_key(name)
+    }
+
+    /// The value of each description (see `members!`), or [`MISSING`].
+    pub fn resolve(&self, specs: &[&str]) -> Vec<u32> {
+        let resolve =
+            |spec: &str| spec.trim_start_matches('?').split('|').find_map(|choice| self.value(choice));
+        specs.iter().map(|spec| resolve(spec).unwrap_or(MISSING)).collect()
+    }
+
+    fn value(&self, spec: &str) -> Option<u32> {
+        if let Some(name) = spec.strip_prefix('#') {
+            return self.named(name).find_map(|(_, found)| match found {
+                Type::Struct(found) => found.size().try_into().ok(),
+                _ => None,
+            });
+        }
+        if let Some((name, variant)) = spec.split_once("::") {
+            return self.named(name).find_map(|(btf, found)| match found {
+                Type::Enum(found) => {
+                    found.members.iter().find(|each| is_named(btf, *each, variant)).map(|each| each.val())
+                }
+                _ => None,
+            });
+        }
+        let (name, path) = spec.split_once('.')?;
+        self.named(name).find_map(|(btf, found)| {
+            let step =
+                |(offset, outer), name| member(btf, &outer, name).map(|(more, inner)| (offset + more, inner));
+            path.split('.').try_fold((0, found), step).map(|(offset, _)| offset)
+        })
+    }
+
+    /// The position of `function`'s first parameter that points to `struct pointee`.
+    pub fn parameter(&self, function: &str, pointee: &str) -> Option<u32> {
+        self.named(function).find_map(|(btf, found)| {
+            let Type::FuncProto(prototype) = btf.resolve_chained_type(found.as_btf_type()?).ok()? else { return None };
+            let position = prototype.parameters.iter().position(|parameter| {
+                let Some(Type::Ptr(pointer)) = bare_type(btf, parameter) else { return false };
+                matches!(bare_type(btf, &pointer), Some(Type::Struct(target)) if is_named(btf, &target, pointee))
+            });
+            position?.try_into().ok()
+        })
+    }
+}
+
+fn is_probed(name: &str) -> bool {
+    PROBED.iter().any(|part| name.contains(part))
+}
+
+fn is_named(btf: &Btf, item: &dyn BtfType, name: &str) -> bool {
+    btf.resolve_name(item).is_ok_and(|found| found == name)
+}
+
+/// The type of `item`, without typedefs and qualifiers.
+fn bare_type(btf: &Btf, item: &dyn BtfType) -> Option<Type> {
+    btf.chained_type_iter(item).find(|found| {
+        !matches!(
+            found,
+            Type::Typedef(_) | Type::Const(_) | Type::Volatile(_) | Type::Restrict(_) | Type::TypeTag(_)
+        )
+    })
+}
+
+/// The byte offset and type of a member, which may be inside anonymous structs and unions.
+fn member(btf: &Btf, outer: &Type, name: &str) -> Option<(u32, Type)> {
+    let (Type::Struct(outer) | Type::Union(outer)) = outer else { return None };
+    outer.members.iter().filter(|each| each.bitfield_size().unwrap_or(0) == 0).find_map(|each| {
+        let offset = each.bit_offset() / 8;
+        match btf.resolve_name(each).unwrap_or_default().as_str() {
+            "" => member(btf, &bare_type(btf, each)?, name).map(|(more, found)| (offset + more, found)),
+            found if found == name => Some((offset, bare_type(btf, each)?)),
+            _ => None,
+        }
+    })
+}
+
+/// Parsing it all would take five times the memory. Before Linux 6.16 only a copy can be mapped.
+fn map(path: &Path) -> Result<Btf> {
+    if let Ok(btf) = Btf::from_file_with_backend(path, Backend::Mmap) {
+        return Ok(btf);
+    }
+    let mut copy = File::from(memfd_create("btf", MemfdFlags::CLOEXEC)?);
+    io::copy(&mut io::BufReader::with_capacity(1 << 16, File::open(path)?), &mut copy)?;
+    Ok(Btf::from_file_with_backend(format!("/proc/self/fd/{}", copy.as_raw_fd()), Backend::Mmap)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn descriptions_resolve_against_the_running_kernel() {
+        let types = Types::load(&[]).unwrap();
+        let specs = [
+            "list_head.prev",
+            "#list_head",
+            "path.gone|path.dentry",
+            "qstr.len",
+            "pid_type::PIDTYPE_TGID",
+            "?path.gone",
+        ];
+        assert_eq!(types.resolve(&specs), [8, 16, 8, 4, 1, MISSING]);
+        let nested = types.resolve(&["mount.mnt", "vfsmount.mnt_sb", "mount.mnt.mnt_sb"]);
+        assert_eq!(nested[0] + nested[1], nested[2]);
+        assert_eq!(types.parameter("__cleanup_mnt", "callback_head"), Some(0));
+        assert_eq!(types.parameter("__cleanup_mnt", "fuse_req"), None);
+    }
+}

@@ -1,0 +1,106 @@
+//! The stream of observations from the ring, and the count of what did not fit into it.
+
+use super::{
+    decode::Decoder,
+    loaded::{Loaded, take_map},
+};
+use crate::model::{Moment, Observation, TeardownTicket};
+use anyhow::Result;
+use aya::{
+    Ebpf,
+    maps::{Array, HashMap, MapData, RingBuf},
+};
+use aya_log::EbpfLogger;
+use mountwatch_ebpf::tables::{CallInFlight, Loss};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
+
+pub struct Events {
+    ring: RingBuf<MapData>,
+    decoder: Decoder,
+    logger: EbpfLogger<&'static dyn log::Log>,
+    losses: Array<MapData, u64>,
+    reported: [u64; Loss::ALL.len()],
+    malformed: u64,
+    loaded: Arc<Loaded>,
+    calls: CallTable,
+    _tracepoints: Vec<OwnedFd>,
+}
+
+/// The kernel's own table of calls in flight, which is right even when records were lost.
+#[derive(Clone)]
+pub struct CallTable(Arc<HashMap<MapData, u32, CallInFlight>>);
+
+impl CallTable {
+    pub(super) fn new(map: HashMap<MapData, u32, CallInFlight>) -> Self {
+        Self(Arc::new(map))
+    }
+
+    pub fn has(&self, tid: u32, started: Moment) -> bool {
+        self.0.get(&tid, 0).is_ok_and(|call| call.started_ns == started.0)
+    }
+}
+
+impl Events {
+    pub(super) fn new(
+        ebpf: &mut Ebpf,
+        loaded: Arc<Loaded>,
+        calls: CallTable,
+        work_function: u64,
+        tracepoints: Vec<OwnedFd>,
+    ) -> Result<Self> {
+        Ok(Self {
+            ring: take_map(ebpf, "EVENTS")?,
+            decoder: Decoder::new(work_function),
+            logger: EbpfLogger::init(ebpf)?,
+            losses: take_map(ebpf, "LOSSES")?,
+            reported: Default::default(),
+            malformed: 0,
+            loaded,
+            calls,
+            _tracepoints: tracepoints,
+        })
+    }
+
+    pub fn calls(&self) -> &CallTable {
+        &self.calls
+    }
+
+    /// Sleeps until there is a record, for at most `limit`.
+    pub fn wait(&self, limit: Duration) {
+        // An interrupted wait is only a short one.
+        let _ = poll(&mut [PollFd::new(&self.ring, PollFlags::IN)], Timespec::try_from(limit).ok().as_ref());
+    }
+
+    /// Decodes up to `limit` records, and returns how many there were.
+    pub fn drain(&mut self, limit: usize, mut emit: impl FnMut(Observation)) -> usize {
+        self.logger.flush();
+        for count in 0..limit {
+            let Some(record) = self.ring.next() else { return count };
+            self.malformed += u64::from(self.decoder.decode(&record, &mut emit).is_none());
+        }
+        limit
+    }
+
+    /// What was lost since the last call.
+    pub fn losses(&mut self) -> Vec<(&'static str, u64)> {
+        let mut losses = vec![("records", std::mem::take(&mut self.malformed))];
+        for (loss, reported) in Loss::ALL.into_iter().zip(&mut self.reported) {
+            let total = self.losses.get(&(loss as u32), 0).unwrap_or(*reported);
+            let what = match loss {
+                Loss::Operations => "operations",
+                Loss::FuseRequests => "fuse-requests",
+                Loss::FuseLatencies => "fuse-latencies",
+                Loss::ProcessEvents => "process-events",
+            };
+            losses.push((what, total - std::mem::replace(reported, total)));
+        }
+        losses.retain(|(_, count)| *count > 0);
+        losses
+    }
+
+    /// `cleanup_mnt` ends by reusing its own task work to free the mount, which changes the work's function.
+    pub fn teardown_is_over(&self, ticket: TeardownTicket) -> bool {
+        self.loaded.word(ticket.work) != Some(ticket.function)
+    }
+}

@@ -1,0 +1,90 @@
+//! The state of a FUSE connection and who holds it, from the kernel's structures. It needs no probe's history.
+
+use super::{loaded::Loaded, members::Deep, memory::Memory, superblocks::Superblock};
+use crate::model::{Device, fuse::Opcode};
+use anyhow::Result;
+use mountwatch_ebpf::records::FuseDescriptor;
+use std::io::Read;
+
+/// Far more than any queue or daemon has.
+const MAX_QUEUE: usize = 100_000;
+const MAX_CLONES: usize = 1024;
+const MAX_DESCRIPTORS: u64 = 1 << 16;
+const PROCESSING_BUCKETS: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub struct ChannelState {
+    pub connected: bool,
+    pub initialized: bool,
+    /// Someone is waiting for requests, in `read` or `poll`.
+    pub has_reader: bool,
+}
+
+/// A descriptor of `/dev/fuse` that belongs to a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct FuseHolder {
+    pub connection: Device,
+    pub pid: u32,
+    pub fd: u32,
+}
+
+fn channel(memory: &Memory, superblock: &Superblock) -> Option<u64> {
+    let mount = memory.pointer(superblock.address, Deep::SuperPrivate)?;
+    let connection = memory.pointer(mount, Deep::FuseMountConnection)?;
+    // A submount shares the connection of another filesystem, which speaks for it.
+    if memory.read(connection, Deep::ConnectionDevice) != Some(superblock.device.0) {
+        return None;
+    }
+    match memory.offset(Deep::ConnectionChannel) {
+        Some(_) => memory.pointer(connection, Deep::ConnectionChannel),
+        None => Some(connection),
+    }
+}
+
+pub fn state(memory: &Memory, superblock: &Superblock) -> Option<ChannelState> {
+    let channel = channel(memory, superblock)?;
+    Some(ChannelState {
+        connected: memory.read::<u32>(channel, Deep::ChannelConnected)? != 0,
+        initialized: memory.read::<u32>(channel, Deep::ChannelInitialized)? != 0,
+        has_reader: memory.list(memory.field(channel, Deep::ChannelReaders)?, 1).next().is_some(),
+    })
+}
+
+/// How many requests are unread, and how many are read and unanswered. Lock waits do not count.
+pub fn queues(memory: &Memory, superblock: &Superblock) -> Option<(u32, u32)> {
+    let channel = channel(memory, superblock)?;
+    // A request starts with its link.
+    let is_work = |request: &u64| {
+        memory.read(*request, Deep::RequestOpcode).is_some_and(|code| Opcode(code) != Opcode::SETLKW)
+    };
+    let count = |head| memory.list(head, MAX_QUEUE).filter(is_work).count() as u32;
+    let mut unanswered = 0;
+    for link in memory.list(memory.field(channel, Deep::ChannelDevices)?, MAX_CLONES) {
+        let buckets =
+            memory.pointer(memory.container(link, Deep::FuseDeviceLink)?, Deep::FuseDeviceProcessing)?;
+        let heads = memory.words(buckets, 2 * PROCESSING_BUCKETS)?;
+        let heads = heads.chunks(2).zip((buckets..).step_by(16)).filter(|(links, head)| links[0] != *head);
+        unanswered += heads.map(|(_, head)| count(head)).sum::<u32>();
+    }
+    Some((count(memory.field(channel, Deep::ChannelUnread)?), unanswered))
+}
+
+/// The connection of a `struct fuse_dev`.
+pub fn connection_of_device(memory: &Memory, device: u64) -> Option<Device> {
+    let channel = memory.pointer(device, Deep::FuseDeviceChannel)?;
+    let connection = match memory.offset(Deep::ChannelConnection) {
+        Some(_) => memory.pointer(channel, Deep::ChannelConnection)?,
+        None => channel,
+    };
+    memory.read(connection, Deep::ConnectionDevice).map(Device)
+}
+
+/// Can block: the iterator may be left with a file's last reference, and then closes it.
+pub fn descriptors(loaded: &Loaded) -> Result<Vec<FuseDescriptor>> {
+    let size = size_of::<FuseDescriptor>();
+    let mut bytes = Vec::new();
+    super::threads::Patient(loaded.iterate("fuse_descriptors")?)
+        .take(MAX_DESCRIPTORS * size as u64)
+        .read_to_end(&mut bytes)?;
+    Ok(bytes.chunks_exact(size).map(bytemuck::pod_read_unaligned).collect())
+}

@@ -1,0 +1,293 @@
+//! What the rest of the agent may ask the kernel about the present. No question can block.
+
+use super::{
+    attach_fuse::{self, FuseSense},
+    btf::{self, Types},
+    fuse_state::{self, ChannelState, FuseHolder},
+    fuse_tables::{FuseTables, Replies},
+    members::{Deep, MODULES},
+    memory::Memory,
+    now,
+    obstacle::{LockAddress, Sleeping},
+    one_line,
+    open::release_memory,
+    paths::Location,
+    process,
+    rpc::{self, Transport},
+    sleepers::{Sleepers, Sources},
+    superblocks::{Superblock, Superblocks},
+    threads::{MAX_THREADS, Thread, Threads},
+};
+use crate::model::{
+    Device, Endpoint, Moment, Resource, Sleeper, Status, Text, Way,
+    fuse::{Request, Traffic},
+    snapshot::{Breakage, Freeze},
+};
+use anyhow::{Result, ensure};
+use mountwatch_ebpf::{layout::Core, records::FuseDescriptor, tables::Settings};
+use std::{
+    hash::{BuildHasher, RandomState},
+    path::Path,
+    sync::Arc,
+};
+
+pub struct Inspector {
+    memory: Memory,
+    settings: Settings,
+    status: Status,
+    modules: Vec<&'static str>,
+    fuse: FuseSense,
+    tables: FuseTables,
+    threads: Threads,
+    sleepers: Sleepers,
+    superblocks: Superblocks,
+    /// Turns addresses into IDs that give nothing away.
+    disguise: RandomState,
+}
+
+/// A lock that a thread waits for.
+pub struct LockState {
+    pub id: u32,
+    pub owner: Option<u32>,
+    /// Readers hold it. `owner` is then the last to have taken it, which may have let go.
+    pub shared: bool,
+}
+
+/// The loaded modules that the agent knows structures of.
+pub(super) fn present_modules() -> Vec<&'static str> {
+    let is_ready = |module: &&str| {
+        Path::new(btf::DIRECTORY).join(module).exists() && (*module != "fuse" || attach_fuse::is_registered())
+    };
+    MODULES.into_iter().filter(is_ready).collect()
+}
+
+impl Inspector {
+    pub(super) fn new(
+        memory: Memory,
+        settings: Settings,
+        status: Status,
+        modules: Vec<&'static str>,
+        fuse: FuseSense,
+        tables: FuseTables,
+    ) -> Self {
+        let (threads, sleepers, superblocks) = (Threads::new(), Sleepers::default(), Superblocks::default());
+        Self {
+            memory,
+            settings,
+            status,
+            modules,
+            fuse,
+            tables,
+            threads,
+            sleepers,
+            superblocks,
+            disguise: RandomState::new(),
+        }
+    }
+
+    pub fn status(&self) -> &Status {
+        &self.status
+    }
+
+    /// Learns the types of modules that were loaded since, and attaches to FUSE if it is one. True if the status changed.
+    pub fn notice_modules(&mut self) -> bool {
+        let modules = present_modules();
+        let fuse_arrived = self.status.probes.fuse == Way::Waiting && attach_fuse::is_registered();
+        if modules == self.modules && !fuse_arrived {
+            return false;
+        }
+        self.modules = if fuse_arrived { present_modules() } else { modules };
+        match Types::load(&self.modules) {
+            Ok(types) => {
+                self.memory.learn(&types);
+                self.fuse.learn(&types);
+            }
+            Err(error) => log::warn!("{}", one_line(&error)),
+        }
+        if fuse_arrived && let Err(error) = self.fuse.attach(&mut self.memory.loaded.lock(), &mut self.status)
+        {
+            log::warn!("FUSE requests are not seen: {}", one_line(&error));
+        }
+        release_memory();
+        fuse_arrived
+    }
+
+    /// Lists every thread, or only those asleep in filesystem code, and follows the waits of the latter.
+    pub fn sweep(&mut self, everyone: bool) -> Result<Vec<Thread>> {
+        if self.status.probes.sweep == Way::Off {
+            return Ok(Vec::new());
+        }
+        let threads = self.threads.list(&self.memory, everyone)?;
+        ensure!(threads.len() < MAX_THREADS, "the node has more than {MAX_THREADS} threads");
+        let sources = Sources {
+            memory: &self.memory,
+            tables: &self.tables,
+            superblocks: &mut self.superblocks,
+            registers: self.settings.registers,
+            now: now(),
+        };
+        self.sleepers.update(&threads, sources);
+        Ok(threads)
+    }
+
+    /// The wait of a thread from the last sweep, if it waits on a filesystem and not by design.
+    pub fn sleeper(&self, thread: &Thread) -> Option<&Sleeper> {
+        self.sleepers.get(thread.tid()).map(|watched| &watched.sleeper)
+    }
+
+    pub fn lock(&self, thread: &Thread) -> Option<LockState> {
+        let LockAddress { address, is_mutex } = self.sleepers.get(thread.tid())?.lock?;
+        let owner: u64 =
+            self.memory.read(address, if is_mutex { Deep::MutexOwner } else { Deep::SemaphoreOwner })?;
+        Some(LockState {
+            id: self.disguise.hash_one(address) as u32,
+            owner: self.tid_of(owner & !7),
+            shared: !is_mutex && owner & 1 != 0,
+        })
+    }
+
+    fn tid_of(&self, task: u64) -> Option<u32> {
+        process::tid(&self.memory, task, self.settings.pid_namespace, self.settings.pid_level)
+    }
+
+    /// Where a waiting thread is working: a mount point as it sees it, and the path below that.
+    pub fn path(&self, thread: &Thread) -> Option<(Text, Text)> {
+        let memory = &self.memory;
+        let sleeping = Sleeping::read(memory, thread, self.settings.registers)?;
+        let Some(Resource::Filesystem(device)) = self.sleeper(thread)?.obstacle.resource else { return None };
+        let is_on_it = |location: &Location| {
+            let superblock = location.superblock(memory).and_then(|address| self.superblocks.at(address));
+            superblock
+                .is_some_and(|superblock| superblock.device == device || superblock.fstype == *"overlay")
+        };
+        let (mount_point, inside) = sleeping.locations().find(is_on_it)?.name(memory, thread.raw.task)?;
+        // A lookup stands at a directory. The name that it was given says where it is going.
+        let given = sleeping.lookup().and_then(|lookup| {
+            memory.string::<4096>(memory.pointer(lookup, Deep::LookupName)?, Deep::FilenameText)
+        });
+        let rest = given
+            .filter(|given| given.is_within(&mount_point))
+            .map(|given| Text::path([&given.as_bytes()[mount_point.as_bytes().len()..]]));
+        Some((mount_point, rest.unwrap_or(inside)))
+    }
+
+    pub fn cgroup(&self, thread: &Thread) -> Text {
+        process::cgroup(&self.memory, thread)
+    }
+
+    /// The bytes that the process with these threads has moved, and the CPU time that it has used.
+    pub fn activity(&self, threads: &[&Thread]) -> (u64, u64) {
+        process::activity(&self.memory, threads)
+    }
+
+    /// The thread that traces it.
+    pub fn tracer(&self, thread: &Thread) -> Option<u32> {
+        self.tid_of(process::tracer(&self.memory, thread)?)
+    }
+
+    pub fn pids(&self, thread: &Thread) -> Option<(u64, u64)> {
+        process::pids(&self.memory, thread)
+    }
+
+    pub fn follow(&mut self, pid: u32) {
+        self.tables.follow(pid);
+    }
+
+    /// Lists the filesystems again, unless that was done at or after `since`.
+    pub fn list_filesystems(&mut self, since: Moment) {
+        if self.superblocks.listed < since {
+            self.superblocks = Superblocks::list(&self.memory, now());
+        }
+    }
+
+    /// Frees what the probes hold for FUSE connections that were gone at the last listing.
+    pub fn forget_closed_connections(&mut self) {
+        let superblocks = &self.superblocks;
+        if superblocks.all().next().is_some() {
+            self.tables.forget_closed(superblocks.listed, |device| {
+                superblocks.get(device).is_some_and(Superblock::is_fuse)
+            });
+        }
+    }
+
+    pub fn filesystems(&self) -> impl Iterator<Item = &Superblock> {
+        self.superblocks.all()
+    }
+
+    pub fn filesystem(&self, device: Device) -> Option<&Superblock> {
+        self.superblocks.get(device).filter(|superblock| superblock.exists(&self.memory))
+    }
+
+    pub fn freeze(&self, superblock: &Superblock) -> Option<Freeze> {
+        superblock.freeze(&self.memory)
+    }
+
+    pub fn breakage(&self, superblock: &Superblock) -> Option<Breakage> {
+        superblock.breakage(&self.memory)
+    }
+
+    /// What holds a loop device's data.
+    pub fn loop_backing(&self, device: Device) -> Option<Resource> {
+        let inode =
+            self.memory.pointer(self.superblocks.loop_file(&self.memory, device)?, Core::FileInode)?;
+        let holder =
+            self.memory.pointer(self.memory.pointer(inode, Deep::InodeMapping)?, Deep::MappingInode)?;
+        match self.superblocks.at(self.memory.pointer(holder, Deep::InodeSuper)?)? {
+            superblock if superblock.fstype == *"bdev" => {
+                self.memory.read(holder, Core::InodeDevice).map(Device).map(Resource::BlockDevice)
+            }
+            superblock => Some(Resource::Filesystem(superblock.device)),
+        }
+    }
+
+    /// An NFS filesystem's server, whether it is connected, and its count of replies.
+    pub fn server_of_filesystem(&self, superblock: &Superblock) -> Option<(Endpoint, bool, u64)> {
+        self.server(Transport::of_client(&self.memory, rpc::client(&self.memory, superblock)?)?)
+    }
+
+    /// The same for the call that a thread waits for.
+    pub fn server_of_thread(&self, thread: &Thread) -> Option<(Endpoint, bool, u64)> {
+        self.server(self.sleepers.get(thread.tid())?.transport?)
+    }
+
+    fn server(&self, transport: Transport) -> Option<(Endpoint, bool, u64)> {
+        let (connected, replies) = transport.state(&self.memory)?;
+        Some((transport.endpoint(&self.memory)?, connected, replies))
+    }
+
+    pub fn fuse_requests(&mut self) -> Vec<Request> {
+        self.tables.in_flight(&self.memory, now())
+    }
+
+    pub fn fuse_replies(&self, connection: Device) -> Replies {
+        self.tables.replies(connection)
+    }
+
+    pub fn fuse_state(&self, superblock: &Superblock) -> Option<ChannelState> {
+        fuse_state::state(&self.memory, superblock).filter(|_| superblock.is_fuse())
+    }
+
+    /// Requests that are unread, and those that are read and unanswered.
+    pub fn fuse_queues(&self, superblock: &Superblock) -> Option<(u32, u32)> {
+        fuse_state::queues(&self.memory, superblock)
+    }
+
+    pub fn fuse_traffic(&mut self, connections: impl Iterator<Item = Device>) -> Vec<Traffic> {
+        let requests = self.fuse_requests();
+        self.tables.traffic(connections, &requests, now())
+    }
+
+    /// A job that finds every descriptor of `/dev/fuse`. It can block, so it belongs on a worker.
+    pub fn fuse_descriptor_search(&self) -> impl FnOnce() -> Result<Vec<FuseDescriptor>> + Send + use<> {
+        let loaded = Arc::clone(&self.memory.loaded);
+        move || fuse_state::descriptors(&loaded)
+    }
+
+    pub fn fuse_holders(&self, descriptors: &[FuseDescriptor]) -> Vec<FuseHolder> {
+        let holder = |descriptor: &FuseDescriptor| {
+            let connection = fuse_state::connection_of_device(&self.memory, descriptor.device)?;
+            (descriptor.pid != 0).then_some(FuseHolder { connection, pid: descriptor.pid, fd: descriptor.fd })
+        };
+        descriptors.iter().filter_map(holder).collect()
+    }
+}

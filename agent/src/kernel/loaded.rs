@@ -1,0 +1,85 @@
+//! The loaded object, shared between threads, and the raw way to read kernel memory through it.
+
+use anyhow::{Context, Result, bail};
+use aya::{
+    Ebpf, RawTracePointRunOptions, TestRun,
+    maps::{Map, MapError},
+    programs::{Iter, Program, ProgramError, RawTracePoint},
+};
+use mountwatch_ebpf::tables::{PEEK_BYTES, peek};
+use rustix::mm::{MapFlags, ProtFlags, mmap};
+use std::{
+    fs::File,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+pub struct Loaded {
+    ebpf: Mutex<Ebpf>,
+    /// The address at which `PEEKED` is mapped, for the life of the process.
+    peeked: usize,
+}
+
+pub fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut T>
+where
+    &'a mut T: TryFrom<&'a mut Program, Error = ProgramError>,
+{
+    Ok(ebpf.program_mut(name).with_context(|| format!("the probes lack program {name}"))?.try_into()?)
+}
+
+pub fn take_map<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T> {
+    Ok(ebpf.take_map(name).with_context(|| format!("the probes lack map {name}"))?.try_into()?)
+}
+
+pub fn attach_raw_tracepoint(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<()> {
+    let program = program::<RawTracePoint>(ebpf, name)?;
+    program.load().with_context(|| format!("cannot load {name}"))?;
+    program.attach(tracepoint).with_context(|| format!("cannot attach to tracepoint {tracepoint}"))?;
+    Ok(())
+}
+
+impl Loaded {
+    pub fn new(mut ebpf: Ebpf) -> Result<Self> {
+        program::<RawTracePoint>(&mut ebpf, "peek")?
+            .load()
+            .context("cannot load the probe that reads kernel memory")?;
+        let Some(Map::Array(map)) = ebpf.map("PEEKED") else { bail!("the probes lack map PEEKED") };
+        // SAFETY: a new read-only mapping at an address that the kernel chooses.
+        let peeked = unsafe {
+            mmap(std::ptr::null_mut(), PEEK_BYTES, ProtFlags::READ, MapFlags::SHARED, map.fd(), 0)
+        }?;
+        Ok(Self { ebpf: Mutex::new(ebpf), peeked: peeked as usize })
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Ebpf> {
+        self.ebpf.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Runs a command of the `peek` program and fills `out`, which holds at most [`PEEK_BYTES`].
+    pub fn peek(&self, command: u64, address: u64, out: &mut [u8]) -> Option<()> {
+        let length = out.len().min(PEEK_BYTES);
+        let ebpf = self.lock();
+        let program: &RawTracePoint = ebpf.program("peek")?.try_into().ok()?;
+        let mut options = RawTracePointRunOptions::new();
+        options.args[..3].copy_from_slice(&[command, address, length as u64]);
+        if (program.test_run(options).ok()?.return_value as i32) < 0 {
+            return None;
+        }
+        // SAFETY: the mapping is never removed and holds `PEEK_BYTES`. Only the program writes to it, and
+        // the lock keeps that from running.
+        unsafe { std::ptr::copy_nonoverlapping(self.peeked as *const u8, out.as_mut_ptr(), length) };
+        Some(())
+    }
+
+    pub fn word(&self, address: u64) -> Option<u64> {
+        let mut bytes = [0; 8];
+        self.peek(peek::BYTES, address, &mut bytes).map(|()| u64::from_ne_bytes(bytes))
+    }
+
+    /// Starts an iterator. It runs as the file is read.
+    pub fn iterate(&self, name: &str) -> Result<File> {
+        let mut ebpf = self.lock();
+        let program = program::<Iter>(&mut ebpf, name)?;
+        let link = program.attach()?;
+        Ok(program.take_link(link)?.into_file()?)
+    }
+}

@@ -1,0 +1,114 @@
+//! Typed reads of kernel memory. Nothing is locked, so every read can fail and every walk is bounded.
+
+use super::{btf::Types, loaded::Loaded, members::Deep};
+use crate::model::Text;
+use bytemuck::Pod;
+use mountwatch_ebpf::{
+    layout::{Core, MISSING},
+    tables::{PEEK_BYTES, peek},
+};
+use std::sync::Arc;
+
+pub struct Memory {
+    pub loaded: Arc<Loaded>,
+    core: Vec<u32>,
+    deep: Vec<u32>,
+}
+
+pub trait Member: Copy {
+    fn raw(self, memory: &Memory) -> u32;
+}
+
+impl Member for Core {
+    fn raw(self, memory: &Memory) -> u32 {
+        memory.core[self as usize]
+    }
+}
+
+impl Member for Deep {
+    fn raw(self, memory: &Memory) -> u32 {
+        memory.deep[self as usize]
+    }
+}
+
+/// Whether a word could point to a kernel structure, with four- or five-level paging.
+pub fn is_pointer(word: u64) -> bool {
+    word >> 56 == 0xff && word.is_multiple_of(8) && word < u64::MAX - 0xffff
+}
+
+impl Memory {
+    pub fn new(loaded: Arc<Loaded>, core: Vec<u32>, deep: Vec<u32>) -> Self {
+        Self { loaded, core, deep }
+    }
+
+    pub fn learn(&mut self, types: &Types) {
+        self.deep = types.resolve(Deep::SPECS);
+    }
+
+    pub fn offset(&self, member: impl Member) -> Option<u64> {
+        Some(member.raw(self)).filter(|offset| *offset != MISSING).map(u64::from)
+    }
+
+    /// The address of a member.
+    pub fn field(&self, base: u64, member: impl Member) -> Option<u64> {
+        base.checked_add(self.offset(member)?)
+    }
+
+    /// The address of the structure in which `address` is that member.
+    pub fn container(&self, address: u64, member: impl Member) -> Option<u64> {
+        address.checked_sub(self.offset(member)?)
+    }
+
+    pub fn at<T: Pod>(&self, address: u64) -> Option<T> {
+        let mut value = T::zeroed();
+        self.loaded.peek(peek::BYTES, address, bytemuck::bytes_of_mut(&mut value)).map(|()| value)
+    }
+
+    pub fn read<T: Pod>(&self, base: u64, member: impl Member) -> Option<T> {
+        self.at(self.field(base, member)?)
+    }
+
+    pub fn pointer_at(&self, address: u64) -> Option<u64> {
+        self.at(address).filter(|word| is_pointer(*word))
+    }
+
+    pub fn pointer(&self, base: u64, member: impl Member) -> Option<u64> {
+        self.pointer_at(self.field(base, member)?)
+    }
+
+    pub fn words(&self, address: u64, count: usize) -> Option<Vec<u64>> {
+        let mut words = vec![0; count];
+        for (index, chunk) in
+            bytemuck::cast_slice_mut::<u64, u8>(&mut words).chunks_mut(PEEK_BYTES).enumerate()
+        {
+            self.loaded.peek(peek::BYTES, address.checked_add((index * PEEK_BYTES) as u64)?, chunk)?;
+        }
+        Some(words)
+    }
+
+    /// The string that a member points to, cut to `MAX` bytes.
+    pub fn string<const MAX: usize>(&self, base: u64, member: impl Member) -> Option<Text> {
+        let mut bytes = [0; MAX];
+        self.loaded.peek(peek::STRING, self.read(base, member)?, &mut bytes).map(|()| Text::until_nul(&bytes))
+    }
+
+    /// The nodes of the circular list at `head`. A change during the walk can cut it short.
+    pub fn list(&self, head: u64, limit: usize) -> impl Iterator<Item = u64> {
+        let next = move |node: u64| self.pointer_at(node).filter(|next| *next != head && *next != node);
+        std::iter::successors(next(head), move |node| next(*node)).take(limit)
+    }
+
+    /// The name of the function that contains `address`, without the compiler's suffixes.
+    pub fn symbol(&self, address: u64) -> Option<String> {
+        let mut bytes = [0; 256];
+        self.loaded.peek(peek::SYMBOL, address, &mut bytes)?;
+        let name = Text::until_nul(&bytes);
+        // An address without a name is printed in full, and must not leave the node.
+        name.as_str().split([' ', '.']).next().filter(|name| !name.starts_with("0x")).map(str::to_owned)
+    }
+
+    pub fn current_task(&self) -> Option<u64> {
+        let mut bytes = [0; 8];
+        self.loaded.peek(peek::CURRENT_TASK, 0, &mut bytes).map(|()| u64::from_ne_bytes(bytes))
+    }
+}

@@ -1,0 +1,61 @@
+//! Loads and attaches the probes, and reads what they and the kernel's own structures say. The only user of aya.
+
+mod attach_calls;
+mod attach_fuse;
+mod btf;
+mod decode;
+mod events;
+mod flags;
+mod frames;
+mod fuse_state;
+mod fuse_tables;
+mod inspector;
+mod loaded;
+mod members;
+mod memory;
+mod obstacle;
+mod open;
+mod paths;
+mod process;
+mod rpc;
+mod sleepers;
+mod superblocks;
+mod threads;
+mod tracefs;
+
+pub use events::{CallTable, Events};
+pub use fuse_state::FuseHolder;
+pub use inspector::Inspector;
+pub use open::{CallsChoice, Choices, FuseChoice, open};
+pub use superblocks::Superblock;
+pub use threads::Thread;
+
+use crate::model::{Clock, Moment};
+use rustix::time::{ClockId, clock_gettime};
+use std::time::SystemTime;
+
+/// The time on the probes' clock.
+pub fn now() -> Moment {
+    let time = clock_gettime(ClockId::Monotonic);
+    Moment(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+}
+
+pub fn clock() -> Clock {
+    Clock { now: now(), wall: SystemTime::now() }
+}
+
+/// An error and its causes on one line, without the verifier's log, which goes to the debug log.
+fn one_line(error: &anyhow::Error) -> String {
+    log::debug!("{error:?}");
+    let first_line = |cause: &(dyn std::error::Error + 'static)| {
+        let text = cause.to_string();
+        text.split(['\n'])
+            .next()
+            .unwrap_or_default()
+            .split(". Verifier output")
+            .next()
+            .unwrap_or_default()
+            .to_owned()
+    };
+    error.chain().map(first_line).collect::<Vec<_>>().join(": ")
+}

@@ -1,0 +1,272 @@
+//! Finds what one sleeping thread waits for, from its kernel stack and the structures that this points to.
+//!
+//! Exact sources come first: the wait entry, the path lookup, the descriptor. Only then is the stack scanned,
+//! and since stacks hold stale pointers, an answer must fit the filesystem that the frames name.
+
+use super::{
+    frames::{Primitive, Reading},
+    fuse_state,
+    members::Deep,
+    memory::{Memory, is_pointer},
+    paths::Location,
+    process,
+    rpc::{self, Transport},
+    superblocks::{Superblock, Superblocks},
+    threads::Thread,
+};
+use crate::model::{Device, Moment, Resource, fuse::Opcode};
+use mountwatch_ebpf::layout::Core;
+
+/// Enough for the deepest filesystem call.
+const STACK_WORDS: u64 = 512;
+/// A wait entry or a lock is in the innermost frames.
+const NEAR_WORDS: usize = 96;
+
+/// Syscalls whose first argument is the descriptor that they work on.
+const ON_DESCRIPTOR: &str = "read write pread64 pwrite64 readv writev preadv pwritev preadv2 pwritev2 fsync fdatasync syncfs \
+    sync_file_range fstat fstatfs ftruncate fallocate getdents getdents64 lseek ioctl fchmod fchown fgetxattr fsetxattr \
+    flistxattr fremovexattr fadvise64 readahead sendfile splice copy_file_range";
+
+pub struct FuseWait {
+    pub request: u64,
+    pub unique: u64,
+    pub connection: Device,
+    pub opcode: Opcode,
+}
+
+pub struct RpcWait {
+    pub started: Moment,
+    pub client: u64,
+    pub transport: Transport,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct LockAddress {
+    pub address: u64,
+    pub is_mutex: bool,
+}
+
+/// The live part of a sleeping thread's kernel stack.
+pub struct Sleeping<'a> {
+    memory: &'a Memory,
+    thread: &'a Thread,
+    words: Vec<u64>,
+}
+
+impl<'a> Sleeping<'a> {
+    /// `registers` is the offset at which the stack ends, or 0 if unknown.
+    pub fn read(memory: &'a Memory, thread: &'a Thread, registers: u32) -> Option<Self> {
+        let end = thread.raw.stack.checked_add(if registers == 0 { 16 << 10 } else { registers.into() })?;
+        let count = (end.checked_sub(thread.raw.stack_pointer)? / 8).min(STACK_WORDS);
+        Some(Self { memory, thread, words: memory.words(thread.raw.stack_pointer, count as usize)? })
+    }
+
+    fn word(&self, address: u64) -> Option<u64> {
+        self.words.get((address.checked_sub(self.thread.raw.stack_pointer)? / 8) as usize).copied()
+    }
+
+    /// Kernel pointers on the stack that lead out of it, innermost first.
+    fn pointers(&self) -> impl Iterator<Item = u64> {
+        self.words
+            .iter()
+            .copied()
+            .filter(|word| is_pointer(*word) && word.wrapping_sub(self.thread.raw.stack) >= 64 << 10)
+    }
+
+    /// The `struct wait_queue_entry`s on the stack that are this thread's and are in a queue.
+    fn wait_entries(&self) -> impl Iterator<Item = u64> {
+        let slots = self.words.iter().take(NEAR_WORDS).zip((self.thread.raw.stack_pointer..).step_by(8));
+        let entries = slots.filter(|(word, _)| **word == self.thread.raw.task);
+        entries.filter_map(|(_, slot)| self.memory.container(slot, Deep::WaiterTask)).filter(|entry| {
+            let link = self.memory.field(*entry, Deep::WaiterLink);
+            let next =
+                link.and_then(|link| self.word(link)).filter(|next| is_pointer(*next) && Some(*next) != link);
+            next.is_some_and(|next| self.memory.at(next + 8) == link)
+        })
+    }
+
+    pub fn fuse_request(&self) -> Option<FuseWait> {
+        let memory = self.memory;
+        self.wait_entries().find_map(|entry| {
+            // A request has one waiter, whose neighbour is therefore the queue's head.
+            let request =
+                memory.container(self.word(memory.field(entry, Deep::WaiterLink)?)?, Deep::RequestWaiters)?;
+            let connection =
+                memory.pointer(memory.pointer(request, Deep::RequestOwner)?, Deep::OwnerConnection)?;
+            Some(FuseWait {
+                request,
+                unique: memory.read(request, Deep::RequestUnique)?,
+                connection: Device(memory.read(connection, Deep::ConnectionDevice)?),
+                opcode: Opcode(memory.read(request, Deep::RequestOpcode)?),
+            })
+        })
+    }
+
+    pub fn rpc_task(&self) -> Option<RpcWait> {
+        let memory = self.memory;
+        self.wait_entries().find_map(|entry| {
+            let bit =
+                self.word(memory.field(memory.container(entry, Deep::BitWaiter)?, Deep::BitWaiterWord)?)?;
+            let task = memory.container(bit, Deep::RpcRunState)?;
+            let client = memory.pointer(task, Deep::RpcClient)?;
+            let transport = memory
+                .pointer(task, Deep::RpcTransport)
+                .map(Transport)
+                .or_else(|| Transport::of_client(memory, client))?;
+            Some(RpcWait { started: Moment(memory.read(task, Deep::RpcStarted)?), client, transport })
+        })
+    }
+
+    /// The semaphore or mutex whose first waiter is on some thread's stack.
+    pub fn lock(&self, primitive: Primitive) -> Option<LockAddress> {
+        let memory = self.memory;
+        let (waiters, waiter_task) = match primitive {
+            Primitive::Semaphore => (Deep::SemaphoreWaiters, Deep::SemaphoreWaiterTask),
+            Primitive::Mutex => (Deep::MutexWaiters, Deep::MutexWaiterTask),
+            _ => return None,
+        };
+        let is_contended = |lock: u64| {
+            let waiter = memory.pointer(lock, waiters)?;
+            let stack = memory.pointer(memory.pointer(waiter, waiter_task)?, Core::TaskStack)?;
+            // A pointer into the lock, or to a waiter, can line up with a queue too. Neither is preceded by a count and an owner.
+            let owner: u64 = memory.read(
+                lock,
+                if primitive == Primitive::Mutex { Deep::MutexOwner } else { Deep::SemaphoreOwner },
+            )?;
+            let is_task = owner & !7 == 0
+                || memory.pointer(memory.pointer(owner & !7, Core::TaskPid)?, Core::PidTasks).is_some()
+                || owner & 1 != 0;
+            (waiter.wrapping_sub(stack) < 64 << 10 && is_task)
+                .then_some(LockAddress { address: lock, is_mutex: primitive == Primitive::Mutex })
+        };
+        self.pointers().take(NEAR_WORDS / 2).find_map(is_contended)
+    }
+
+    pub fn resource(&self, reading: Reading, superblocks: &Superblocks) -> Option<Resource> {
+        let memory = self.memory;
+        let fits = |superblock: &&Superblock| {
+            reading.fstypes.is_empty()
+                || reading
+                    .fstypes
+                    .iter()
+                    .any(|start| superblock.fstype.as_bytes().starts_with(start.as_bytes()))
+        };
+        let filesystem = |superblock: &Superblock| Resource::Filesystem(superblock.device);
+        let pointed_into =
+            || self.pointers().filter_map(|word| superblocks.around(memory, word)).filter(fits);
+        let exact = match reading.primitive {
+            Primitive::Page => self.page_inode().and_then(|inode| self.resource_of_inode(inode, superblocks)),
+            Primitive::FreezeGate => {
+                return pointed_into().find(|superblock| superblock.freeze(memory).is_some()).map(filesystem);
+            }
+            _ => None,
+        };
+        let of_location =
+            |location: Location| superblocks.at(location.superblock(memory)?).filter(fits).map(filesystem);
+        let whole = || {
+            pointed_into().find(|superblock| {
+                superblock.device.is_block() || superblock.is_fuse() || !reading.fstypes.is_empty()
+            })
+        };
+        exact
+            .or_else(|| reading.whole_filesystem.then(whole)?.map(filesystem))
+            .or_else(|| self.descriptor().and_then(|file| self.device_behind(file)))
+            .or_else(|| self.locations().find_map(of_location))
+            .or_else(|| {
+                self.pointers()
+                    .filter_map(|word| self.superblock_behind(word, superblocks))
+                    .find(fits)
+                    .map(filesystem)
+            })
+    }
+
+    /// The files that the thread may be working on, the surest first.
+    pub fn locations(&self) -> impl Iterator<Item = Location> {
+        let memory = self.memory;
+        let lookup =
+            self.lookup().and_then(|lookup| Location::at(memory, memory.field(lookup, Deep::LookupPath)?));
+        let descriptor = std::iter::once_with(|| Location::of_file(memory, self.descriptor()?)).flatten();
+        let pairs = self.words.windows(2).filter(|pair| is_pointer(pair[0]) && is_pointer(pair[1]));
+        let files = self.pointers().filter_map(|word| {
+            let location = Location::of_file(memory, word)?;
+            (memory.pointer(word, Core::FileInode)? == memory.pointer(location.dentry, Deep::DentryInode)?)
+                .then_some(location)
+        });
+        lookup
+            .into_iter()
+            .chain(descriptor)
+            .chain(pairs.filter_map(|pair| Location::new(memory, pair[0], pair[1])))
+            .chain(files)
+    }
+
+    /// The `struct nameidata` of a path lookup in progress.
+    pub fn lookup(&self) -> Option<u64> {
+        self.memory.pointer(self.thread.raw.task, Deep::TaskLookup)
+    }
+
+    fn descriptor(&self) -> Option<u64> {
+        let syscall = self.thread.syscall()?;
+        ON_DESCRIPTOR.split(' ').find(|known| *known == syscall)?;
+        process::file(self.memory, self.thread.raw.task, self.thread.raw.first_argument as u32)
+    }
+
+    /// A device file stands for its device, and not for the filesystem that its node is on.
+    fn device_behind(&self, file: u64) -> Option<Resource> {
+        let inode = self.memory.pointer(file, Core::FileInode)?;
+        match u32::from(self.memory.read::<u16>(inode, Deep::InodeMode)?) & libc::S_IFMT {
+            libc::S_IFBLK => {
+                self.memory.read(inode, Core::InodeDevice).map(Device).map(Resource::BlockDevice)
+            }
+            libc::S_IFCHR if self.thread.stack.has(&["fuse_dev_"]) => {
+                fuse_state::connection_of_device(self.memory, self.memory.pointer(file, Core::FilePrivate)?)
+                    .map(Resource::Filesystem)
+            }
+            _ => None,
+        }
+    }
+
+    fn page_inode(&self) -> Option<u64> {
+        let memory = self.memory;
+        self.wait_entries().find_map(|entry| {
+            let page =
+                self.word(memory.field(memory.container(entry, Deep::PageWaiter)?, Deep::PageWaiterPage)?)?;
+            memory.pointer(memory.pointer(page, Deep::PageMapping)?, Deep::MappingInode)
+        })
+    }
+
+    fn resource_of_inode(&self, inode: u64, superblocks: &Superblocks) -> Option<Resource> {
+        let superblock = superblocks.at(self.memory.pointer(inode, Deep::InodeSuper)?)?;
+        if superblock.fstype != *"bdev" {
+            return Some(Resource::Filesystem(superblock.device));
+        }
+        let device = Device(self.memory.read(inode, Core::InodeDevice)?);
+        Some(if superblocks.get(device).is_some() {
+            Resource::Filesystem(device)
+        } else {
+            Resource::BlockDevice(device)
+        })
+    }
+
+    /// The superblock that a word is, or whose inode or FUSE mount it is.
+    fn superblock_behind<'s>(&self, word: u64, superblocks: &'s Superblocks) -> Option<&'s Superblock> {
+        let memory = self.memory;
+        let of_inode = || {
+            let superblock = superblocks.at(memory.pointer(word, Deep::InodeSuper)?)?;
+            (memory.pointer(memory.pointer(word, Deep::InodeMapping)?, Deep::MappingInode)? == word)
+                .then_some(superblock)
+        };
+        let of_fuse_mount = || {
+            let superblock = superblocks.at(memory.pointer(word, Deep::FuseMountSuper)?)?;
+            (memory.pointer(superblock.address, Deep::SuperPrivate)? == word).then_some(superblock)
+        };
+        superblocks.at(word).or_else(of_inode).or_else(of_fuse_mount)
+    }
+}
+
+/// The NFS filesystem that makes its calls through `client`.
+pub fn filesystem_of_client(memory: &Memory, superblocks: &Superblocks, client: u64) -> Option<Resource> {
+    superblocks
+        .all()
+        .find(|superblock| rpc::client(memory, superblock) == Some(client))
+        .map(|found| Resource::Filesystem(found.device))
+}

@@ -1,0 +1,238 @@
+//! Loads the probes and attaches each sense the best way that this kernel allows.
+
+use super::{
+    attach_calls,
+    attach_fuse::FuseSense,
+    btf::{self, Types},
+    events::{CallTable, Events},
+    fuse_tables::FuseTables,
+    inspector::{Inspector, present_modules},
+    loaded::{Loaded, attach_raw_tracepoint, program, take_map},
+    members::Deep,
+    memory::Memory,
+    one_line,
+};
+use crate::model::{HelperKind, Status, Way};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use aya::{
+    Btf, Ebpf, EbpfLoader,
+    maps::{Array, MapData},
+    programs::Iter,
+};
+use clap::ValueEnum;
+use mountwatch_ebpf::{
+    layout::{Core, MISSING},
+    tables::Settings,
+};
+use rustix::thread::{CapabilitySet, capabilities};
+use serde::Deserialize;
+use std::{path::Path, sync::Arc};
+
+const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
+
+/// An interruptible sleep in one of these is not worth a stack walk. They hold most threads of a node.
+const IDLE_SYSCALLS: &[&str] = &[
+    "accept",
+    "accept4",
+    "clock_nanosleep",
+    "epoll_pwait",
+    "epoll_pwait2",
+    "epoll_wait",
+    "futex",
+    "nanosleep",
+    "pause",
+    "recvfrom",
+    "rt_sigsuspend",
+    "rt_sigtimedwait",
+    "wait4",
+    "waitid",
+];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CallsChoice {
+    #[default]
+    Auto,
+    Fentry,
+    Tracepoint,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FuseChoice {
+    #[default]
+    Auto,
+    Tracepoint,
+    Kprobe,
+    Off,
+}
+
+/// Which senses to attach. A way that is named must work; `Auto` falls back, and in the end degrades.
+#[derive(Clone, Copy, Debug)]
+pub struct Choices {
+    pub calls: CallsChoice,
+    pub fuse: FuseChoice,
+    pub sweep: bool,
+    pub helpers: bool,
+}
+
+/// Every error is one line that says what to do.
+pub fn open(choices: Choices) -> Result<(Events, Inspector)> {
+    check_prerequisites()?;
+    let opened = load(choices).map_err(|error| anyhow!("{}", one_line(&error)));
+    release_memory();
+    opened
+}
+
+/// Returns the megabytes that parsing BTF took, which the allocator would keep.
+pub fn release_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only frees pages that hold no allocation.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+fn check_prerequisites() -> Result<()> {
+    let held = capabilities(None)?.effective;
+    ensure!(
+        held.contains(CapabilitySet::SYS_ADMIN) || held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON),
+        "this process may not load BPF probes: run it as root (with sudo), or in a privileged container"
+    );
+    ensure!(
+        Path::new(btf::DIRECTORY).join("vmlinux").exists(),
+        "there is no BTF at {}/vmlinux: use a kernel built with CONFIG_DEBUG_INFO_BTF=y, and in a container mount /sys",
+        btf::DIRECTORY
+    );
+    let own_pid = std::fs::read_link("/proc/self").ok();
+    ensure!(
+        own_pid.is_some_and(|pid| pid == Path::new(&std::process::id().to_string())),
+        "/proc belongs to another PID namespace, so PIDs would be wrong: mount this namespace's /proc, or set hostPID"
+    );
+    Ok(())
+}
+
+fn load(choices: Choices) -> Result<(Events, Inspector)> {
+    let modules = present_modules();
+    let types = Types::load(&modules)?;
+    let (core, deep) = (types.resolve(Core::SPECS), types.resolve(Deep::SPECS));
+    if let Some((spec, _)) =
+        Core::SPECS.iter().zip(&core).find(|(spec, at)| **at == MISSING && !spec.starts_with('?'))
+    {
+        bail!(
+            "this kernel has no {spec}: mountwatch needs Linux 5.14 or later; please report `uname -r` if it is"
+        );
+    }
+    let wrappers = attach_calls::wrappers(&types);
+    let mut fuse = FuseSense::new(choices.fuse, &types);
+    // The two parsers of BTF are never in memory together.
+    drop(types);
+    release_memory();
+
+    let mut ebpf = EbpfLoader::new()
+        .btf(None)
+        .override_global("OFFSETS", core.as_slice(), true)
+        .override_global("HELPER_PREFIXES", &helper_prefixes(), true)
+        .load(OBJECT)
+        .context("the kernel refuses BPF maps: run as root in the first user namespace, with no lockdown or seccomp filter")?;
+    let mut settings_map: Array<MapData, Settings> = take_map(&mut ebpf, "SETTINGS")?;
+    let loaded = Arc::new(Loaded::new(ebpf)?);
+    let memory = Memory::new(Arc::clone(&loaded), core, deep);
+    let mut settings = calibrate(&memory)
+        .context("the probes cannot read kernel memory: turn off lockdown=confidentiality")?;
+    settings_map.set(0, settings, 0)?;
+
+    let mut status = Status::default();
+    let mut ebpf = loaded.lock();
+    let btf = Btf::from_sys_fs().context("cannot parse the kernel's BTF")?;
+    let mut expect_teardown_probe = |expected| {
+        settings.teardown_probe = u64::from(expected);
+        Ok(settings_map.set(0, settings, 0)?)
+    };
+    let mut links = Vec::new();
+    match attach_calls::attach(choices.calls, &mut ebpf, &btf, &wrappers, &mut expect_teardown_probe) {
+        Ok(attached) => (status.probes.calls, links) = attached,
+        Err(error) if choices.calls == CallsChoice::Auto => status.degrade("calls", one_line(&error)),
+        Err(error) => {
+            return Err(error.context("the way that --calls names does not work here; try --calls auto"));
+        }
+    }
+    let mut attempt =
+        |sense, wanted: bool, way, attach: &mut dyn FnMut() -> Result<()>| match wanted.then(attach) {
+            Some(Ok(())) => way,
+            Some(Err(error)) => {
+                status.degrade(sense, one_line(&error));
+                Way::Off
+            }
+            None => Way::Off,
+        };
+    let sweep = attempt("sweep", choices.sweep, Way::Iterator, &mut || load_iterators(&mut ebpf, &btf));
+    let helpers = attempt("helpers", choices.helpers, Way::Tracepoint, &mut || {
+        attach_raw_tracepoint(&mut ebpf, "process_exit", "sched_process_exit")?;
+        attach_raw_tracepoint(&mut ebpf, "process_exec", "sched_process_exec")
+    });
+    (status.probes.sweep, status.probes.helpers) = (sweep, helpers);
+    fuse.attach(&mut ebpf, &mut status)
+        .context("the way that --fuse names does not work here; try --fuse auto")?;
+
+    let calls = CallTable::new(take_map(&mut ebpf, "CALLS")?);
+    let work_function = memory.offset(Core::WorkFunction).unwrap_or_default();
+    let events = Events::new(&mut ebpf, Arc::clone(&loaded), calls, work_function, links)?;
+    let tables = FuseTables::new(&mut ebpf)?;
+    drop(ebpf);
+    Ok((events, Inspector::new(memory, settings, status, modules, fuse, tables)))
+}
+
+fn load_iterators(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {
+    for (name, kind) in
+        [("sleeping_threads", "task"), ("all_threads", "task"), ("fuse_descriptors", "task_file")]
+    {
+        program::<Iter>(ebpf, name)?
+            .load(kind, btf)
+            .with_context(|| format!("cannot load the {kind} iterator"))?;
+    }
+    Ok(())
+}
+
+fn helper_prefixes() -> [u32; 32] {
+    let mut prefixes = [0; 32];
+    for (prefix, name) in prefixes.iter_mut().zip(HelperKind::names().chain(["kubelet"])) {
+        *prefix = name.as_bytes().first_chunk().copied().map_or(0, u32::from_ne_bytes);
+    }
+    prefixes
+}
+
+/// Learns the rest of what the probes need by looking at the agent's own thread.
+fn calibrate(memory: &Memory) -> Option<Settings> {
+    let task = memory.current_task()?;
+    let pid = memory.pointer(task, Core::TaskPid)?;
+    let pid_level: u32 = memory.read(pid, Core::PidLevel)?;
+    let number =
+        memory.field(pid, Core::PidNumbers)? + u64::from(pid_level) * memory.offset(Core::PidNumberSize)?;
+    let mut idle_syscalls = [0; 8];
+    for syscall in IDLE_SYSCALLS.iter().filter_map(|name| name.parse::<syscalls::Sysno>().ok()) {
+        let number = syscall.id() as usize;
+        *idle_syscalls.get_mut(number / 64)? |= 1 << (number % 64);
+    }
+    Some(Settings {
+        pid_namespace: memory.pointer(number, Core::PidNumberNamespace)?,
+        pid_level,
+        registers: find_registers(memory, task).unwrap_or(0),
+        teardown_probe: 0,
+        idle_syscalls,
+    })
+}
+
+/// The user registers are at the top of the kernel stack, whose size and padding BTF does not give.
+/// While this thread reads its own stack, they hold the very syscall that does the reading.
+fn find_registers(memory: &Memory, task: u64) -> Option<u32> {
+    const BPF_PROG_TEST_RUN: u64 = 10;
+    let (stack, size) = (memory.pointer(task, Core::TaskStack)?, memory.offset(Deep::RegsSize)?);
+    let tops = [16 << 10, 32 << 10, 64 << 10].into_iter().flat_map(|top: u64| [top, top - 16]);
+    let found = tops.map(|top| top - size).find(|offset| {
+        memory.read(stack + offset, Core::RegsSyscall) == Some(libc::SYS_bpf as i32)
+            && memory.read(stack + offset, Core::RegsFirstArgument) == Some(BPF_PROG_TEST_RUN)
+    });
+    found?.try_into().ok()
+}

@@ -1,0 +1,66 @@
+//! Names a file from its dentries and mounts, as a thread sees it.
+
+use super::memory::Memory;
+use crate::model::Text;
+use mountwatch_ebpf::layout::Core;
+
+const MAX_STEPS: usize = 256;
+
+/// A `struct path`, by value.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Location {
+    /// The whole `struct mount`.
+    pub mount: u64,
+    pub dentry: u64,
+}
+
+impl Location {
+    pub fn new(memory: &Memory, public_mount: u64, dentry: u64) -> Option<Self> {
+        Some(Self { mount: memory.container(public_mount, Core::MountPublic)?, dentry })
+    }
+
+    pub fn at(memory: &Memory, path: u64) -> Option<Self> {
+        Self::new(memory, memory.pointer(path, Core::PathMount)?, memory.pointer(path, Core::PathDentry)?)
+    }
+
+    pub fn of_file(memory: &Memory, file: u64) -> Option<Self> {
+        Self::at(memory, memory.field(file, Core::FilePath)?)
+    }
+
+    /// Its superblock, if mount and dentry agree on it. Two words that only look like a path do not.
+    pub fn superblock(self, memory: &Memory) -> Option<u64> {
+        let superblock = memory.pointer(self.mount, Core::MountSuper)?;
+        let agrees = |dentry| memory.pointer(dentry, Core::DentrySuper) == Some(superblock);
+        (agrees(self.dentry) && agrees(memory.pointer(self.mount, Core::MountRoot)?)).then_some(superblock)
+    }
+
+    /// The path of its mount from `task`'s root, and its own path from there.
+    pub fn name(self, memory: &Memory, task: u64) -> Option<(Text, Text)> {
+        let root = memory
+            .pointer(task, Core::TaskFs)
+            .and_then(|fs| Self::at(memory, memory.field(fs, Core::FsRoot)?));
+        let (mut here, mut names, mut inside) = (self, Vec::new(), None);
+        for _ in 0..MAX_STEPS {
+            let at_mount_root = Some(here.dentry) == memory.pointer(here.mount, Core::MountRoot);
+            let parent = if at_mount_root { memory.pointer(here.mount, Core::MountParent)? } else { 0 };
+            if Some(here) == root || (parent == here.mount && inside.is_some()) {
+                let join = |names: &[Text]| Text::path(names.iter().rev().map(Text::as_bytes));
+                let (inside, outside) = names.split_at(inside.unwrap_or(names.len()));
+                return Some((join(outside), join(inside)));
+            }
+            if parent == here.mount {
+                // It was unmounted.
+                return None;
+            } else if at_mount_root {
+                inside.get_or_insert(names.len());
+                here = Self { mount: parent, dentry: memory.pointer(here.mount, Core::MountPoint)? };
+            } else {
+                names.push(memory.string::<256>(here.dentry, Core::DentryName)?);
+                here.dentry = memory
+                    .pointer(here.dentry, Core::DentryParent)
+                    .filter(|parent| *parent != here.dentry)?;
+            }
+        }
+        None
+    }
+}

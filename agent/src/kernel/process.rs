@@ -1,0 +1,99 @@
+//! Facts about a process from its `task_struct`. Their files in `/proc` can hang while it execs.
+
+use super::{members::Deep, memory::Memory, threads::Thread};
+use crate::model::Text;
+use mountwatch_ebpf::layout::Core;
+
+const MAX_DEPTH: usize = 32;
+/// A daemon's sockets are looked for among this many of its descriptors.
+const MAX_DESCRIPTORS: u32 = 1024;
+const MAX_PIDS: u64 = 4 << 20;
+
+pub fn cgroup(memory: &Memory, thread: &Thread) -> Text {
+    let nodes = std::iter::successors(memory.pointer(thread.raw.cgroup, Core::CgroupNode), |node| {
+        memory.pointer(*node, Core::NodeParent)
+    });
+    let names: Vec<_> =
+        nodes.take(MAX_DEPTH).filter_map(|node| memory.string::<256>(node, Core::NodeName)).collect();
+    Text::path(names.iter().rev().map(Text::as_bytes))
+}
+
+/// The open file behind a descriptor.
+pub fn file(memory: &Memory, task: u64, fd: u32) -> Option<u64> {
+    let (files, size) = descriptor_table(memory, task)?;
+    memory.pointer_at(files + 8 * u64::from(fd)).filter(|_| fd < size)
+}
+
+fn descriptor_table(memory: &Memory, task: u64) -> Option<(u64, u32)> {
+    let table = memory.pointer(memory.pointer(task, Core::TaskFiles)?, Core::FilesTable)?;
+    Some((memory.pointer(table, Core::TableFiles)?, memory.read(table, Core::TableSize)?))
+}
+
+/// The bytes that a process has moved, and the CPU time that it has used.
+pub fn activity(memory: &Memory, threads: &[&Thread]) -> (u64, u64) {
+    let total = |of_thread: Deep, of_exited: Deep| {
+        let signal = threads.first().and_then(|thread| memory.pointer(thread.raw.task, Core::TaskSignal));
+        let exited = signal.and_then(|signal| memory.read(signal, of_exited)).unwrap_or(0);
+        threads
+            .iter()
+            .filter_map(|thread| memory.read(thread.raw.task, of_thread))
+            .fold(exited, u64::wrapping_add)
+    };
+    let through_files = total(Deep::TaskBytesRead, Deep::SignalBytesRead)
+        .wrapping_add(total(Deep::TaskBytesWritten, Deep::SignalBytesWritten));
+    // `send` and `recv` are not in those counts.
+    let through_tcp = threads.iter().find_map(|thread| tcp_bytes(memory, thread.raw.task)).unwrap_or(0);
+    (through_files.wrapping_add(through_tcp), total(Deep::TaskRuntime, Deep::SignalRuntime))
+}
+
+fn tcp_bytes(memory: &Memory, task: u64) -> Option<u64> {
+    let (files, size) = descriptor_table(memory, task)?;
+    let of_file = |file: u64| {
+        let socket = memory
+            .pointer(file, Core::FilePrivate)
+            .filter(|socket| memory.pointer(*socket, Deep::SocketFile) == Some(file))?;
+        let state = memory.pointer(socket, Deep::SocketState)?;
+        let is_tcp = memory.read(state, Deep::SocketProtocol) == Some(libc::IPPROTO_TCP as u16)
+            && memory.read(state, Deep::SocketType) == Some(libc::SOCK_STREAM as u16);
+        Some(
+            memory
+                .read::<u64>(state, Deep::TcpBytesAcked)?
+                .wrapping_add(memory.read(state, Deep::TcpBytesReceived)?),
+        )
+        .filter(|_| is_tcp)
+    };
+    let files = memory.words(files, size.min(MAX_DESCRIPTORS) as usize)?;
+    Some(files.into_iter().filter(|file| *file != 0).filter_map(of_file).fold(0, u64::wrapping_add))
+}
+
+/// The task that traces it.
+pub fn tracer(memory: &Memory, thread: &Thread) -> Option<u64> {
+    memory
+        .pointer(thread.raw.task, Deep::TaskTracer)
+        .filter(|_| memory.read::<u32>(thread.raw.task, Deep::TaskTraced).is_some_and(|flags| flags != 0))
+}
+
+/// The count and limit of the enclosing cgroup that has the least room under its `pids.max`.
+pub fn pids(memory: &Memory, thread: &Thread) -> Option<(u64, u64)> {
+    let controllers =
+        memory.field(memory.pointer(thread.raw.task, Core::TaskCgroups)?, Core::CgroupsControllers)?;
+    let own = memory.pointer_at(controllers + 8 * memory.offset(Deep::PidsController)?);
+    std::iter::successors(own, |state| memory.pointer(*state, Deep::ControllerParent))
+        .take(MAX_DEPTH)
+        .filter_map(|state| {
+            Some((memory.read::<u64>(state, Deep::PidsCount)?, memory.read::<u64>(state, Deep::PidsLimit)?))
+        })
+        .filter(|(_, limit)| (1..=MAX_PIDS).contains(limit))
+        .min_by_key(|(count, limit)| limit.saturating_sub(*count))
+}
+
+/// A task's thread ID in the PID namespace at `level`, if the task is alive and in that namespace.
+pub fn tid(memory: &Memory, task: u64, namespace: u64, level: u32) -> Option<u32> {
+    let pid = memory.pointer(task, Core::TaskPid)?;
+    let number =
+        memory.field(pid, Core::PidNumbers)? + u64::from(level) * memory.offset(Core::PidNumberSize)?;
+    let is_alive = memory.pointer(pid, Core::PidTasks) == memory.field(task, Core::TaskPidLinks);
+    let inside = memory.read::<u32>(pid, Core::PidLevel)? >= level
+        && memory.pointer(number, Core::PidNumberNamespace) == Some(namespace);
+    memory.at(number).filter(|_| is_alive && inside)
+}

@@ -1,0 +1,154 @@
+//! The kernel's list of filesystems, and the state of each. None of it asks a filesystem anything.
+
+use super::{decode::with_subtype, members::Deep, memory::Memory};
+use crate::model::{
+    Device, Moment, Text,
+    snapshot::{Breakage, Freeze},
+};
+use mountwatch_ebpf::layout::Core;
+use std::collections::{BTreeMap, HashMap};
+
+const MAX_SUPERBLOCKS: usize = 200_000;
+const MAX_BLOCK_DEVICES: usize = 20_000;
+const SB_FREEZE_COMPLETE: u16 = 4;
+const EXT4_SHUTDOWN: u64 = 1 << 1;
+const XFS_SHUTDOWN: u64 = 1 << 2;
+const NFS_INODE_STALE: u64 = 1 << 1;
+
+#[derive(Clone, Debug)]
+pub struct Superblock {
+    pub(super) address: u64,
+    pub device: Device,
+    pub fstype: Text,
+}
+
+#[derive(Default)]
+pub struct Superblocks {
+    by_address: BTreeMap<u64, Superblock>,
+    by_device: HashMap<Device, u64>,
+    pub listed: Moment,
+}
+
+impl Superblock {
+    pub fn is_fuse(&self) -> bool {
+        matches!(
+            self.fstype.as_bytes().split(|byte| *byte == b'.').next(),
+            Some(b"fuse" | b"fuseblk" | b"virtiofs")
+        )
+    }
+
+    pub fn is_nfs(&self) -> bool {
+        matches!(self.fstype.as_str(), "nfs" | "nfs4")
+    }
+
+    /// Whether it is still in the kernel's list, under the same number.
+    pub(super) fn exists(&self, memory: &Memory) -> bool {
+        let link = memory.field(self.address, Deep::SuperList);
+        let back = link.and_then(|link| memory.pointer_at(memory.pointer_at(link)? + 8));
+        back == link && memory.read(self.address, Core::SuperDevice) == Some(self.device.0)
+    }
+
+    pub(super) fn freeze(&self, memory: &Memory) -> Option<Freeze> {
+        // An `int` or a `short`. Both architectures put the low half first.
+        match memory.read::<u16>(self.address, Deep::SuperFrozen)? {
+            0 => None,
+            SB_FREEZE_COMPLETE => Some(Freeze::Complete),
+            _ => Some(Freeze::Starting),
+        }
+    }
+
+    /// Whether a filesystem other than FUSE has given up, so that calls on it fail at once.
+    pub(super) fn breakage(&self, memory: &Memory) -> Option<Breakage> {
+        let private = || memory.pointer(self.address, Deep::SuperPrivate);
+        // It has no root while it is being set up or torn down.
+        let root = || memory.pointer(self.address, Deep::SuperRoot);
+        let (flags, bit, breakage): (u64, _, _) = match self.fstype.as_str() {
+            "ext4" | "ext3" => (memory.read(private()?, Deep::Ext4Flags)?, EXT4_SHUTDOWN, Breakage::ShutDown),
+            "xfs" => (memory.read(private()?, Deep::XfsState)?, XFS_SHUTDOWN, Breakage::ShutDown),
+            _ if self.is_nfs() => {
+                let inode = memory.container(memory.pointer(root()?, Deep::DentryInode)?, Deep::NfsInode)?;
+                (memory.read(inode, Deep::NfsInodeFlags)?, NFS_INODE_STALE, Breakage::StaleHandle)
+            }
+            _ => return None,
+        };
+        (flags & bit != 0 && root().is_some() && self.exists(memory)).then_some(breakage)
+    }
+}
+
+impl Superblocks {
+    /// Walks the whole list, from the agent's own root.
+    pub fn list(memory: &Memory, now: Moment) -> Self {
+        // An unmount during the walk can cut it short.
+        let complete = (0..3).find_map(|_| Self::walk(memory));
+        Self { listed: now, ..complete.unwrap_or_default() }
+    }
+
+    fn walk(memory: &Memory) -> Option<Self> {
+        let root = memory.field(memory.pointer(memory.current_task()?, Core::TaskFs)?, Core::FsRoot)?;
+        let first = memory.field(
+            memory.pointer(memory.pointer(root, Core::PathDentry)?, Core::DentrySuper)?,
+            Deep::SuperList,
+        )?;
+        let (mut found, mut type_names, mut last) = (Self::default(), HashMap::new(), first);
+        for link in std::iter::once(first).chain(memory.list(first, MAX_SUPERBLOCKS)) {
+            last = link;
+            let address = memory.container(link, Deep::SuperList)?;
+            // The list's head is in it too, and is no superblock.
+            let Some(kind) = memory.pointer(address, Core::SuperType) else { continue };
+            let name = type_names
+                .entry(kind)
+                .or_insert_with(|| memory.string::<32>(kind, Core::TypeName).filter(is_type_name));
+            let (Some(name), Some(device)) = (name, memory.read(address, Core::SuperDevice).map(Device))
+            else {
+                continue;
+            };
+            let subtype = name
+                .as_bytes()
+                .starts_with(b"fuse")
+                .then(|| memory.string::<64>(address, Core::SuperSubtype))
+                .flatten();
+            let fstype = if subtype.is_some() {
+                with_subtype(name.as_bytes(), subtype.as_ref().map(Text::as_bytes))
+            } else {
+                name.clone()
+            };
+            found.by_address.insert(address, Superblock { address, device, fstype });
+            found.by_device.insert(device, address);
+        }
+        (memory.pointer_at(last) == Some(first)).then_some(found)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Superblock> {
+        self.by_address.values()
+    }
+
+    pub fn at(&self, address: u64) -> Option<&Superblock> {
+        self.by_address.get(&address)
+    }
+
+    /// The superblock that `address` points into, such as at one of its locks.
+    pub fn around(&self, memory: &Memory, address: u64) -> Option<&Superblock> {
+        let (start, superblock) = self.by_address.range(..=address).next_back()?;
+        (address - start < memory.offset(Deep::SuperSize)?).then_some(superblock)
+    }
+
+    pub fn get(&self, device: Device) -> Option<&Superblock> {
+        self.at(*self.by_device.get(&device)?)
+    }
+
+    /// The open file behind a loop device.
+    pub fn loop_file(&self, memory: &Memory, device: Device) -> Option<u64> {
+        let block_devices = self.all().find(|superblock| superblock.fstype == *"bdev")?;
+        let inode = memory
+            .list(memory.field(block_devices.address, Deep::SuperInodes)?, MAX_BLOCK_DEVICES)
+            .filter_map(|link| memory.container(link, Deep::InodeSibling))
+            .find(|inode| memory.read(*inode, Core::InodeDevice) == Some(device.0))?;
+        let disk = memory.pointer(memory.container(inode, Deep::BlockInode)?, Deep::BlockInodeDisk)?;
+        memory.pointer(memory.pointer(disk, Deep::DiskPrivate)?, Deep::LoopFile)
+    }
+}
+
+fn is_type_name(name: &Text) -> bool {
+    !name.as_bytes().is_empty()
+        && name.as_bytes().iter().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(byte))
+}

@@ -1,0 +1,173 @@
+//! Lists the node's threads, with their stacks, through the task iterator.
+
+use super::{
+    frames::{self, Reading},
+    memory::Memory,
+};
+use crate::model::{Moment, Stack, Text, ThreadState, bounded::Cache};
+use anyhow::Result;
+use mountwatch_ebpf::records::{self, MAX_FRAMES};
+use std::{
+    io::{self, BufReader, ErrorKind, Read},
+    sync::Arc,
+    time::Duration,
+};
+
+/// Threads beyond this many are not looked at, and the sweep says so.
+pub const MAX_THREADS: usize = 200_000;
+
+/// Frames that every stack has.
+const NOISE: [&str; 9] = [
+    "__schedule",
+    "__switch_to",
+    "schedule",
+    "schedule_preempt_disabled",
+    "do_syscall_64",
+    "entry_SYSCALL_64_after_hwframe",
+    "x64_sys_call",
+    "el0t_64_sync",
+    "el0t_64_sync_handler",
+];
+
+#[derive(Clone)]
+pub struct Thread {
+    pub(super) raw: records::Thread,
+    pub(super) reading: Option<Reading>,
+    pub stack: Stack,
+}
+
+impl Thread {
+    pub fn pid(&self) -> u32 {
+        self.raw.pid
+    }
+
+    pub fn tid(&self) -> u32 {
+        self.raw.tid
+    }
+
+    pub fn parent(&self) -> u32 {
+        self.raw.parent
+    }
+
+    /// The name of its process.
+    pub fn comm(&self) -> Text {
+        Text::until_nul(&self.raw.comm)
+    }
+
+    /// When its process started.
+    pub fn started(&self) -> Moment {
+        Moment(self.raw.started_ns)
+    }
+
+    pub fn mount_ns(&self) -> u32 {
+        self.raw.mount_ns
+    }
+
+    pub fn net_ns(&self) -> u32 {
+        self.raw.net_ns
+    }
+
+    /// The same for threads in the same cgroup.
+    pub fn cgroup_id(&self) -> u64 {
+        self.raw.cgroup
+    }
+
+    /// A lower bound.
+    pub fn asleep(&self) -> Duration {
+        Duration::from_nanos(self.raw.asleep_ns)
+    }
+
+    /// The syscall that it is in. For a stopped thread, the one that it was in last.
+    pub fn syscall(&self) -> Option<&'static str> {
+        syscalls::Sysno::new(self.raw.syscall.try_into().ok()?).map(|syscall| syscall.name())
+    }
+
+    pub fn first_argument(&self) -> u64 {
+        self.raw.first_argument
+    }
+
+    pub fn state(&self) -> ThreadState {
+        match self.raw.state {
+            state if state & 0x30 != 0 => ThreadState::Zombie,
+            // The first freezer has a state of its own since Linux 6.1. The second parks threads in signal code.
+            state if state & 0x8000 != 0 || self.stack.has(&["refrigerator", "do_freezer_trap"]) => {
+                ThreadState::Frozen
+            }
+            state if state & 8 != 0 => ThreadState::Traced,
+            state if state & 4 != 0 => ThreadState::Stopped,
+            state if state & 2 != 0 => ThreadState::Uninterruptible,
+            state if state & 1 != 0 && self.stack.frames().next() == Some("get_signal") => {
+                ThreadState::Frozen
+            }
+            state if state & 1 != 0 => ThreadState::Sleeping,
+            _ => ThreadState::Running,
+        }
+    }
+}
+
+/// An iterator asks to be read again after a million objects without output.
+pub struct Patient<R>(pub R);
+
+impl<R: Read> Read for Patient<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).map_err(|error| {
+            if error.kind() == ErrorKind::WouldBlock { ErrorKind::Interrupted.into() } else { error }
+        })
+    }
+}
+
+pub struct Threads {
+    symbols: Cache<u64, Option<Arc<str>>>,
+    stacks: Cache<Vec<u64>, (Stack, Option<Reading>)>,
+}
+
+impl Threads {
+    pub fn new() -> Self {
+        Self { symbols: Cache::new(8192), stacks: Cache::new(2048) }
+    }
+
+    /// Every thread, or only those that sleep in filesystem code.
+    pub fn list(&mut self, memory: &Memory, everyone: bool) -> Result<Vec<Thread>> {
+        let iterator = memory.loaded.iterate(if everyone { "all_threads" } else { "sleeping_threads" })?;
+        let mut input = BufReader::with_capacity(32 << 10, Patient(iterator));
+        let (mut threads, mut addresses) = (Vec::new(), Vec::new());
+        let mut raw: records::Thread = bytemuck::Zeroable::zeroed();
+        while threads.len() < MAX_THREADS {
+            match input.read_exact(bytemuck::bytes_of_mut(&mut raw)) {
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => break,
+                other => other?,
+            }
+            addresses.resize(MAX_FRAMES.min(raw.frames as usize), 0);
+            input.read_exact(bytemuck::cast_slice_mut(&mut addresses))?;
+            let (stack, reading) = self.stack(memory, &addresses);
+            let mut thread = Thread { raw, reading: None, stack };
+            thread.reading = reading.filter(|reading| match thread.state() {
+                ThreadState::Uninterruptible | ThreadState::Frozen => true,
+                ThreadState::Sleeping => reading.in_any_state,
+                _ => false,
+            });
+            if raw.tid != 0 && (everyone || thread.reading.is_some()) {
+                threads.push(thread);
+            }
+        }
+        Ok(threads)
+    }
+
+    fn stack(&mut self, memory: &Memory, addresses: &Vec<u64>) -> (Stack, Option<Reading>) {
+        if let Some(known) = self.stacks.get(addresses) {
+            return known.clone();
+        }
+        let mut name = |address: &u64| {
+            if self.symbols.get(address).is_none() {
+                // A return address can be the first byte of the next function.
+                self.symbols.insert(*address, memory.symbol(address.wrapping_sub(1)).map(Arc::from));
+            }
+            self.symbols.get(address).cloned().flatten()
+        };
+        let is_telling = |name: &Arc<str>| !NOISE.contains(&&**name) && !name.starts_with("bpf_trampoline");
+        let stack = Stack(addresses.iter().filter_map(&mut name).filter(is_telling).collect());
+        let known = (stack.clone(), frames::read(&stack));
+        self.stacks.insert(addresses.clone(), known.clone());
+        known
+    }
+}

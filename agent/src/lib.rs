@@ -1,0 +1,19 @@
+//! mountwatch says why a Kubernetes volume will not mount or unmount, while it is still stuck.
+//!
+//! Data flows one way: `kernel` -> `track` -> `gather` -> `diagnose` -> `incidents` -> `export`, `view`.
+//! The public modules are for this package's own binary and tests. The stable interface is the command line.
+
+#[doc(hidden)]
+pub mod cli;
+mod daemon;
+#[doc(hidden)]
+pub mod diagnose;
+mod export;
+mod gather;
+mod host;
+mod incidents;
+mod kernel;
+#[doc(hidden)]
+pub mod model;
+mod track;
+mod view;

@@ -1,0 +1,17 @@
+//! Error numbers and their names.
+
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// An error number. The numbers are the same on x86-64 and arm64.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Errno(pub i32);
+
+impl fmt::Display for Errno {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match syscalls::Errno::new(self.0).name() {
+            Some(name) => out.write_str(name),
+            None => write!(out, "E{}", self.0),
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! FUSE opcodes, and what the probes count per connection.
+
+use super::{Device, Moment};
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Opcode(pub u32);
+
+const NAMES: &str = "- LOOKUP FORGET GETATTR SETATTR READLINK SYMLINK - MKNOD MKDIR UNLINK RMDIR RENAME LINK OPEN READ \
+    WRITE STATFS RELEASE - FSYNC SETXATTR GETXATTR LISTXATTR REMOVEXATTR FLUSH INIT OPENDIR READDIR RELEASEDIR FSYNCDIR \
+    GETLK SETLK SETLKW ACCESS CREATE INTERRUPT BMAP DESTROY IOCTL POLL NOTIFY_REPLY BATCH_FORGET FALLOCATE READDIRPLUS \
+    RENAME2 LSEEK COPY_FILE_RANGE SETUPMAPPING REMOVEMAPPING SYNCFS TMPFILE STATX COPY_FILE_RANGE_64";
+
+impl Opcode {
+    pub const INIT: Self = Self(26);
+    /// Waits for a file lock, for as long as its holder likes.
+    pub const SETLKW: Self = Self(33);
+}
+
+impl fmt::Display for Opcode {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match NAMES.split(' ').nth(self.0 as usize).filter(|name| *name != "-") {
+            Some(name) => out.write_str(name),
+            None => write!(out, "OPCODE_{}", self.0),
+        }
+    }
+}
+
+/// A request that was sent and has not ended.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub connection: Device,
+    pub opcode: Opcode,
+    pub sent: Moment,
+}
+
+/// The traffic of one connection since the probes were attached.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Traffic {
+    /// Its name in fusectl.
+    pub connection: u32,
+    pub in_flight: Vec<InFlight>,
+    pub latency: Vec<Latency>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InFlight {
+    pub opcode: String,
+    pub count: u32,
+    pub oldest_ms: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Latency {
+    pub opcode: String,
+    pub count: u64,
+    pub sum_us: u64,
+    /// The upper bound in microseconds, if any, and the count of each bucket that is not empty.
+    pub buckets: Vec<(Option<u64>, u64)>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_line_up_with_the_protocol() {
+        let names = [1, 17, 25, 26, 33, 44, 52, 19].map(|number| Opcode(number).to_string());
+        assert_eq!(
+            names,
+            ["LOOKUP", "STATFS", "FLUSH", "INIT", "SETLKW", "READDIRPLUS", "STATX", "OPCODE_19"]
+        );
+    }
+}

@@ -1,0 +1,187 @@
+//! A diagnosis, and the incident that it becomes.
+
+use super::{Device, Endpoint, Moment, Operation, Pod, Stack, Text, Volume, snapshot::Age};
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeSet, fmt, sync::Arc};
+
+macro_rules! named {
+    ($($(#[$doc:meta])* $name:ident { $($variant:ident),* $(,)? })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(rename_all = "kebab-case")]
+        pub enum $name { $($variant),* }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+                self.serialize(out)
+            }
+        }
+    )*};
+}
+
+named! {
+    Cause {
+        FuseDaemonStopped, FuseDaemonUnresponsive, FuseDaemonGone, FuseDeadlock, FuseNeverInitialized,
+        ServerUnreachable, StaleMount, DeviceStalled, SlowWriteback, FilesystemFrozen, LockContention,
+        HelperRunning, HelperFailed, OwnershipWalk, Unknown,
+    }
+    Severity { Info, Warning, Critical }
+    State { Open, Update, Closed }
+    ClosedReason { Recovered, Merged, AgentStopped }
+    /// A process that every pod on the node depends on.
+    Role { Kubelet, Runtime, Driver }
+}
+
+/// The resource at the root of a fault. Findings with the same root are one incident.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Root {
+    Filesystem(Device),
+    BlockDevice(Device),
+    Server(Endpoint),
+    Lock(u32),
+    Process(u32),
+    /// Something done, or tried, at a path.
+    Path(Cause, Text),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Culprit {
+    pub pid: Option<u32>,
+    pub comm: Option<Text>,
+    pub pod: Option<Pod>,
+    pub device: Option<Text>,
+    pub server: Option<Text>,
+    pub node: Option<Text>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holder {
+    pub pid: u32,
+    pub comm: Text,
+    pub pod: Option<Pod>,
+    /// In what way it holds the thing.
+    pub how: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Victim {
+    pub pid: u32,
+    pub tid: u32,
+    pub comm: Text,
+    pub pod: Option<Pod>,
+    pub syscall: Option<String>,
+    pub path: Option<Text>,
+    /// How many threads of its process wait in the same way.
+    pub threads: u32,
+    pub stack: Stack,
+}
+
+/// A link of a chain, or a piece of evidence. The text is safe to print.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Note {
+    pub kind: String,
+    pub text: String,
+}
+
+impl Note {
+    pub fn new(kind: &str, text: impl Into<String>) -> Self {
+        Self { kind: kind.to_owned(), text: text.into() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Remedy {
+    pub command: String,
+    #[serde(rename = "where")]
+    pub place: String,
+    pub risk: String,
+}
+
+/// The part of an incident that a snapshot alone decides.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Diagnosis {
+    pub severity: Severity,
+    pub progressing: bool,
+    pub cause: Cause,
+    pub summary: String,
+    pub culprit: Option<Culprit>,
+    pub holders: Vec<Holder>,
+    pub victim_count: u32,
+    pub victims: Vec<Victim>,
+    pub blocked: BTreeSet<Role>,
+    pub pods: Vec<Pod>,
+    pub volumes: Vec<Volume>,
+    pub chain: Vec<Note>,
+    pub evidence: Vec<Note>,
+    pub remedy: Vec<Remedy>,
+}
+
+/// One fault in one snapshot.
+#[derive(Clone, Debug)]
+pub struct Finding {
+    pub root: Root,
+    pub age: Age,
+    pub diagnosis: Diagnosis,
+    /// Every thread and process that is involved, not only the sample.
+    pub ids: BTreeSet<u32>,
+    /// Every path that is involved, the most telling first.
+    pub paths: Vec<Text>,
+    pub uses: Vec<super::Use>,
+    /// A sample of the mount-family calls that are stuck on it.
+    pub calls: Vec<Operation>,
+    /// A sample of the helpers that are.
+    pub helpers: Vec<Arc<super::Helper>>,
+}
+
+/// One step in the life of an incident.
+#[derive(Clone, Debug)]
+pub struct Change {
+    pub id: String,
+    pub state: State,
+    pub closed_reason: Option<ClosedReason>,
+    pub merged_into: Option<String>,
+    pub time: Moment,
+    /// The cause, culprit or severity is new, and not only who is affected.
+    pub is_news: bool,
+    pub finding: Arc<Finding>,
+}
+
+/// An incident as it is published. Every record is complete by itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Incident {
+    pub time: String,
+    pub node: Text,
+    pub id: String,
+    pub state: State,
+    pub closed_reason: Option<ClosedReason>,
+    pub merged_into: Option<String>,
+    pub since: String,
+    pub age_ms: u64,
+    pub age_is_lower_bound: bool,
+    #[serde(flatten)]
+    pub diagnosis: Diagnosis,
+    pub trace_ids: Vec<String>,
+}
+
+impl Incident {
+    pub fn new(change: &Change, node: &Text, clock: &super::Clock, trace_ids: Vec<String>) -> Self {
+        let age = change.finding.age;
+        Self {
+            time: clock.rfc3339(change.time),
+            node: node.clone(),
+            id: change.id.clone(),
+            state: change.state,
+            closed_reason: change.closed_reason,
+            merged_into: change.merged_into.clone(),
+            since: clock.rfc3339(age.since),
+            age_ms: (change.time - age.since).as_millis() as u64,
+            age_is_lower_bound: age.is_lower_bound,
+            diagnosis: change.finding.diagnosis.clone(),
+            trace_ids,
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! A mount-family call, and the process that made it.
+
+use super::{Device, Errno, Helper, Moment, Text, cgroup, kubelet::VolumePath};
+use serde::{Deserialize, Serialize};
+use std::{fmt, sync::Arc};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Syscall {
+    Mount,
+    Umount2,
+    Fsopen,
+    Fsconfig,
+    Fsmount,
+    Fspick,
+    MoveMount,
+    OpenTree,
+    OpenTreeAttr,
+    MountSetattr,
+    PivotRoot,
+}
+
+impl fmt::Display for Syscall {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(out)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Caller {
+    pub pid: u32,
+    pub parent: u32,
+    pub uid: u32,
+    pub comm: Text,
+    pub cgroup: Text,
+    pub mount_ns: u32,
+}
+
+impl Caller {
+    pub fn pod_uid(&self) -> Option<String> {
+        cgroup::pod_uid(&self.cgroup)
+    }
+}
+
+impl fmt::Display for Caller {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{} (pid {})", self.comm, self.pid)
+    }
+}
+
+/// The earlier calls of the new mount API that a call continues.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sequence {
+    pub started: Moment,
+    pub calls: Vec<Syscall>,
+}
+
+/// Strings in it are already redacted.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Operation {
+    pub syscall: Syscall,
+    pub tid: u32,
+    pub caller: Caller,
+    pub started: Moment,
+    /// For an unmount, the end of its teardown.
+    pub ended: Option<Moment>,
+    pub errno: Option<Errno>,
+    pub source: Option<Text>,
+    pub target: Option<Text>,
+    pub fstype: Option<Text>,
+    pub flags: Vec<Text>,
+    pub options: Vec<Text>,
+    /// The filesystem that an unmount tears down.
+    pub device: Option<Device>,
+    pub sequence: Option<Sequence>,
+    pub helper: Option<Arc<Helper>>,
+}
+
+impl Operation {
+    pub fn new(syscall: Syscall, tid: u32, caller: Caller, started: Moment) -> Self {
+        Self {
+            syscall,
+            tid,
+            caller,
+            started,
+            ended: None,
+            errno: None,
+            source: None,
+            target: None,
+            fstype: None,
+            flags: Vec::new(),
+            options: Vec::new(),
+            device: None,
+            sequence: None,
+            helper: None,
+        }
+    }
+
+    pub fn has_flag(&self, name: &str) -> bool {
+        self.flags.iter().any(|flag| flag == name)
+    }
+
+    /// The paths that may name its volume, the most telling first.
+    pub fn paths(&self) -> impl Iterator<Item = &Text> {
+        self.target.iter().chain(&self.source).chain(self.helper.iter().flat_map(|helper| &helper.paths))
+    }
+
+    pub fn volume_path(&self) -> Option<VolumePath> {
+        self.paths().find_map(VolumePath::parse)
+    }
+
+    /// Whether it only prepares a mount that a later call of the new API attaches.
+    pub fn is_step(&self) -> bool {
+        match self.syscall {
+            Syscall::Mount | Syscall::Umount2 | Syscall::MoveMount | Syscall::PivotRoot => false,
+            Syscall::Fsconfig => !self.has_flag("FSCONFIG_CMD_RECONFIGURE"),
+            Syscall::MountSetattr => self.target.is_none(),
+            _ => true,
+        }
+    }
+
+    /// Whether it puts a mount on its target, as opposed to changing one that is there.
+    pub fn attaches(&self) -> bool {
+        let changes =
+            ["MS_REMOUNT", "MS_SHARED", "MS_PRIVATE", "MS_SLAVE", "MS_UNBINDABLE", "MOVE_MOUNT_SET_GROUP"];
+        matches!(self.syscall, Syscall::Mount | Syscall::MoveMount)
+            && !changes.iter().any(|flag| self.has_flag(flag))
+    }
+
+    pub fn is_bind(&self) -> bool {
+        self.has_flag("MS_BIND") || self.has_flag("OPEN_TREE_CLONE")
+    }
+}

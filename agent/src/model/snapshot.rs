@@ -1,0 +1,283 @@
+//! Everything that a diagnosis may use. It is serialisable, so a diagnosis can be repeated anywhere.
+
+use super::{fuse::Opcode, *};
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+pub const SCHEMA: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub schema: u32,
+    pub node: Text,
+    pub clock: Clock,
+    pub timeouts: Timeouts,
+    /// Facts that could not be had, and why.
+    pub gaps: Vec<String>,
+    pub waits: Vec<Wait>,
+    pub helpers: Vec<RunningHelper>,
+    pub helper_failures: Vec<FailingHelper>,
+    pub ownership_walks: Vec<OwnershipWalk>,
+    pub filesystems: BTreeMap<Device, Filesystem>,
+    pub devices: BTreeMap<Device, BlockDevice>,
+    pub servers: Vec<Server>,
+    pub processes: BTreeMap<u32, Process>,
+    /// The process that made most of the recent mount calls, if there were many.
+    pub churn: Option<Churn>,
+}
+
+/// When something began, and when it becomes an incident.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Age {
+    pub since: Moment,
+    pub is_lower_bound: bool,
+    pub deadline: Moment,
+}
+
+/// Two timed samples of a counter that grows while work gets done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub before: (Moment, u64),
+    pub after: (Moment, u64),
+}
+
+impl Progress {
+    pub fn gain(&self) -> u64 {
+        self.after.1.saturating_sub(self.before.1)
+    }
+
+    pub fn window(&self) -> Duration {
+        self.after.0 - self.before.0
+    }
+}
+
+/// The threads of one process that wait for the same thing in the same way.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Wait {
+    pub pid: u32,
+    /// The longest waiter first.
+    pub tids: Vec<u32>,
+    pub age: Age,
+    pub syscall: Option<String>,
+    pub path: Option<Text>,
+    pub stack: Stack,
+    pub obstacle: Obstacle,
+    /// The mount-family call that the first thread is in.
+    pub call: Option<Box<Operation>>,
+    pub helper: Option<Arc<Helper>>,
+    /// The volumes that its call, path or helper names.
+    pub uses: Vec<Use>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunningHelper {
+    pub helper: Arc<Helper>,
+    pub age: Age,
+    pub uses: Vec<Use>,
+}
+
+/// The same failure, again and again.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tries {
+    pub count: u32,
+    pub first: Moment,
+    pub last: Moment,
+    pub last_gap: Duration,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FailingHelper {
+    /// The latest run.
+    pub helper: Arc<Helper>,
+    pub ending: Ending,
+    pub tries: Tries,
+    pub age: Age,
+    pub uses: Vec<Use>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OwnershipWalk {
+    pub pid: u32,
+    pub directory: Text,
+    pub calls: u64,
+    pub age: Age,
+    pub uses: Vec<Use>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Churn {
+    pub pid: u32,
+    pub calls: u64,
+    pub window: Duration,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Filesystem {
+    pub fstype: Text,
+    pub source: Option<Text>,
+    /// Where it is the topmost mount on the node.
+    pub mount_points: Vec<Text>,
+    /// The volumes that it backs.
+    pub uses: Vec<Use>,
+    pub freeze: Option<Freeze>,
+    /// Set if calls on it fail at once.
+    pub broken: Option<Broken>,
+    pub fuse: Option<FuseConnection>,
+    pub server: Option<Endpoint>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Freeze {
+    /// It is still writing out dirty data.
+    Starting,
+    Complete,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Broken {
+    pub how: Breakage,
+    pub age: Age,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Breakage {
+    /// Its FUSE connection is closed, or its daemon is dead and has no successor.
+    DaemonGone,
+    /// Its FUSE daemon answers for the root with this error.
+    RootFails(Errno),
+    /// The NFS server no longer knows its root.
+    StaleHandle,
+    ShutDown,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FuseConnection {
+    pub connected: bool,
+    pub initialized: bool,
+    /// Requests that the daemon has not read, and those that it has read and not answered.
+    pub unread: u32,
+    pub unanswered: u32,
+    /// The oldest request that is not a lock wait, if the probes saw it sent.
+    pub oldest: Option<(Opcode, Age)>,
+    pub answers: Option<Progress>,
+    /// The live process that serves it.
+    pub daemon: Option<Daemon>,
+    /// The process that served it last, if there is no successor, and how it ended.
+    pub last_server: Option<u32>,
+    pub death: Option<Death>,
+    /// Every process with a descriptor of it.
+    pub holders: Vec<u32>,
+    /// Whether the pod that its daemon ran in still has processes.
+    pub daemon_pod_runs: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Daemon {
+    pub pid: u32,
+    pub known_by: DaemonClue,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum DaemonClue {
+    Replied,
+    Reading,
+    OnlyHolder,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct BlockDevice {
+    pub name: Text,
+    /// Its name in device-mapper.
+    pub mapping: Option<Text>,
+    pub suspended: bool,
+    pub in_flight: u64,
+    pub completions: Progress,
+    /// What it is made of: other devices, or the filesystem that holds a loop device's file.
+    pub below: Vec<Resource>,
+    pub kernel_log: Vec<Text>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Server {
+    pub endpoint: Endpoint,
+    pub connected: bool,
+    pub replies: Progress,
+    /// No process is left in the network namespace that the connection was made in.
+    pub namespace_abandoned: bool,
+    pub kernel_log: Vec<Text>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Process {
+    pub comm: Text,
+    pub parent: u32,
+    pub pod: Option<Pod>,
+    pub role: Option<Role>,
+    /// `None` if it is gone.
+    pub state: Option<ThreadState>,
+    pub threads: u32,
+    /// Children that have exited and that it has not reaped.
+    pub zombies: u32,
+    /// Known for daemons, helpers, drivers and lock owners.
+    pub detail: Option<Box<ProcessDetail>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ProcessDetail {
+    /// Its threads' distinct stacks, with how many threads have each.
+    pub stacks: Vec<(u32, Stack)>,
+    /// Bytes through files, pipes and TCP sockets.
+    pub io: Progress,
+    pub cpu_ns: Progress,
+    pub tracer: Option<u32>,
+    pub cgroup: Text,
+    /// The task count and limit of the cgroup that is nearest to its `pids.max`.
+    pub pids: Option<(u64, u64)>,
+}
+
+impl Snapshot {
+    pub fn empty(node: Text, clock: Clock, timeouts: Timeouts) -> Self {
+        Self {
+            schema: SCHEMA,
+            node,
+            clock,
+            timeouts,
+            gaps: Vec::new(),
+            waits: Vec::new(),
+            helpers: Vec::new(),
+            helper_failures: Vec::new(),
+            ownership_walks: Vec::new(),
+            filesystems: BTreeMap::new(),
+            devices: BTreeMap::new(),
+            servers: Vec::new(),
+            processes: BTreeMap::new(),
+            churn: None,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waits.is_empty() && self.helpers.is_empty() && self.filesystems.is_empty()
+    }
+
+    pub fn is_due(&self, age: &Age) -> bool {
+        age.deadline <= self.clock.now
+    }
+
+    /// The next time at which something in it becomes an incident.
+    pub fn next_deadline(&self) -> Option<Moment> {
+        let of_filesystems = self.filesystems.values().flat_map(|filesystem| {
+            let oldest = filesystem.fuse.as_ref().and_then(|fuse| fuse.oldest).map(|(_, age)| age);
+            oldest.into_iter().chain(filesystem.broken.map(|broken| broken.age))
+        });
+        (self.waits.iter().map(|wait| wait.age))
+            .chain(self.helpers.iter().map(|helper| helper.age))
+            .chain(self.ownership_walks.iter().map(|walk| walk.age))
+            .chain(of_filesystems)
+            .filter(|age| !self.is_due(age))
+            .map(|age| age.deadline)
+            .min()
+    }
+}

@@ -1,0 +1,49 @@
+//! How each sense is attached, and what is missing.
+
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Way {
+    Fentry,
+    Tracepoint,
+    Kprobe,
+    Iterator,
+    /// The kernel module is not loaded yet.
+    Waiting,
+    #[default]
+    Off,
+}
+
+impl fmt::Display for Way {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(out)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Probes {
+    pub calls: Way,
+    pub fuse: Way,
+    pub sweep: Way,
+    pub helpers: Way,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Degraded {
+    pub sense: String,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    pub probes: Probes,
+    pub degraded: Vec<Degraded>,
+}
+
+impl Status {
+    pub fn degrade(&mut self, sense: &str, reason: impl fmt::Display) {
+        self.degraded.push(Degraded { sense: sense.to_owned(), reason: reason.to_string() });
+    }
+}

@@ -1,0 +1,130 @@
+//! What a person asks `why` about.
+
+use super::{Finding, Pod, Text, kubelet::is_pod_uid};
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Subject {
+    Path(Text),
+    Pid(u32),
+    Pod { namespace: Option<String>, name: String },
+    PodUid(String),
+    Claim { namespace: Option<String>, name: String },
+    Volume(String),
+}
+
+impl Subject {
+    /// A relative path is taken from `directory`, without asking the filesystem, which may hang.
+    pub fn parse(raw: &[u8], directory: &[u8]) -> Result<Self, String> {
+        if raw.starts_with(b"/") || raw.starts_with(b".") {
+            return Ok(Self::Path(Text::path([if raw.starts_with(b"/") { b"" } else { directory }, raw])));
+        }
+        let text = String::from_utf8_lossy(raw);
+        let (namespace, name) = match text.split('/').collect::<Vec<_>>()[..] {
+            [_, name] => (None, name.to_owned()),
+            [_, namespace, name] => (Some(namespace.to_owned()), name.to_owned()),
+            _ => (None, String::new()),
+        };
+        match text.split('/').next() {
+            Some("pod" | "pods" | "po") if !name.is_empty() => Ok(Self::Pod { namespace, name }),
+            Some("pvc") if !name.is_empty() => Ok(Self::Claim { namespace, name }),
+            Some("pv") if !name.is_empty() && namespace.is_none() => Ok(Self::Volume(name)),
+            _ => match text.parse() {
+                Ok(pid) => Ok(Self::Pid(pid)),
+                Err(_) if raw.len() >= 32 && is_pod_uid(raw) => Ok(Self::PodUid(text.into_owned())),
+                Err(_) => Err(format!(
+                    "cannot tell what `{}` is: give a path that starts with / or ./, a PID, a pod UID, pod/[NS/]NAME, \
+                     pvc/[NS/]NAME or pv/NAME",
+                    Text::from(raw)
+                )),
+            },
+        }
+    }
+
+    pub fn is_pod(&self, pod: &Pod) -> bool {
+        let is = |known: &Option<Text>, wanted: &str| known.as_ref().is_some_and(|known| known == wanted);
+        match self {
+            Self::PodUid(uid) => pod.uid == *uid,
+            Self::Pod { namespace, name } => {
+                is(&pod.name, name) && namespace.as_ref().is_none_or(|ns| is(&pod.namespace, ns))
+            }
+            _ => false,
+        }
+    }
+
+    pub fn is_involved_in(&self, finding: &Finding) -> bool {
+        let diagnosis = &finding.diagnosis;
+        let named = |known: &Option<Text>, wanted: &str| known.as_ref().is_some_and(|known| known == wanted);
+        match self {
+            Self::Path(wanted) => {
+                // Everything is within the root, so a fault there would answer every question.
+                finding
+                    .paths
+                    .iter()
+                    .any(|path| path.is_within(wanted) || (path != "/" && wanted.is_within(path)))
+            }
+            Self::Pid(pid) => finding.ids.contains(pid),
+            Self::Pod { .. } | Self::PodUid(_) => {
+                let culprit = diagnosis.culprit.iter().flat_map(|culprit| &culprit.pod);
+                diagnosis.pods.iter().chain(culprit).any(|pod| self.is_pod(pod))
+            }
+            Self::Claim { name, .. } => diagnosis.volumes.iter().any(|volume| named(&volume.pvc, name)),
+            Self::Volume(name) => {
+                diagnosis.volumes.iter().any(|volume| named(&volume.pv, name) || named(&volume.name, name))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let scoped = |kind, namespace: &Option<String>, name| match namespace {
+            Some(namespace) => format!("{kind} {namespace}/{name}"),
+            None => format!("{kind} {name}"),
+        };
+        let text = match self {
+            Self::Path(path) => return path.fmt(out),
+            Self::Pid(pid) => format!("pid {pid}"),
+            Self::Pod { namespace, name } => scoped("pod", namespace, name),
+            Self::PodUid(uid) => format!("pod {uid}"),
+            Self::Claim { namespace, name } => scoped("claim", namespace, name),
+            Self::Volume(name) => format!("volume {name}"),
+        };
+        Text::from(text).fmt(out)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_form_is_understood() {
+        let uid = "0f6d3c1e-8a52-4b7e-9c11-5d2f7a9b3e40";
+        let shown = ["/a/b/", "../c", "42", "pod/web-0", "pod/shop/web-0", "pvc/shop/data", "pv/pvc-1", uid]
+            .map(|raw| Subject::parse(raw.as_bytes(), b"/home/x").unwrap().to_string());
+        let uid = format!("pod {uid}");
+        assert_eq!(
+            shown,
+            [
+                "/a/b",
+                "/home/c",
+                "pid 42",
+                "pod web-0",
+                "pod shop/web-0",
+                "claim shop/data",
+                "volume pvc-1",
+                &uid
+            ]
+        );
+    }
+
+    #[test]
+    fn anything_else_is_refused() {
+        for raw in ["web-0", "pod/", "pv/a/b", "deploy/web", ""] {
+            assert!(Subject::parse(raw.as_bytes(), b"/").is_err(), "{raw}");
+        }
+    }
+}

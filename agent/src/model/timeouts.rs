@@ -1,0 +1,73 @@
+//! How long something may last before it is an incident.
+
+use super::Text;
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, time::Duration};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum TimeoutKind {
+    Call,
+    Request,
+    Wait,
+    Helper,
+    Retry,
+    State,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Timeouts {
+    pub default: Duration,
+    pub kinds: BTreeMap<TimeoutKind, Duration>,
+    pub fstypes: BTreeMap<String, Duration>,
+    pub drivers: BTreeMap<String, Duration>,
+}
+
+impl Timeouts {
+    /// The most specific wins: driver, then `fuse.rclone`, then `fuse`, then kind.
+    pub fn of(&self, kind: TimeoutKind, fstype: Option<&Text>, driver: Option<&Text>) -> Duration {
+        let fstype = fstype.map(Text::as_str).unwrap_or_default();
+        let family = fstype.split('.').next().unwrap_or_default();
+        *driver
+            .and_then(|driver| self.drivers.get(driver.as_str()))
+            .or_else(|| self.fstypes.get(fstype).or_else(|| self.fstypes.get(family)))
+            .or_else(|| self.kinds.get(&kind))
+            .unwrap_or(&self.default)
+    }
+
+    fn overrides(&self) -> impl Iterator<Item = Duration> {
+        self.kinds.values().chain(self.fstypes.values()).chain(self.drivers.values()).copied()
+    }
+
+    pub fn shortest(&self) -> Duration {
+        self.overrides().fold(self.default, Duration::min)
+    }
+
+    pub fn longest(&self) -> Duration {
+        self.overrides().fold(self.default, Duration::max)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_most_specific_wins() {
+        let seconds = Duration::from_secs;
+        let timeouts = Timeouts {
+            default: seconds(1),
+            kinds: [(TimeoutKind::Call, seconds(2))].into(),
+            fstypes: [("fuse".into(), seconds(3)), ("fuse.s3".into(), seconds(4))].into(),
+            drivers: [("d".into(), seconds(5))].into(),
+        };
+        let of = |kind, fstype: &str, driver: &str| {
+            timeouts.of(kind, Some(&fstype.into()), Some(&driver.into())).as_secs()
+        };
+        assert_eq!(of(TimeoutKind::Wait, "xfs", "x"), 1);
+        assert_eq!(of(TimeoutKind::Call, "xfs", "x"), 2);
+        assert_eq!(of(TimeoutKind::Call, "fuse.other", "x"), 3);
+        assert_eq!(of(TimeoutKind::Call, "fuse.s3", "x"), 4);
+        assert_eq!(of(TimeoutKind::Call, "fuse.s3", "d"), 5);
+    }
+}

@@ -1,0 +1,95 @@
+//! The mount-family calls in flight, each from its entry to the end of its teardown.
+
+use super::sequences::Sequences;
+use crate::model::{FileId, Moment, Operation, Return, TeardownTicket};
+use std::{collections::HashMap, time::Duration};
+
+/// By thread. The probes' own table bounds it.
+#[derive(Default)]
+pub struct Calls {
+    running: HashMap<u32, (Operation, Option<FileId>)>,
+    tearing_down: HashMap<u32, TearingDown>,
+    sequences: Sequences,
+}
+
+struct TearingDown {
+    operation: Operation,
+    ticket: TeardownTicket,
+    returned: Moment,
+    /// Whether a look has found it unfinished.
+    lingered: bool,
+}
+
+impl TearingDown {
+    /// It ended by `noticed`. If it was never seen to last, the syscall's return is the better estimate.
+    fn finish(self, noticed: Moment) -> Operation {
+        Operation { ended: Some(if self.lingered { noticed } else { self.returned }), ..self.operation }
+    }
+}
+
+impl Calls {
+    /// Returns the thread's previous unmount, which this proves to be over.
+    pub fn start(&mut self, mut operation: Operation, continues: Option<FileId>) -> Option<Operation> {
+        self.sequences.inherit(&mut operation, continues);
+        let previous = self.thread_moved_on(operation.tid, operation.started);
+        self.running.insert(operation.tid, (operation, continues));
+        previous
+    }
+
+    pub fn returned(&mut self, returned: Return) -> Option<Operation> {
+        let (mut operation, continues) =
+            self.running.remove(&returned.tid).filter(|(call, _)| call.started == returned.started)?;
+        operation.errno = returned.errno;
+        self.sequences.extend(&mut operation, continues, returned.file);
+        let Some(teardown) = returned.teardown else {
+            return Some(Operation { ended: Some(returned.time), ..operation });
+        };
+        operation.device = Some(teardown.device);
+        operation.fstype = teardown.fstype;
+        self.tearing_down.insert(
+            returned.tid,
+            TearingDown { operation, ticket: teardown.ticket, returned: returned.time, lingered: false },
+        );
+        None
+    }
+
+    pub fn teardown_ended(&mut self, tid: u32, started: Moment, time: Moment) -> Option<Operation> {
+        let teardown = self.tearing_down.remove(&tid)?;
+        Some(
+            TearingDown { lingered: teardown.lingered || teardown.operation.started == started, ..teardown }
+                .finish(time),
+        )
+    }
+
+    pub fn thread_moved_on(&mut self, tid: u32, time: Moment) -> Option<Operation> {
+        self.tearing_down.remove(&tid).map(|teardown| teardown.finish(time))
+    }
+
+    /// Returns those that are over, and the age of the youngest that is not.
+    pub fn poll_teardowns(
+        &mut self,
+        now: Moment,
+        is_over: impl Fn(TeardownTicket) -> bool,
+    ) -> (Vec<Operation>, Option<Duration>) {
+        let over = self.tearing_down.extract_if(|_, teardown| {
+            let over = is_over(teardown.ticket);
+            teardown.lingered |= !over;
+            over
+        });
+        let finished = over.map(|(_, teardown)| teardown.finish(now)).collect();
+        (finished, self.tearing_down.values().map(|teardown| now - teardown.returned).min())
+    }
+
+    pub fn in_flight(&self, cutoff: Moment) -> impl Iterator<Item = &Operation> {
+        let running = self.running.values().map(|(operation, _)| operation);
+        running
+            .chain(self.tearing_down.values().map(|teardown| &teardown.operation))
+            .filter(move |call| call.started <= cutoff)
+    }
+
+    pub fn forget(&mut self, tid: u32, started: Moment) {
+        if self.running.get(&tid).is_some_and(|(call, _)| call.started == started) {
+            self.running.remove(&tid);
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Follows helpers from their exec to the end of their job.
+
+use super::{Ended, retries::Retries};
+use crate::model::{Death, Ending, Helper, HelperKind, Moment, Operation, Text, snapshot::Tries};
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+const MAX_HELPERS: usize = 8192;
+const MAX_NESTING: usize = 6;
+/// A helper whose mount has appeared has this long to exit. After that it is a daemon.
+const EXIT_GRACE: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub struct Helpers {
+    running: HashMap<u32, Arc<Helper>>,
+    /// Those whose mount has appeared, and when.
+    mounted: HashMap<u32, Moment>,
+    failures: Retries<(Text, Text), (Arc<Helper>, Ending)>,
+}
+
+/// What makes two runs the same job: the program, and the last path that it is given.
+fn job(helper: &Helper) -> Option<(Text, Text)> {
+    Some((helper.process.comm.clone(), helper.paths.first()?.clone()))
+}
+
+impl Helpers {
+    pub fn get(&self, pid: u32) -> Option<&Arc<Helper>> {
+        self.running.get(&pid)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Helper>> {
+        self.running.values()
+    }
+
+    /// Those whose job is not done.
+    pub fn running(&self) -> impl Iterator<Item = &Arc<Helper>> {
+        self.all().filter(|helper| !self.mounted.contains_key(&helper.process.pid))
+    }
+
+    /// False if there is no room.
+    pub fn start(&mut self, helper: Helper, ended: &mut Vec<Ended>) -> bool {
+        let pid = helper.process.pid;
+        // One helper can exec another.
+        let replaced = self.end(pid, helper.started, None, ended);
+        let parent = replaced.or_else(|| self.running.get(&helper.process.parent).cloned());
+        let helper = match parent.filter(|parent| parent.lineage().count() < MAX_NESTING) {
+            Some(parent) => helper.started_by(parent),
+            None => helper,
+        };
+        self.running.len() < MAX_HELPERS && self.running.insert(pid, Arc::new(helper)).is_none()
+    }
+
+    /// Notes whose job a finished call completes.
+    pub fn note(&mut self, operation: &Operation) {
+        let (Some(time), Some(target)) = (operation.ended, &operation.target) else { return };
+        if operation.errno.is_some() || !operation.attaches() {
+            return;
+        }
+        let callers: Vec<_> = operation
+            .helper
+            .iter()
+            .flat_map(|helper| helper.lineage())
+            .map(|helper| helper.process.pid)
+            .collect();
+        for (pid, helper) in &self.running {
+            if helper.kind == HelperKind::Mount
+                && (callers.contains(pid) || helper.paths.first() == Some(target))
+            {
+                self.mounted.entry(*pid).or_insert(time);
+            }
+        }
+    }
+
+    pub fn settle(&mut self, now: Moment, ended: &mut Vec<Ended>) {
+        let lingering: Vec<_> = self
+            .mounted
+            .iter()
+            .filter(|(_, time)| now - **time >= EXIT_GRACE)
+            .map(|(pid, time)| (*pid, *time))
+            .collect();
+        for (pid, time) in lingering {
+            let job = self.end(pid, time, None, ended).and_then(|helper| job(&helper));
+            job.inspect(|job| self.failures.succeeded(job));
+        }
+    }
+
+    pub fn dismiss(&mut self, helper: &Helper, now: Moment, ended: &mut Vec<Ended>) {
+        if self.get(helper.process.pid).is_some_and(|running| running.started == helper.started) {
+            self.end(helper.process.pid, now, None, ended);
+        }
+    }
+
+    pub fn exit(&mut self, death: &Death, ended: &mut Vec<Ended>) {
+        let Some(helper) = self.end(death.process.pid, death.time, Some(death.ending), ended) else { return };
+        let Some(job) = job(&helper) else { return };
+        if helper.failed(death.ending) {
+            self.failures.failed(job, (Arc::clone(&helper), death.ending), helper.started, death.time);
+        } else {
+            self.failures.succeeded(&job);
+        }
+    }
+
+    fn end(
+        &mut self,
+        pid: u32,
+        time: Moment,
+        ending: Option<Ending>,
+        ended: &mut Vec<Ended>,
+    ) -> Option<Arc<Helper>> {
+        let helper = self.running.remove(&pid)?;
+        self.mounted.remove(&pid);
+        ended.push(Ended::Helper { helper: Arc::clone(&helper), time, ending });
+        Some(helper)
+    }
+
+    pub fn failures(&mut self, now: Moment) -> Vec<(Arc<Helper>, Ending, Tries)> {
+        let is_being_tried =
+            |wanted: &(Text, Text)| self.running.values().any(|helper| job(helper).as_ref() == Some(wanted));
+        self.failures
+            .ongoing(now, is_being_tried)
+            .map(|((helper, ending), tries)| (helper, ending, tries))
+            .collect()
+    }
+}

@@ -1,0 +1,173 @@
+//! Turns observations into finished operations, and into the symptoms of those that do not finish.
+//!
+//! It is pure: time is an argument.
+
+mod calls;
+mod churn;
+mod helpers;
+mod retries;
+mod sequences;
+#[cfg(test)]
+mod tests;
+mod walks;
+
+use crate::model::{
+    Death, Ending, Helper, Moment, Observation, Operation, TeardownTicket,
+    snapshot::{Churn, Tries},
+};
+use calls::Calls;
+use helpers::Helpers;
+use std::{sync::Arc, time::Duration};
+pub use walks::Walk;
+
+const MAX_DEATHS: usize = 4096;
+
+/// Something that is over.
+#[derive(Debug)]
+pub enum Ended {
+    Operation(Box<Operation>),
+    /// `ending` is `None` if its job is done and the process lives on.
+    Helper {
+        helper: Arc<Helper>,
+        time: Moment,
+        ending: Option<Ending>,
+    },
+}
+
+/// What is going on at one moment.
+#[derive(Default)]
+pub struct Symptoms {
+    /// An unmount with a `device` has returned, and is tearing that filesystem down.
+    pub calls: Vec<Operation>,
+    pub helpers: Vec<Arc<Helper>>,
+    pub helper_failures: Vec<(Arc<Helper>, Ending, Tries)>,
+    pub walks: Vec<Walk>,
+    /// Since the last time that symptoms were taken.
+    pub deaths: Vec<Death>,
+    pub churn: Option<Churn>,
+    /// How many mount-family calls have ended so far.
+    pub calls_ended: u64,
+}
+
+#[derive(Default)]
+pub struct Tracker {
+    calls: Calls,
+    helpers: Helpers,
+    walks: walks::Walks,
+    churn: churn::Counter,
+    deaths: Vec<Death>,
+    ended: Vec<Ended>,
+    calls_ended: u64,
+    lost: u64,
+}
+
+impl Tracker {
+    pub fn observe(&mut self, observation: Observation) {
+        let finished = match observation {
+            Observation::CallStarted { mut operation, continues } => {
+                self.churn.count(operation.caller.pid, operation.started);
+                operation.helper = self.helpers.get(operation.caller.pid).cloned();
+                self.calls.start(*operation, continues)
+            }
+            Observation::CallReturned(returned) => self.calls.returned(returned),
+            Observation::TeardownEnded { tid, started, time } => {
+                self.calls.teardown_ended(tid, started, time)
+            }
+            Observation::HelperStarted(helper) => {
+                self.lost += u64::from(!self.helpers.start(*helper, &mut self.ended));
+                None
+            }
+            Observation::ProcessEnded(death) => {
+                let last_call = self.calls.thread_moved_on(death.process.pid, death.time);
+                self.finish(last_call);
+                self.helpers.exit(&death, &mut self.ended);
+                if self.deaths.len() < MAX_DEATHS {
+                    self.deaths.push(death);
+                } else {
+                    self.lost += 1;
+                }
+                None
+            }
+            Observation::OwnershipChanged { caller, time, path, calls } => {
+                self.walks.sample(caller.pid, time, path, calls);
+                None
+            }
+            Observation::KubeletStarted { .. } => None,
+        };
+        self.finish(finished);
+    }
+
+    fn finish(&mut self, operation: Option<Operation>) {
+        let Some(operation) = operation else { return };
+        self.helpers.note(&operation);
+        self.calls_ended += 1;
+        self.ended.push(Ended::Operation(Box::new(operation)));
+    }
+
+    /// Ends the unmounts whose teardown is over, and the helpers that outlive their job.
+    /// Returns how soon there is reason to look again.
+    pub fn settle(&mut self, now: Moment, is_over: impl Fn(TeardownTicket) -> bool) -> Option<Duration> {
+        let (finished, youngest) = self.calls.poll_teardowns(now, is_over);
+        finished.into_iter().for_each(|operation| self.finish(Some(operation)));
+        self.helpers.settle(now, &mut self.ended);
+        youngest.map(|age| age / 20)
+    }
+
+    /// Ends a helper that was found to have done its job, or to be gone.
+    pub fn dismiss_helper(&mut self, helper: &Helper, now: Moment) {
+        self.helpers.dismiss(helper, now, &mut self.ended);
+    }
+
+    /// The calls that began at or before `cutoff` and have not returned.
+    pub fn unreturned(&self, cutoff: Moment) -> Vec<(u32, Moment)> {
+        self.calls
+            .in_flight(cutoff)
+            .filter(|call| call.device.is_none())
+            .map(|call| (call.tid, call.started))
+            .collect()
+    }
+
+    /// Drops a call whose return was lost. The probes have counted that.
+    pub fn forget_call(&mut self, tid: u32, started: Moment) {
+        self.calls.forget(tid, started);
+    }
+
+    /// The calls that began at or before `cutoff` and are not over.
+    pub fn calls(&self, cutoff: Moment) -> impl Iterator<Item = &Operation> {
+        self.calls.in_flight(cutoff)
+    }
+
+    /// Everything that is still going on, for an agent that stops.
+    pub fn unfinished(&self, now: Moment) -> Vec<Ended> {
+        let calls = self.calls(now).map(|call| Ended::Operation(Box::new(call.clone())));
+        calls
+            .chain(self.helpers.all().map(|helper| Ended::Helper {
+                helper: Arc::clone(helper),
+                time: now,
+                ending: None,
+            }))
+            .collect()
+    }
+
+    pub fn take_ended(&mut self) -> Vec<Ended> {
+        std::mem::take(&mut self.ended)
+    }
+
+    /// Process events that found no room since the last call.
+    pub fn take_lost(&mut self) -> u64 {
+        std::mem::take(&mut self.lost)
+    }
+
+    /// Calls and walks are left out if they began after `cutoff`.
+    pub fn symptoms(&mut self, now: Moment, cutoff: Moment) -> Symptoms {
+        Symptoms {
+            calls: self.calls(cutoff).cloned().collect(),
+            helpers: self.helpers.running().cloned().collect(),
+            helper_failures: self.helpers.failures(now),
+            walks: self.walks.ongoing(now, cutoff),
+            deaths: std::mem::take(&mut self.deaths),
+            churn: self.churn.busiest(now),
+            calls_ended: self.calls_ended,
+        }
+    }
+}

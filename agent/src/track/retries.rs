@@ -1,0 +1,47 @@
+//! Counts the same failure on the same subject, across processes and across kubelet's backoff.
+
+use crate::model::{Moment, bounded::Cache, snapshot::Tries};
+use std::{hash::Hash, time::Duration};
+
+/// Kubelet waits up to 2 min 2 s between tries. After this long, they have stopped.
+pub const GIVEN_UP_AFTER: Duration = Duration::from_secs(150);
+const MIN_TRIES: u32 = 3;
+const MAX_SUBJECTS: usize = 2048;
+
+/// `T` is the latest try.
+pub struct Retries<K, T>(Cache<K, (T, Tries)>);
+
+impl<K: Hash + Eq, T> Default for Retries<K, T> {
+    fn default() -> Self {
+        Self(Cache::new(MAX_SUBJECTS))
+    }
+}
+
+impl<K: Hash + Eq, T: Clone> Retries<K, T> {
+    pub fn failed(&mut self, subject: K, latest: T, started: Moment, ended: Moment) {
+        let tries = match self.0.remove(&subject) {
+            Some((_, tries)) if started - tries.last <= GIVEN_UP_AFTER => Tries {
+                count: tries.count.saturating_add(1),
+                last: ended,
+                last_gap: ended - tries.last,
+                ..tries
+            },
+            _ => Tries { count: 1, first: started, last: ended, last_gap: Duration::ZERO },
+        };
+        self.0.insert(subject, (latest, tries));
+    }
+
+    pub fn succeeded(&mut self, subject: &K) {
+        self.0.remove(subject);
+    }
+
+    /// The loops that go on. `is_being_tried` keeps one alive through a long try.
+    pub fn ongoing(
+        &mut self,
+        now: Moment,
+        is_being_tried: impl Fn(&K) -> bool,
+    ) -> impl Iterator<Item = (T, Tries)> {
+        self.0.retain(|subject, (_, tries)| now - tries.last <= GIVEN_UP_AFTER || is_being_tried(subject));
+        self.0.iter().map(|(_, entry)| entry).filter(|(_, tries)| tries.count >= MIN_TRIES).cloned()
+    }
+}

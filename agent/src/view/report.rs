@@ -1,0 +1,93 @@
+//! The answers of `why` and `check`.
+
+use super::incident::incident;
+use crate::model::{Report, Source, Span, Status, Subject, Way, plural};
+use std::time::Duration;
+
+/// Beyond these, incidents get a line each, so that the answer still fits a screen or two.
+const IN_FULL: usize = 2;
+const IN_BRIEF: usize = 12;
+
+/// Each sense, how it is attached, and what is missed without it.
+fn senses(status: &Status) -> [(&'static str, Way, &'static str); 4] {
+    let probes = status.probes;
+    [
+        ("calls", probes.calls, "mount calls, their failures, and ownership walks"),
+        ("fuse", probes.fuse, "the age, latency and replies of FUSE requests"),
+        ("sweep", probes.sweep, "waiting threads and their stacks"),
+        ("helpers", probes.helpers, "the start of helpers, and how helpers and daemons end"),
+    ]
+}
+
+pub fn report(report: &Report, subject: Option<&Subject>) -> String {
+    let about = subject.map_or(format!("on {}", report.node), |subject| format!("for {subject}"));
+    let mut parts: Vec<_> = report.incidents.iter().take(IN_FULL).map(|each| incident(each) + "\n").collect();
+    let brief = report.incidents.iter().skip(IN_FULL).take(IN_BRIEF);
+    parts.extend(brief.map(|each| {
+        format!(
+            "{} {}: {}",
+            each.diagnosis.severity.to_string().to_uppercase(),
+            each.diagnosis.cause,
+            each.diagnosis.summary
+        )
+    }));
+    match report.incidents.len() {
+        0 => parts.push(format!(
+            "Nothing has been stuck for {} {about}.",
+            Span(Duration::from_millis(report.timeout_ms))
+        )),
+        count if count > IN_FULL => {
+            parts.push(format!("{count} incidents in all. For one in full, name its pod, path or PID."))
+        }
+        _ => {}
+    }
+    if report.other_incidents > 0 {
+        parts.push(format!(
+            "The node has {}: run `mountwatch why` alone.",
+            plural(report.other_incidents, "other incident")
+        ));
+    }
+    let (scope, who) = (
+        report.looked_at,
+        if report.source == Source::Agent {
+            "The running agent"
+        } else {
+            "With no agent to ask, this command"
+        },
+    );
+    parts.push(format!(
+        "{who} looked at {}, {} ({} of volumes) and {}.",
+        plural(scope.threads, "thread"),
+        plural(scope.mounts, "mount"),
+        scope.volumes,
+        plural(scope.fuse_connections, "FUSE connection")
+    ));
+    let is_explained = |sense: &str| report.status.degraded.iter().any(|each| each.sense == sense);
+    let off =
+        senses(&report.status).into_iter().filter(|(sense, way, _)| *way == Way::Off && !is_explained(sense));
+    parts.extend(off.map(|(sense, _, sees)| format!("Sense {sense} is off, so it did not see {sees}.")));
+    parts.extend(
+        report
+            .status
+            .degraded
+            .iter()
+            .map(|each| format!("Sense {} is degraded: {}", each.sense, each.reason)),
+    );
+    parts.join("\n")
+}
+
+pub fn check(kernel: &str, status: &Status) -> String {
+    let mut lines = vec![format!("kernel   {kernel}")];
+    lines.extend(senses(status).map(|(sense, way, sees)| format!("{sense:<9}{:<12}{sees}", way.to_string())));
+    if status.probes.calls == Way::Tracepoint {
+        lines.push("Syscall tracepoints add about 100 ns to every syscall on the node. Where fentry loads, it is used instead.".to_owned());
+    }
+    if status.probes.fuse == Way::Waiting {
+        lines.push("The fuse module is not loaded. The agent attaches when it is.".to_owned());
+    }
+    lines.extend(status.degraded.iter().map(|each| format!("degraded {}: {}", each.sense, each.reason)));
+    if status.degraded.is_empty() {
+        lines.push("Nothing is degraded.".to_owned());
+    }
+    lines.join("\n")
+}
