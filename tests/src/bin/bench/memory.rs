@@ -1,0 +1,49 @@
+//! Reads how much memory the agent holds, in its process and in the kernel.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::thread::sleep;
+
+use anyhow::Result;
+use mountwatch_tests::{Agent, settings};
+
+use crate::report::Table;
+
+pub fn record_steady(table: &mut Table, agent: &Agent) -> Result<()> {
+    // Long enough for the first sweeps to have run.
+    sleep(settings::quiet_period());
+    table.row("Resident, idle", &[mebibytes(status_bytes(agent, "VmRSS")?)]);
+    table.row("Resident, peak while starting", &[mebibytes(status_bytes(agent, "VmHWM")?)]);
+    table.row("BPF maps, as the kernel charges them", &[mebibytes(map_bytes(agent)?)]);
+    forget_peak(agent)
+}
+
+/// Starts the kernel's high-water mark anew, so that the peak of starting does not hide a later one.
+pub fn forget_peak(agent: &Agent) -> Result<()> {
+    Ok(fs::write(agent.proc("clear_refs"), "5")?)
+}
+
+pub fn record_peak(table: &mut Table, when: &str, agent: &Agent) -> Result<()> {
+    table.row(&format!("Resident, peak {when}"), &[mebibytes(status_bytes(agent, "VmHWM")?)]);
+    Ok(())
+}
+
+fn status_bytes(agent: &Agent, field: &str) -> Result<u64> {
+    Ok(agent.status(field)?.trim_end_matches(" kB").parse::<u64>()? << 10)
+}
+
+fn map_bytes(agent: &Agent) -> Result<u64> {
+    let descriptors = fs::read_dir(agent.proc("fdinfo"))?.flatten();
+    let maps: BTreeMap<u64, u64> = descriptors
+        .filter_map(|descriptor| {
+            let info = fs::read_to_string(descriptor.path()).ok()?;
+            let field = |name| info.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
+            Some((field("map_id:")?, field("memlock:")?))
+        })
+        .collect();
+    Ok(maps.values().sum())
+}
+
+fn mebibytes(bytes: u64) -> String {
+    format!("{:.1}", bytes as f64 / f64::from(1 << 20))
+}
