@@ -5,9 +5,9 @@ pub const MISSING: u32 = u32::MAX;
 
 /// Declares an enum of kernel members, each with its description in BTF terms.
 ///
-/// `a.b.c` is the offset of member `b.c` in `struct a`, `#a` is the size of `struct a`, and `a::B` is
-/// the value of `B` in `enum a`. Alternatives are separated by `|`, and the first that exists wins.
-/// A leading `?` marks a member that some kernels lack.
+/// `a.b.c` is the offset of member `b.c` in `struct a`, `@a.b` that of a bit field in bits, `#a` the size
+/// of `struct a`, and `a::B` the value of `B` in `enum a`. Alternatives are separated by `|`, and the first
+/// that exists wins. A leading `?` marks a member that some kernels lack.
 #[macro_export]
 macro_rules! members {
     ($(#[$doc:meta])* $name:ident { $($variant:ident = $spec:literal,)* }) => {

@@ -10,7 +10,9 @@ impl Log for Stderr {
     /// The libraries' chatter is of use only in debugging.
     fn enabled(&self, metadata: &Metadata) -> bool {
         let is_ours = metadata.target().starts_with("mountwatch") || metadata.target().starts_with("probes");
-        is_ours || metadata.level() == Level::Error || log::max_level() == LevelFilter::Trace
+        // The probes' records do not pass through the macros that check the level.
+        metadata.level() <= log::max_level()
+            && (is_ours || metadata.level() == Level::Error || log::max_level() == LevelFilter::Trace)
     }
 
     fn log(&self, record: &Record) {

@@ -5,7 +5,7 @@ use crate::{
     daemon::Investigator,
     gather::{Gatherer, Settings},
     host::{KernelLog, Names, Node},
-    kernel::{self, Choices, Events},
+    kernel::{self, CallsChoice, Choices, Events, FuseChoice},
     track::Tracker,
 };
 use anyhow::{Result, ensure};
@@ -45,6 +45,16 @@ pub fn start(options: &Options, choices: Choices) -> Result<Started> {
     );
     let tracker = Arc::new(Mutex::default());
     let mut investigator = Investigator::new(gatherer, Arc::clone(&tracker));
+    let asked = options.choices;
+    let switched_off = [
+        ("calls", asked.calls == CallsChoice::Off),
+        ("fuse", asked.fuse == FuseChoice::Off),
+        ("sweep", !asked.sweep),
+        ("helpers", !asked.helpers),
+    ];
+    for (sense, _) in switched_off.into_iter().filter(|(_, is_off)| *is_off) {
+        investigator.degrade(sense, format!("it is switched off: set --{sense} auto"));
+    }
     if let Some(error) = no_log {
         investigator.degrade(
             "kernel-log",

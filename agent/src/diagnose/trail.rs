@@ -54,7 +54,6 @@ const WAITS_FOR_SERVER: &[&str] = &[
     "ll_put_super",
     "ceph_open_session",
 ];
-const WAITS_FOR_LOCK: &[&str] = &["rwsem_down_", "mutex_lock"];
 const WAITS_FOR_GRACE_PERIOD: &[&str] = &["synchronize_rcu", "exp_funnel_lock"];
 /// Stands for every lock that could not be identified, and for RCU.
 const NAMELESS_LOCK: u32 = 0;
@@ -91,7 +90,11 @@ impl<'a> Tracer<'a> {
     }
 
     pub fn of_wait(&self, wait: &Wait) -> Trail {
-        let mut links = Vec::new();
+        let overlay = wait
+            .obstacle
+            .overlay
+            .filter(|overlay| wait.obstacle.resource != Some(Resource::Filesystem(*overlay)));
+        let mut links = Vec::from_iter(overlay.map(Link::Filesystem));
         let (root, cause) = self.wait(wait, &mut links).unwrap_or_else(|| match wait.obstacle.resource {
             Some(Resource::Filesystem(device)) => {
                 links.push(Link::Filesystem(device));
@@ -156,7 +159,7 @@ impl<'a> Tracer<'a> {
             (None, _) => None,
         };
         let is_contended =
-            wait.stack.has(WAITS_FOR_LOCK) || (wait.call.is_some() && wait.stack.has(WAITS_FOR_GRACE_PERIOD));
+            obstacle.lock.is_some() || (wait.call.is_some() && wait.stack.has(WAITS_FOR_GRACE_PERIOD));
         beyond
             .or_else(|| self.server(obstacle.server.as_ref()?, Some(wait), links))
             .or(contention.filter(|_| is_contended))
@@ -167,7 +170,9 @@ impl<'a> Tracer<'a> {
         if let Some(position) = links.iter().position(|link| *link == Link::Filesystem(device)) {
             return self.cycle(&links[position..]);
         }
-        let is_io = wait.is_none_or(|wait| wait.stack.0.is_empty() || wait.stack.has(WAITS_FOR_IO));
+        let is_io = wait.is_none_or(|wait| {
+            wait.obstacle.in_io || wait.stack.0.is_empty() || wait.stack.has(WAITS_FOR_IO)
+        });
         self.through(Link::Filesystem(device), links, |links| {
             let Some(filesystem) = self.snapshot.filesystems.get(&device) else {
                 return is_io.then(|| self.device(device, links))?;

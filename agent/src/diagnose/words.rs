@@ -71,6 +71,7 @@ pub fn filesystem(snapshot: &Snapshot, number: Device) -> String {
         Some(found) => found
             .source
             .as_ref()
+            .filter(|source| **source != found.fstype)
             .map_or(found.fstype.to_string(), |source| format!("{} from {source}", found.fstype)),
         None if number.is_block() => format!("the filesystem on {}", device(snapshot, number)),
         None => format!("filesystem {number}"),

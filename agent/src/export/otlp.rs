@@ -3,7 +3,7 @@
 use super::{Span, Value};
 use crate::model::{Clock, Text, redact};
 use anyhow::{Context, Result, anyhow, bail};
-use hyper_rustls::{ConfigBuilderExt, HttpsConnectorBuilder};
+use hyper_rustls::HttpsConnectorBuilder;
 use opentelemetry::{
     Array, InstrumentationScope, KeyValue,
     trace::{SpanContext, SpanId, SpanKind, Status, TraceFlags, TraceId, TraceState},
@@ -99,9 +99,13 @@ fn build(endpoint: &str) -> Result<SpanExporter> {
                 .map_or(DEFAULT_TIMEOUT, Duration::from_millis);
             let builder = SpanExporter::builder().with_http().with_protocol(Protocol::HttpBinary);
             if is_tls {
-                let tls = rustls::ClientConfig::builder().with_native_roots()?.with_no_client_auth();
-                let connector =
-                    HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_http1().build();
+                #[expect(deprecated, reason = "its successor, aws-lc, is a large C library")]
+                let provider = rustls::crypto::ring::default_provider();
+                let connector = HttpsConnectorBuilder::new()
+                    .with_provider_and_native_roots(provider)?
+                    .https_only()
+                    .enable_http1()
+                    .build();
                 builder.with_http_client(HyperClient::new(connector, timeout, None)).build()
             } else {
                 builder.with_http_client(HyperClient::with_default_connector(timeout, None)).build()

@@ -195,6 +195,9 @@ impl<'a> Pass<'a> {
         self.gatherer.kernel_log.iter_mut().for_each(KernelLog::catch_up);
         self.add_waits(symptoms);
         resources.extend(self.snapshot.waits.iter().filter_map(|wait| wait.obstacle.resource));
+        resources.extend(
+            self.snapshot.waits.iter().filter_map(|wait| wait.obstacle.overlay.map(Resource::Filesystem)),
+        );
         self.add_resources(resources);
         self.set_wait_deadlines();
         let dismissed = self.add_helpers(symptoms);

@@ -79,6 +79,11 @@ impl Types {
                 _ => None,
             });
         }
+        let bits = self.bit_offset(spec.trim_start_matches('@'))?;
+        Some(if spec.starts_with('@') { bits } else { bits / 8 })
+    }
+
+    fn bit_offset(&self, spec: &str) -> Option<u32> {
         let (name, path) = spec.split_once('.')?;
         self.named(name).find_map(|(btf, found)| {
             let step =
@@ -118,11 +123,11 @@ fn bare_type(btf: &Btf, item: &dyn BtfType) -> Option<Type> {
     })
 }
 
-/// The byte offset and type of a member, which may be inside anonymous structs and unions.
+/// The offset in bits and the type of a member, which may be inside anonymous structs and unions.
 fn member(btf: &Btf, outer: &Type, name: &str) -> Option<(u32, Type)> {
     let (Type::Struct(outer) | Type::Union(outer)) = outer else { return None };
-    outer.members.iter().filter(|each| each.bitfield_size().unwrap_or(0) == 0).find_map(|each| {
-        let offset = each.bit_offset() / 8;
+    outer.members.iter().find_map(|each| {
+        let offset = each.bit_offset();
         match btf.resolve_name(each).unwrap_or_default().as_str() {
             "" => member(btf, &bare_type(btf, each)?, name).map(|(more, found)| (offset + more, found)),
             found if found == name => Some((offset, bare_type(btf, each)?)),

@@ -128,8 +128,6 @@ pub enum Primitive {
     Page,
     /// The gate that a freeze closes to writers.
     FreezeGate,
-    Semaphore,
-    Mutex,
     Other,
 }
 
@@ -166,8 +164,6 @@ pub fn read(stack: &Stack) -> Option<Reading> {
         (&["rpc_wait_bit"], Primitive::Rpc),
         (&["folio_wait_bit", "folio_lock", "wait_on_page_bit", "lock_page"], Primitive::Page),
         (&["percpu_rwsem_wait"], Primitive::FreezeGate),
-        (&["rwsem_down_"], Primitive::Semaphore),
-        (&["mutex_lock"], Primitive::Mutex),
     ];
     let primitive = primitive
         .iter()

@@ -21,6 +21,9 @@ use mountwatch_ebpf::layout::Core;
 const STACK_WORDS: u64 = 512;
 /// A wait entry or a lock is in the innermost frames.
 const NEAR_WORDS: usize = 96;
+const MAX_STACK_BYTES: u64 = 64 << 10;
+/// A lock with this many waiters is taken on trust, or thousands of them would each walk past all the others.
+const LONG_QUEUE: usize = 8;
 
 /// Syscalls whose first argument is the descriptor that they work on.
 const ON_DESCRIPTOR: &str = "read write pread64 pwrite64 readv writev preadv pwritev preadv2 pwritev2 fsync fdatasync syncfs \
@@ -70,14 +73,18 @@ impl<'a> Sleeping<'a> {
         self.words
             .iter()
             .copied()
-            .filter(|word| is_pointer(*word) && word.wrapping_sub(self.thread.raw.stack) >= 64 << 10)
+            .filter(|word| is_pointer(*word) && word.wrapping_sub(self.thread.raw.stack) >= MAX_STACK_BYTES)
+    }
+
+    /// The places near the top of the stack that point to the thread itself, as its entry in any queue does.
+    fn own_slots(&self) -> impl Iterator<Item = u64> {
+        let slots = self.words.iter().take(NEAR_WORDS).zip((self.thread.raw.stack_pointer..).step_by(8));
+        slots.filter(|(word, _)| **word == self.thread.raw.task).map(|(_, slot)| slot)
     }
 
     /// The `struct wait_queue_entry`s on the stack that are this thread's and are in a queue.
     fn wait_entries(&self) -> impl Iterator<Item = u64> {
-        let slots = self.words.iter().take(NEAR_WORDS).zip((self.thread.raw.stack_pointer..).step_by(8));
-        let entries = slots.filter(|(word, _)| **word == self.thread.raw.task);
-        entries.filter_map(|(_, slot)| self.memory.container(slot, Deep::WaiterTask)).filter(|entry| {
+        self.own_slots().filter_map(|slot| self.memory.container(slot, Deep::WaiterTask)).filter(|entry| {
             let link = self.memory.field(*entry, Deep::WaiterLink);
             let next =
                 link.and_then(|link| self.word(link)).filter(|next| is_pointer(*next) && Some(*next) != link);
@@ -117,29 +124,59 @@ impl<'a> Sleeping<'a> {
         })
     }
 
-    /// The semaphore or mutex whose first waiter is on some thread's stack.
-    pub fn lock(&self, primitive: Primitive) -> Option<LockAddress> {
+    /// The semaphore or mutex that it is queued on. Their own functions are left out of stack traces.
+    pub fn lock(&self) -> Option<LockAddress> {
         let memory = self.memory;
-        let (waiters, waiter_task) = match primitive {
-            Primitive::Semaphore => (Deep::SemaphoreWaiters, Deep::SemaphoreWaiterTask),
-            Primitive::Mutex => (Deep::MutexWaiters, Deep::MutexWaiterTask),
-            _ => return None,
+        let is_queued = |waiter: &u64| {
+            self.word(*waiter).is_some_and(|next| is_pointer(next) && memory.at(next + 8) == Some(*waiter))
         };
-        let is_contended = |lock: u64| {
-            let waiter = memory.pointer(lock, waiters)?;
-            let stack = memory.pointer(memory.pointer(waiter, waiter_task)?, Core::TaskStack)?;
-            // A pointer into the lock, or to a waiter, can line up with a queue too. Neither is preceded by a count and an owner.
-            let owner: u64 = memory.read(
-                lock,
-                if primitive == Primitive::Mutex { Deep::MutexOwner } else { Deep::SemaphoreOwner },
-            )?;
-            let is_task = owner & !7 == 0
-                || memory.pointer(memory.pointer(owner & !7, Core::TaskPid)?, Core::PidTasks).is_some()
-                || owner & 1 != 0;
-            (waiter.wrapping_sub(stack) < 64 << 10 && is_task)
-                .then_some(LockAddress { address: lock, is_mutex: primitive == Primitive::Mutex })
+        // Both kinds of waiter are a link followed by the task.
+        let own = self
+            .own_slots()
+            .filter_map(|slot| memory.container(slot, Deep::LockWaiterTask))
+            .find(is_queued)?;
+        let is_waiter = |waiter: u64| {
+            let stack = memory
+                .pointer(waiter, Deep::LockWaiterTask)
+                .and_then(|task| memory.pointer(task, Core::TaskStack));
+            stack.is_some_and(|stack| waiter.wrapping_sub(stack) < MAX_STACK_BYTES)
         };
-        self.pointers().take(NEAR_WORDS / 2).find_map(is_contended)
+        let leads_to_own = |queue: &u64| {
+            let Some(first) = memory.pointer_at(*queue).filter(|first| is_waiter(*first)) else {
+                return false;
+            };
+            let others: Vec<_> = memory.list(first, LONG_QUEUE).collect();
+            first == own || others.contains(&own) || others.len() == LONG_QUEUE
+        };
+        let queues =
+            |lock| [memory.field(lock, Deep::SemaphoreWaiters), memory.field(lock, Deep::MutexWaiters)];
+        let queue = self.pointers().take(NEAR_WORDS / 2).flat_map(queues).flatten().find(leads_to_own)?;
+        // A semaphore starts with a small count that has the flag for waiters set.
+        let is_count = |semaphore: &u64| {
+            memory.at::<u64>(*semaphore).is_some_and(|count| count & 2 != 0 && count >> 32 == 0)
+        };
+        match memory.container(queue, Deep::SemaphoreWaiters).filter(is_count) {
+            Some(address) => Some(LockAddress { address, is_mutex: false }),
+            None => {
+                Some(LockAddress { address: memory.container(queue, Deep::MutexWaiters)?, is_mutex: true })
+            }
+        }
+    }
+
+    /// Whether the kernel counts its sleep as a wait for I/O.
+    pub fn is_in_io(&self) -> bool {
+        let bit = self.memory.offset(Deep::TaskInIo);
+        bit.and_then(|bit| Some(self.memory.at::<u8>(self.thread.raw.task + bit / 8)? >> (bit % 8) & 1))
+            == Some(1)
+    }
+
+    /// The overlay through which it reached the filesystem that it waits on.
+    pub fn overlay(&self, superblocks: &Superblocks) -> Option<Device> {
+        let behind =
+            self.locations().filter_map(|location| superblocks.at(location.superblock(self.memory)?));
+        let mut candidates =
+            behind.chain(self.pointers().filter_map(|word| self.superblock_behind(word, superblocks)));
+        candidates.find(|superblock| superblock.fstype == *"overlay").map(|superblock| superblock.device)
     }
 
     pub fn resource(&self, reading: Reading, superblocks: &Superblocks) -> Option<Resource> {

@@ -135,7 +135,7 @@ impl Sleepers {
         if let Some(sleeping) =
             worth_a_look.then(|| Sleeping::read(memory, thread, sources.registers)).flatten()
         {
-            began = identify(&sleeping, reading, &mut watched, sources);
+            began = identify(&sleeping, thread, reading, &mut watched, sources);
         }
         watched.examined = worth_a_look;
         let estimate = watched.sleeper.since;
@@ -166,11 +166,15 @@ fn identity(memory: &Memory, thread: &Thread, reading: Reading) -> Identity {
 /// Fills in the obstacle, and returns when the wait began if the kernel or the probes know.
 fn identify(
     sleeping: &Sleeping,
+    thread: &Thread,
     reading: Reading,
     watched: &mut Watched,
     sources: &mut Sources,
 ) -> Option<Moment> {
     let (memory, obstacle) = (sources.memory, &mut watched.sleeper.obstacle);
+    if thread.stack.has(&["ovl_"]) {
+        obstacle.overlay = sleeping.overlay(sources.fresh_superblocks());
+    }
     if let Some(wait) =
         (reading.primitive == Primitive::FuseRequest).then(|| sleeping.fuse_request()).flatten()
     {
@@ -191,7 +195,8 @@ fn identify(
         obstacle.resource = filesystem_of_client(memory, superblocks, wait.client);
         return Some(wait.started);
     }
-    watched.lock = sleeping.lock(reading.primitive);
+    obstacle.in_io = sleeping.is_in_io();
+    watched.lock = (reading.primitive == Primitive::Other).then(|| sleeping.lock()).flatten();
     obstacle.resource = sleeping.resource(reading, sources.fresh_superblocks());
     None
 }

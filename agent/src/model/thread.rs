@@ -67,6 +67,9 @@ pub struct Obstacle {
     pub request: Option<Opcode>,
     pub server: Option<Endpoint>,
     pub lock: Option<Lock>,
+    pub in_io: bool,
+    /// The overlay that `resource` is a layer of.
+    pub overlay: Option<Device>,
 }
 
 /// A thread that one sweep found asleep in filesystem code.
