@@ -20,6 +20,8 @@ fn traces_show_in_otel_tui(protocol: &str) -> Result<()> {
     let listen = [&viewer, "--host=127.0.0.1", &grpc, &http, "--disable-internal-metrics"];
     tmux(&[&["new-session", "-d", "-x", "240", "-y", "100", "env", "HOME=/run"], &listen[..]].concat())?;
     wait::until("otel-tui listens", || Ok(TcpStream::connect(("127.0.0.1", port)).is_ok()))?;
+    // Staged before the agent starts, so that the stuck span is in the only trace.
+    let hang = Hang::stopped(&node)?;
     let agent = Launch::new(&node, &["run"])
         .env("OTEL_EXPORTER_OTLP_ENDPOINT", &format!("http://127.0.0.1:{port}"))
         .env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
@@ -29,8 +31,6 @@ fn traces_show_in_otel_tui(protocol: &str) -> Result<()> {
         wait::until(&format!("the screen shows {text}"), || Ok(screen()?.contains(text)))
             .with_context(|| format!("{}\n{}", screen().unwrap_or_default(), agent.transcript()))
     };
-
-    let hang = Hang::stopped(&node)?;
 
     expect_on_screen("mountwatch")?;
     let incident = agent.expect_incident(hang.diagnosis())?;

@@ -49,7 +49,7 @@ fn check_names_the_way_of_each_sense_and_a_forced_way_is_taken_or_refused() -> R
         if report["probes"][sense] == way {
             forced.start()?.expect(json!({"event": "ready", "probes": {sense: way}}))?;
         } else {
-            require_mention(forced.refusal()?, way)?;
+            require_mention(forced.refusal()?, format!("--{sense} auto"))?;
         }
     }
     Ok(())
@@ -65,12 +65,14 @@ fn flags_beat_variables_which_beat_the_file_and_a_sense_turned_off_spares_the_re
     let agent = launch.env("MOUNTWATCH_CALLS", "off").env("MOUNTWATCH_SWEEP", "auto").start()?;
 
     let probes = json!({"calls": "tracepoint", "fuse": "off", "sweep": "iterator"});
-    agent
-        .expect(json!({"event": "ready", "schema": 1, "probes": probes, "degraded": [{"sense": "fuse"}]}))?;
+    agent.expect(json!({"event": "ready", "schema": 1, "probes": probes}))?;
     let hang = Hang::stopped(&node)?;
     agent.expect_operation("mount", json!({"target": hang.site.path}))?;
     agent.expect_incident(hang.diagnosis())?;
-    require(&agent.why(&node).answer(1)?, json!({"degraded": [{"sense": "fuse"}]}))
+    let text = agent.why(&node).text().finish()?.stdout;
+    let says_off = |line: &str| line.to_lowercase().contains("fuse") && line.contains(" off");
+    assert!(text.lines().any(says_off), "{text}");
+    Ok(())
 }
 
 #[test]

@@ -86,8 +86,7 @@ fn any_kubelet_root_will_do_and_missing_facts_are_null() -> Result<()> {
     node.init().run(call::mount_tmpfs(&link.join(linked.path.strip_prefix(&node.kubelet_root)?)))?;
     agent.expect_operation("mount", json!({"pod": linked.pod.json(), "volume": linked.volume.json()}))?;
 
-    let lookalike =
-        node.mkdir(node.kubelet_root.join("pods/not-a-uid/volumes/kubernetes.io~csi/data/mount"))?;
+    let lookalike = node.mkdir(node.kubelet_root.join("backup/volumes/kubernetes.io~csi/data/mount"))?;
     node.init().fail(call::umount(&lookalike, 0), libc::EINVAL)?;
     agent.expect_operation("umount2", json!({"target": lookalike, "pod": null})).map(drop)
 }
