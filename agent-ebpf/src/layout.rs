@@ -70,6 +70,7 @@ members! {
         CgroupsUnified = "css_set.dfl_cgrp",
         CgroupsControllers = "css_set.subsys",
         MemoryController = "?cgroup_subsys_id::memory_cgrp_id",
+        FreezerController = "?cgroup_subsys_id::freezer_cgrp_id",
         ControllerCgroup = "cgroup_subsys_state.cgroup",
         CgroupRoot = "cgroup.root",
         CgroupLevel = "cgroup.level",

@@ -11,6 +11,7 @@ mod calls;
 mod fuse;
 mod kernel;
 mod maps;
+mod nfs;
 mod ownership;
 mod paths;
 mod peek;

@@ -85,16 +85,19 @@ pub fn net_namespace(task: u64) -> u32 {
     int(word(word(task, Core::TaskNamespaces), Core::NamespacesNet), Core::NetNamespaceInode)
 }
 
-/// The cgroup that names the task's pod: the memory controller's under cgroups v1, else the unified one.
+/// The cgroup that names the task's pod: under cgroups v1 the memory or the freezer one, else the unified one.
 #[inline(always)]
 pub fn cgroup(task: u64) -> u64 {
     let set = word(task, Core::TaskCgroups);
     let unified = word(set, Core::CgroupsUnified);
-    let controller = offset(Core::MemoryController);
-    if controller == u64::from(MISSING) {
-        return unified;
-    }
-    let memory = word(read(set + offset(Core::CgroupsControllers) + 8 * controller), Core::ControllerCgroup);
-    let separate = word(memory, Core::CgroupRoot) != word(unified, Core::CgroupRoot);
-    if separate && int(memory, Core::CgroupLevel) > 0 { memory } else { unified }
+    let unified_root = word(unified, Core::CgroupRoot);
+    let first_version = |controller| {
+        let index = Some(offset(controller)).filter(|index| *index != u64::from(MISSING))?;
+        let cgroup = word(read(set + offset(Core::CgroupsControllers) + 8 * index), Core::ControllerCgroup);
+        (word(cgroup, Core::CgroupRoot) != unified_root && int(cgroup, Core::CgroupLevel) > 0)
+            .then_some(cgroup)
+    };
+    first_version(Core::MemoryController)
+        .or_else(|| first_version(Core::FreezerController))
+        .unwrap_or(unified)
 }

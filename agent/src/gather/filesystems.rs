@@ -2,7 +2,7 @@
 
 use super::{Pass, history::Counter};
 use crate::{
-    host,
+    host::{self, Mount},
     model::{
         Device, Endpoint, Moment, Resource, Text, TimeoutKind,
         snapshot::{Breakage, Broken, Filesystem, Server},
@@ -47,21 +47,19 @@ impl Pass<'_> {
 
     fn add_filesystem(&mut self, device: Device) {
         let Some(superblock) = self.gatherer.inspector.filesystem(device).cloned() else { return };
-        let mounts = self.gatherer.node.mounts().unwrap_or_default();
-        let uses = self.gatherer.names.of_device(device).unwrap_or_else(|why| {
-            self.gap(format!("The node's mount table is missing, and with it some pods: {why}."));
-            Vec::new()
-        });
+        let table = self.node_mounts();
+        // Of an export with a stale directory, the other directories are well.
+        let stale = self.gatherer.inspector.stale_mounts(&superblock);
+        let is_concerned = |mount: &&Mount| {
+            !mount.covered && (stale.is_empty() || stale.iter().any(|(id, _)| *id == mount.id))
+        };
+        let mounts: Vec<_> = table.of_device(device).filter(is_concerned).collect();
+        let uses = self.uses_of(mounts.iter().take(MAX_RESOURCES).map(|mount| &mount.point));
         let server = self.gatherer.inspector.server_of_filesystem(&superblock);
         let mut filesystem = Filesystem {
             fstype: superblock.fstype.clone(),
-            source: mounts.of_device(device).next().map(|mount| mount.source.clone()),
-            mount_points: mounts
-                .of_device(device)
-                .filter(|mount| !mount.covered)
-                .take(MAX_MOUNT_POINTS)
-                .map(|mount| mount.point.clone())
-                .collect(),
+            source: mounts.first().map(|mount| mount.source.clone()),
+            mount_points: mounts.iter().take(MAX_MOUNT_POINTS).map(|mount| mount.point.clone()).collect(),
             uses,
             freeze: self.gatherer.inspector.freeze(&superblock),
             broken: None,

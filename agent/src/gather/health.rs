@@ -69,8 +69,12 @@ impl Gatherer {
 
     /// What looks wrong, and since when if that is known.
     fn symptom_of(&self, superblock: &Superblock) -> Option<(Breakage, Option<Moment>)> {
+        if let Some(since) = self.inspector.stale_mounts(superblock).into_iter().map(|(_, since)| since).min()
+        {
+            return Some((Breakage::StaleHandle, Some(since)));
+        }
         if !superblock.is_fuse() {
-            return Some((self.inspector.breakage(superblock)?, None));
+            return self.inspector.is_shut_down(superblock).then_some((Breakage::ShutDown, None));
         }
         let state = self.inspector.fuse_state(superblock)?;
         let replies = self.inspector.fuse_replies(superblock.device);

@@ -13,7 +13,7 @@ mod processes;
 mod waits;
 
 use crate::{
-    host::{Fresh, KernelLog, Names, Node},
+    host::{Fresh, KernelLog, MountTable, Names, Node},
     kernel::{self, CallTable, FuseHolder, Inspector, Thread},
     model::{
         Death, Device, Helper, Moment, Resource, Snapshot, Text, TimeoutKind, Timeouts, Use,
@@ -209,20 +209,23 @@ impl<'a> Pass<'a> {
 
     /// The volumes that the paths name, and their pods.
     fn uses_of<'p>(&mut self, paths: impl Iterator<Item = &'p Text>) -> Vec<Use> {
-        let mut uses = Vec::new();
+        let (mut uses, mut seen) = (Vec::new(), BTreeSet::new());
         for path in paths.filter_map(VolumePath::parse) {
             let found = self
                 .uses
                 .entry(path.mount_point.clone())
                 .or_insert_with(|| self.gatherer.names.all_of_path(&path));
-            let known = uses.len();
-            for each in found.iter() {
-                if !uses[..known].contains(each) {
-                    uses.push(each.clone());
-                }
-            }
+            uses.extend(found.iter().filter(|each| seen.insert(each.path.clone())).cloned());
         }
         uses
+    }
+
+    /// An empty table, and a note of the gap, if it cannot be read.
+    fn node_mounts(&mut self) -> Arc<MountTable> {
+        self.gatherer.node.mounts().unwrap_or_else(|why| {
+            self.gap(format!("The node's mount table is missing, and with it some pods: {why}."));
+            Arc::default()
+        })
     }
 
     fn age(

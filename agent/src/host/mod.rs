@@ -13,7 +13,7 @@ mod workers;
 pub use block::block_device;
 pub use fresh::Fresh;
 pub use kernel_log::KernelLog;
-pub use mountinfo::MountTable;
+pub use mountinfo::{Mount, MountTable};
 pub use names::Names;
 pub use node::Node;
 pub use workers::{Unavailable, on_worker};

@@ -6,7 +6,7 @@ use super::{
     on_worker,
 };
 use crate::model::{
-    Device, Pod, Text, Use, Volume,
+    Pod, Text, Use, Volume,
     bounded::Cache,
     kubelet::{Role, VolumePath},
     redact,
@@ -114,7 +114,7 @@ impl Names {
 
     /// The same, followed for a staging path by every pod that uses the volume or is about to.
     pub fn all_of_path(&self, path: &VolumePath) -> Vec<Use> {
-        let own = self.of_path(path);
+        let mut own = self.of_path(path);
         if path.pod_uid.is_some() {
             return vec![own];
         }
@@ -137,6 +137,18 @@ impl Names {
             .collect();
         others.sort();
         others.dedup();
+        // A staging directory's own file has only driver and handle.
+        let named = others.iter().find(|other| {
+            other.volume.handle.is_some()
+                && own
+                    .volume
+                    .handle
+                    .as_ref()
+                    .is_none_or(|handle| other.volume.handle.as_ref() == Some(handle))
+        });
+        if let Some(other) = named.filter(|_| own.volume.name.is_none()) {
+            own.volume = other.volume.clone();
+        }
         [vec![own], others].concat()
     }
 
@@ -150,19 +162,6 @@ impl Names {
         (staged.pv.is_some() && staged.pv == other.name) || has_the_handle() == Some(true)
     }
 
-    /// The volumes that a filesystem backs on the node, where it is not buried under another mount.
-    pub fn of_device(&self, device: Device) -> Result<Vec<Use>, Unavailable> {
-        let mounts = self.node.mounts()?;
-        let paths = mounts
-            .of_device(device)
-            .filter(|mount| !mount.covered)
-            .filter_map(|mount| VolumePath::parse(&mount.point));
-        let mut uses: Vec<_> = paths.take(MAX_ENTRIES).flat_map(|path| self.all_of_path(&path)).collect();
-        uses.sort();
-        uses.dedup();
-        Ok(uses)
-    }
-
     fn volume_data(&self, path: &VolumePath) -> Option<VolumeData> {
         let (top, file) = path.data_file()?;
         let key = (path.root.clone(), file.clone());
@@ -173,6 +172,9 @@ impl Names {
                 let read = self.in_kubelet_directory(&path.root, top, move |directory| {
                     read_volume_data(open_beneath(&directory, &file)?)
                 });
+                if let Err(why) = &read {
+                    log::debug!("no vol_data.json for {}: {why}", path.mount_point);
+                }
                 let until = Instant::now() + if read.is_ok() { REFRESH_AFTER } else { RETRY_AFTER };
                 let data = read.ok().or_else(|| known?.0);
                 lock(&self.volumes).insert(key, (data.clone(), until));

@@ -1,11 +1,14 @@
 //! Sees the node through one of its processes, so that the agent's own container need not mount it.
 
 use super::{Fresh, MountTable, Unavailable, on_worker};
-use rustix::fs::{Mode, OFlags, ResolveFlags, open, openat2};
+use rustix::{
+    fs::{Mode, OFlags, ResolveFlags, open, openat2},
+    io::Errno,
+};
 use std::{
     fs::{self, File},
     io::{self, BufRead, BufReader, Read},
-    os::fd::OwnedFd,
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
     path::Path,
     sync::{
         Arc, Mutex, PoisonError,
@@ -99,12 +102,29 @@ pub(super) fn open_directory(node_pid: u32, path: &Path) -> io::Result<OwnedFd> 
             first_mount("self").is_some_and(|own| Some(own) == first_mount(&node_pid.to_string()));
         if is_own_view { open("/", flags, Mode::empty()) } else { Err(error) }
     })?;
-    Ok(openat2(root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS)?)
+    open_confined(
+        &root,
+        path.as_os_str().as_bytes(),
+        flags,
+        ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS,
+    )
 }
 
 /// Opens something below `directory`. The kernel refuses to step into any mount, and so into any volume.
 pub(super) fn open_beneath(directory: &OwnedFd, path: &[u8]) -> io::Result<File> {
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS;
-    Ok(openat2(directory, path, OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty(), resolve)?
-        .into())
+    open_confined(directory, path, OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, resolve)
+        .map(File::from)
+}
+
+/// A confined lookup gives up whenever any mount changes meanwhile, and must then be tried again.
+fn open_confined(
+    directory: &OwnedFd,
+    path: &[u8],
+    flags: OFlags,
+    resolve: ResolveFlags,
+) -> io::Result<OwnedFd> {
+    let mut tries =
+        std::iter::repeat_with(|| openat2(directory, path, flags, Mode::empty(), resolve)).take(16);
+    Ok(tries.find(|result| !matches!(result, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))?)
 }

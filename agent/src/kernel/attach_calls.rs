@@ -2,7 +2,7 @@
 
 use super::{
     btf::Types,
-    loaded::program,
+    loaded::{program, set_only_value},
     one_line,
     open::CallsChoice,
     tracefs::{self, Tracefs},
@@ -13,6 +13,7 @@ use aya::{
     Btf, Ebpf,
     programs::{FEntry, FExit, Program, TracePoint},
 };
+use mountwatch_ebpf::tables::Settings;
 use std::os::fd::{AsFd, OwnedFd};
 
 /// By the kernel's own names, in which `umount2` is `umount`.
@@ -49,13 +50,13 @@ pub fn attach(
     ebpf: &mut Ebpf,
     btf: &Btf,
     wrappers: &[&str],
-    expect_teardown_probe: &mut dyn FnMut(bool) -> Result<()>,
+    settings: Settings,
 ) -> Result<(Way, Vec<OwnedFd>)> {
     if choice == CallsChoice::Off {
         return Ok((Way::Off, Vec::new()));
     }
     if choice != CallsChoice::Tracepoint {
-        match by_fentry(ebpf, btf, wrappers, expect_teardown_probe) {
+        match by_fentry(ebpf, btf, wrappers, settings) {
             Ok(()) => return Ok((Way::Fentry, Vec::new())),
             Err(error) if choice == CallsChoice::Fentry => return Err(error),
             Err(error) => {
@@ -70,22 +71,17 @@ pub fn attach(
                 _ => Ok(()),
             };
         }
-        expect_teardown_probe(false)?;
+        set_only_value(ebpf, "SETTINGS", settings)?;
     }
     Ok((Way::Tracepoint, by_tracepoint(ebpf)?))
 }
 
-fn by_fentry(
-    ebpf: &mut Ebpf,
-    btf: &Btf,
-    wrappers: &[&str],
-    expect_teardown_probe: &mut dyn FnMut(bool) -> Result<()>,
-) -> Result<()> {
+fn by_fentry(ebpf: &mut Ebpf, btf: &Btf, wrappers: &[&str], settings: Settings) -> Result<()> {
     ensure!(wrappers.contains(&"mount"), "BTF does not list {WRAPPER_PREFIX}mount");
     // Either may be inlined. Without both, the agent looks for the end of a teardown by itself.
     let teardown =
         ["cleanup_mnt", "__cleanup_mnt"].iter().any(|name| fexit(ebpf, btf, "fexit_teardown", name).is_ok());
-    expect_teardown_probe(teardown)?;
+    set_only_value(ebpf, "SETTINGS", Settings { teardown_probe: teardown.into(), ..settings })?;
     for name in wrappers {
         let function = format!("{WRAPPER_PREFIX}{name}");
         // The exit comes first, so that no call is seen to start and never to end.

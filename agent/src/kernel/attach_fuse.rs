@@ -2,7 +2,7 @@
 
 use super::{
     btf::Types,
-    loaded::{attach_raw_tracepoint, program},
+    loaded::{attach_raw_tracepoint, program, set_only_value},
     members::Deep,
     one_line,
     open::FuseChoice,
@@ -11,7 +11,6 @@ use crate::model::{Status, Way};
 use anyhow::{Context, Result, anyhow, bail};
 use aya::{
     Ebpf,
-    maps::Array,
     programs::{KProbe, Program},
 };
 use mountwatch_ebpf::{layout::MISSING, tables::FuseLayout};
@@ -113,14 +112,14 @@ impl Target {
         if !self.has_tracepoints {
             bail!("the kernel has no FUSE tracepoints");
         }
-        publish(ebpf, layout)?;
+        set_only_value(ebpf, "FUSE_LAYOUT", layout)?;
         attach_raw_tracepoint(ebpf, "tp_fuse_end", "fuse_request_end")?;
         attach_raw_tracepoint(ebpf, "tp_fuse_send", "fuse_request_send")
     }
 
     /// Entry probes only: return probes run out when thousands of threads are stuck in a function.
     fn by_kprobe(&self, ebpf: &mut Ebpf, layout: FuseLayout) -> Result<()> {
-        publish(ebpf, layout)?;
+        set_only_value(ebpf, "FUSE_LAYOUT", layout)?;
         let end = program::<KProbe>(ebpf, "kprobe_fuse_end")?;
         end.load()
             .and_then(|()| end.attach(ENDER, 0))
@@ -128,7 +127,7 @@ impl Target {
         program::<KProbe>(ebpf, "kprobe_fuse_send")?.load()?;
         let mut failure = anyhow!("none of {} is in BTF", SENDERS.join(", "));
         for (function, send_argument) in self.senders.iter().copied() {
-            publish(ebpf, FuseLayout { send_argument, ..layout })?;
+            set_only_value(ebpf, "FUSE_LAYOUT", FuseLayout { send_argument, ..layout })?;
             match program::<KProbe>(ebpf, "kprobe_fuse_send")?.attach(function, 0) {
                 Ok(_) => return Ok(()),
                 Err(error) => {
@@ -138,9 +137,4 @@ impl Target {
         }
         Err(failure)
     }
-}
-
-fn publish(ebpf: &mut Ebpf, layout: FuseLayout) -> Result<()> {
-    let map = ebpf.map_mut("FUSE_LAYOUT").context("the probes lack map FUSE_LAYOUT")?;
-    Ok(Array::try_from(map)?.set(0, layout, 0)?)
 }

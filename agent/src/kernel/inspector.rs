@@ -7,6 +7,7 @@ use super::{
     fuse_tables::{FuseTables, Replies},
     members::{Deep, MODULES},
     memory::Memory,
+    nfs::StaleRoots,
     now,
     obstacle::{LockAddress, Sleeping},
     one_line,
@@ -21,7 +22,7 @@ use super::{
 use crate::model::{
     Device, Endpoint, Moment, Resource, Sleeper, Status, Text, Way,
     fuse::{Request, Traffic},
-    snapshot::{Breakage, Freeze},
+    snapshot::Freeze,
 };
 use anyhow::{Result, ensure};
 use mountwatch_ebpf::{layout::Core, records::FuseDescriptor, tables::Settings};
@@ -38,6 +39,7 @@ pub struct Inspector {
     modules: Vec<&'static str>,
     fuse: FuseSense,
     tables: FuseTables,
+    stale_roots: StaleRoots,
     threads: Threads,
     sleepers: Sleepers,
     superblocks: Superblocks,
@@ -69,6 +71,7 @@ impl Inspector {
         modules: Vec<&'static str>,
         fuse: FuseSense,
         tables: FuseTables,
+        stale_roots: StaleRoots,
     ) -> Self {
         let (threads, sleepers, superblocks) = (Threads::new(), Sleepers::default(), Superblocks::default());
         Self {
@@ -78,6 +81,7 @@ impl Inspector {
             modules,
             fuse,
             tables,
+            stale_roots,
             threads,
             sleepers,
             superblocks,
@@ -198,6 +202,12 @@ impl Inspector {
         if self.superblocks.listed < since {
             self.superblocks = Superblocks::list(&self.memory, now());
         }
+        if self.superblocks.all().any(Superblock::is_nfs)
+            && let Err(error) = self.stale_roots.watch(&self.memory)
+        {
+            log::warn!("stale NFS mounts are not noticed: {}", one_line(&error));
+            self.status.degrade("nfs", one_line(&error));
+        }
     }
 
     /// Frees what the probes hold for FUSE connections that were gone at the last listing.
@@ -222,8 +232,13 @@ impl Inspector {
         superblock.freeze(&self.memory)
     }
 
-    pub fn breakage(&self, superblock: &Superblock) -> Option<Breakage> {
-        superblock.breakage(&self.memory)
+    pub fn is_shut_down(&self, superblock: &Superblock) -> bool {
+        superblock.is_shut_down(&self.memory)
+    }
+
+    /// The IDs of an NFS filesystem's stale mounts, and since when each is.
+    pub fn stale_mounts(&self, superblock: &Superblock) -> Vec<(u32, Moment)> {
+        self.stale_roots.of_filesystem(&self.memory, superblock)
     }
 
     /// What holds a loop device's data.

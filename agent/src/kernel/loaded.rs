@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, bail};
 use aya::{
-    Ebpf, RawTracePointRunOptions, TestRun,
-    maps::{Map, MapError},
+    Ebpf, Pod, RawTracePointRunOptions, TestRun,
+    maps::{Array, Map, MapError},
     programs::{Iter, Program, ProgramError, RawTracePoint},
 };
 use mountwatch_ebpf::tables::{PEEK_BYTES, peek};
@@ -26,6 +26,13 @@ where
     Ok(ebpf.program_mut(name).with_context(|| format!("the probes lack program {name}"))?.try_into()?)
 }
 
+/// Sets an array of one element.
+pub fn set_only_value<T: Pod>(ebpf: &mut Ebpf, name: &str, value: T) -> Result<()> {
+    let map = ebpf.map_mut(name).with_context(|| format!("the probes lack map {name}"))?;
+    Ok(Array::try_from(map)?.set(0, value, 0)?)
+}
+
+/// The map must be kept: programs that are loaded later refer to it by its descriptor.
 pub fn take_map<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T> {
     Ok(ebpf.take_map(name).with_context(|| format!("the probes lack map {name}"))?.try_into()?)
 }

@@ -56,6 +56,10 @@ mountwatch_ebpf::members! {
         SuperPrivate = "super_block.s_fs_info",
         SuperFrozen = "super_block.s_writers.frozen",
         SuperInodes = "super_block.s_inodes",
+        SuperMounts = "super_block.s_mounts",
+        MountSiblingLink = "mount.mnt_instance",
+        MountNextSibling = "mount.mnt_next_for_sb",
+        MountId = "mount.mnt_id",
         BlockInode = "bdev_inode.vfs_inode",
         BlockInodeDisk = "bdev_inode.bdev.bd_disk",
         DiskPrivate = "gendisk.private_data",
@@ -93,7 +97,5 @@ mountwatch_ebpf::members! {
         TransportReplies = "rpc_xprt.stat.recvs",
         TransportNet = "rpc_xprt.xprt_net",
         NfsServerClient = "nfs_server.client",
-        NfsInode = "nfs_inode.vfs_inode",
-        NfsInodeFlags = "nfs_inode.flags",
     }
 }

@@ -13,6 +13,8 @@ mod inspector;
 mod loaded;
 mod members;
 mod memory;
+mod mounts;
+mod nfs;
 mod obstacle;
 mod open;
 mod paths;

@@ -7,18 +7,15 @@ use super::{
     events::{CallTable, Events},
     fuse_tables::FuseTables,
     inspector::{Inspector, present_modules},
-    loaded::{Loaded, attach_raw_tracepoint, program, take_map},
+    loaded::{Loaded, attach_raw_tracepoint, program, set_only_value, take_map},
     members::Deep,
     memory::Memory,
+    nfs::StaleRoots,
     one_line,
 };
 use crate::model::{HelperKind, Status, Way};
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use aya::{
-    Btf, Ebpf, EbpfLoader,
-    maps::{Array, MapData},
-    programs::Iter,
-};
+use aya::{Btf, Ebpf, EbpfLoader, programs::Iter};
 use clap::ValueEnum;
 use mountwatch_ebpf::{
     layout::{Core, MISSING},
@@ -80,6 +77,12 @@ pub struct Choices {
 /// Every error is one line that says what to do.
 pub fn open(choices: Choices) -> Result<(Events, Inspector)> {
     check_prerequisites()?;
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only tunes the allocator. Left alone, that raises this threshold after the first large buffer, and then
+    // grows the next by copying.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
+    }
     let opened = load(choices).map_err(|error| anyhow!("{}", one_line(&error)));
     release_memory();
     opened
@@ -130,28 +133,24 @@ fn load(choices: Choices) -> Result<(Events, Inspector)> {
     drop(types);
     release_memory();
 
-    let mut ebpf = EbpfLoader::new()
+    let ebpf = EbpfLoader::new()
         .btf(None)
         .override_global("OFFSETS", core.as_slice(), true)
         .override_global("HELPER_PREFIXES", &helper_prefixes(), true)
         .load(OBJECT)
         .context("the kernel refuses BPF maps: run as root in the first user namespace, with no lockdown or seccomp filter")?;
-    let mut settings_map: Array<MapData, Settings> = take_map(&mut ebpf, "SETTINGS")?;
     let loaded = Arc::new(Loaded::new(ebpf)?);
     let memory = Memory::new(Arc::clone(&loaded), core, deep);
-    let mut settings = calibrate(&memory)
+    let settings = calibrate(&memory)
         .context("the probes cannot read kernel memory: turn off lockdown=confidentiality")?;
-    settings_map.set(0, settings, 0)?;
 
     let mut status = Status::default();
     let mut ebpf = loaded.lock();
+    set_only_value(&mut ebpf, "SETTINGS", settings)?;
+    release_memory();
     let btf = Btf::from_sys_fs().context("cannot parse the kernel's BTF")?;
-    let mut expect_teardown_probe = |expected| {
-        settings.teardown_probe = u64::from(expected);
-        Ok(settings_map.set(0, settings, 0)?)
-    };
     let mut links = Vec::new();
-    match attach_calls::attach(choices.calls, &mut ebpf, &btf, &wrappers, &mut expect_teardown_probe) {
+    match attach_calls::attach(choices.calls, &mut ebpf, &btf, &wrappers, settings) {
         Ok(attached) => (status.probes.calls, links) = attached,
         Err(error) if choices.calls == CallsChoice::Auto => status.degrade("calls", one_line(&error)),
         Err(error) => {
@@ -179,9 +178,9 @@ fn load(choices: Choices) -> Result<(Events, Inspector)> {
     let calls = CallTable::new(take_map(&mut ebpf, "CALLS")?);
     let work_function = memory.offset(Core::WorkFunction).unwrap_or_default();
     let events = Events::new(&mut ebpf, Arc::clone(&loaded), calls, work_function, links)?;
-    let tables = FuseTables::new(&mut ebpf)?;
+    let (tables, stale_roots) = (FuseTables::new(&mut ebpf)?, StaleRoots::new(&mut ebpf)?);
     drop(ebpf);
-    Ok((events, Inspector::new(memory, settings, status, modules, fuse, tables)))
+    Ok((events, Inspector::new(memory, settings, status, modules, fuse, tables, stale_roots)))
 }
 
 fn load_iterators(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {

@@ -1,10 +1,7 @@
 //! The kernel's list of filesystems, and the state of each. None of it asks a filesystem anything.
 
 use super::{decode::with_subtype, members::Deep, memory::Memory};
-use crate::model::{
-    Device, Moment, Text,
-    snapshot::{Breakage, Freeze},
-};
+use crate::model::{Device, Moment, Text, snapshot::Freeze};
 use mountwatch_ebpf::layout::Core;
 use std::collections::{BTreeMap, HashMap};
 
@@ -13,7 +10,6 @@ const MAX_BLOCK_DEVICES: usize = 20_000;
 const SB_FREEZE_COMPLETE: u16 = 4;
 const EXT4_SHUTDOWN: u64 = 1 << 1;
 const XFS_SHUTDOWN: u64 = 1 << 2;
-const NFS_INODE_STALE: u64 = 1 << 1;
 
 #[derive(Clone, Debug)]
 pub struct Superblock {
@@ -57,21 +53,19 @@ impl Superblock {
         }
     }
 
-    /// Whether a filesystem other than FUSE has given up, so that calls on it fail at once.
-    pub(super) fn breakage(&self, memory: &Memory) -> Option<Breakage> {
-        let private = || memory.pointer(self.address, Deep::SuperPrivate);
-        // It has no root while it is being set up or torn down.
-        let root = || memory.pointer(self.address, Deep::SuperRoot);
-        let (flags, bit, breakage): (u64, _, _) = match self.fstype.as_str() {
-            "ext4" | "ext3" => (memory.read(private()?, Deep::Ext4Flags)?, EXT4_SHUTDOWN, Breakage::ShutDown),
-            "xfs" => (memory.read(private()?, Deep::XfsState)?, XFS_SHUTDOWN, Breakage::ShutDown),
-            _ if self.is_nfs() => {
-                let inode = memory.container(memory.pointer(root()?, Deep::DentryInode)?, Deep::NfsInode)?;
-                (memory.read(inode, Deep::NfsInodeFlags)?, NFS_INODE_STALE, Breakage::StaleHandle)
-            }
-            _ => return None,
+    /// Whether it has given up after an error, so that calls on it fail at once.
+    pub(super) fn is_shut_down(&self, memory: &Memory) -> bool {
+        let (state, flag) = match self.fstype.as_str() {
+            "ext4" | "ext3" => (Deep::Ext4Flags, EXT4_SHUTDOWN),
+            "xfs" => (Deep::XfsState, XFS_SHUTDOWN),
+            _ => return false,
         };
-        (flags & bit != 0 && root().is_some() && self.exists(memory)).then_some(breakage)
+        let flags = memory
+            .pointer(self.address, Deep::SuperPrivate)
+            .and_then(|private| memory.read::<u64>(private, state));
+        // It has no root while it is being set up or torn down.
+        flags.is_some_and(|flags| flags & flag != 0)
+            && memory.pointer(self.address, Deep::SuperRoot).is_some()
     }
 }
 

@@ -37,7 +37,8 @@ fn rows(spans: &[Span], root: &Span, span: &Span, depth: usize, lines: &mut Vec<
     let note = cause
         .or(span.error.as_deref().filter(|_| depth > 0))
         .or(span.attribute("process.executable.name").filter(|comm| *comm != span.name));
-    let name = format!("{}{}", "  ".repeat(depth), span.name);
+    let is_call = span.attributes.iter().any(|(key, _)| *key == "thread.id") && cause.is_none();
+    let name = format!("{}{}{}", "  ".repeat(depth), span.name, if is_call { "(2)" } else { "" });
     lines.push(
         format!(
             "  {name:<18} |{bar:<BAR$}| {:>7}  {}",
