@@ -13,7 +13,7 @@ fn mapped_disk(node: &Node) -> Result<(Disk, String)> {
     let (below, mapping) = (Disk::in_memory(node)?, names::random("path"));
     let sectors = node.read(format!("/sys/block/{}/size", below.name))?;
     let table = format!("0 {} linear {} 0", sectors.trim(), below.device.display());
-    node.run(&["modprobe", "dm_mod"])?;
+    node.run(&["modprobe", "--all", "dm_mod", "ext4"])?;
     let remove = Action::run(&["dmsetup", "--noudevsync", "remove", "--deferred", &mapping]);
     node.defer(Action::run(&["dmsetup", "--noudevsync", "resume", &mapping]).times(1).then(remove))?;
     node.run(&["dmsetup", "--noudevsync", "create", &mapping, "--table", &table])?;

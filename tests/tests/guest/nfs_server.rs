@@ -71,7 +71,8 @@ impl NfsServer {
              rpc.mountd --no-nfs-version 3
              {SERVE}"
         );
-        node.run(&["modprobe", "nfsd"])?;
+        // Under emulation, a mount that had to load its module would be overdue.
+        node.run(&["modprobe", "--all", "nfsd", "nfsv4"])?;
         shell(client, &connect)?;
         shell(&host, &serve)?;
         Ok(NfsServer { address, share, host })
