@@ -86,6 +86,7 @@ members! {
         FileInode = "file.f_inode",
         FilePrivate = "file.private_data",
         InodeDevice = "inode.i_rdev",
+        InodeNumber = "inode.i_ino",
         PathMount = "path.mnt",
         PathDentry = "path.dentry",
         DentryParent = "dentry.d_parent",

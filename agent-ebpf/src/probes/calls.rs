@@ -56,6 +56,11 @@ fn enter(call: Call, args: [u64; 5]) -> Option<()> {
     if tid == 0 {
         return None;
     }
+    // The kernel skips fexit for calls that are in flight while another tracer attaches to the same function.
+    // SAFETY: only this thread writes its own entry.
+    if unsafe { CALLS.get(tid) }.is_some_and(|earlier| earlier.work == 0) {
+        lose(Loss::Operations);
+    }
     let started_ns = now();
     let (writer, record) = Writer::start::<Enter>(Kind::Enter, tid, started_ns)?;
     record.head.call = call as u8;

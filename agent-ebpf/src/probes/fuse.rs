@@ -123,7 +123,10 @@ fn end(layout: &FuseLayout, address: u64) -> Option<()> {
     };
     let connection = entry(&CONNECTIONS, request.device, fresh)?;
     add(&raw mut connection.answered, 1);
-    note_server(connection);
+    // The kernel itself gives this answer, in the caller's context, once a connection is closed.
+    if errno != ENOTCONN {
+        note_server(connection);
+    }
     if request.opcode == FUSE_GETATTR
         && (errno != 0 || connection.failing_since_ns != 0)
         && read::<u64>(address + u64::from(layout.request_node)) == ROOT_NODE

@@ -1,18 +1,36 @@
-//! Writes the log of the agent and its probes to stderr.
+//! Writes the log of the agent and its probes to stderr, from a thread of its own: stderr can block.
 
 use crate::model::Text;
 use log::{Level, LevelFilter, Log, Metadata, Record};
-use std::io::Write;
+use std::{
+    io::Write,
+    sync::{
+        atomic::{AtomicU64, Ordering},
+        mpsc::{self, SyncSender},
+    },
+    thread,
+    time::Duration,
+};
 
-struct Stderr;
+const QUEUE_CAPACITY: usize = 1024;
+const FLUSH_DEADLINE: Duration = Duration::from_millis(200);
 
-impl Log for Stderr {
-    /// The libraries' chatter is of use only in debugging.
+enum Entry {
+    Line(String),
+    Flush(SyncSender<()>),
+}
+
+struct Logger(SyncSender<Entry>);
+
+static DROPPED: AtomicU64 = AtomicU64::new(0);
+
+impl Log for Logger {
     fn enabled(&self, metadata: &Metadata) -> bool {
+        // The libraries' chatter is of use only in debugging.
         let is_ours = metadata.target().starts_with("mountwatch") || metadata.target().starts_with("probes");
+        let is_wanted = is_ours || metadata.level() == Level::Error || log::max_level() == LevelFilter::Trace;
         // The probes' records do not pass through the macros that check the level.
-        metadata.level() <= log::max_level()
-            && (is_ours || metadata.level() == Level::Error || log::max_level() == LevelFilter::Trace)
+        is_wanted && metadata.level() <= log::max_level()
     }
 
     fn log(&self, record: &Record) {
@@ -20,20 +38,35 @@ impl Log for Stderr {
             let message = record.args().to_string();
             let message =
                 if record.level() >= Level::Debug { message } else { Text::from(message).to_string() };
-            // With stderr gone there is nobody left to tell.
-            let _ = writeln!(
-                std::io::stderr(),
-                "mountwatch: {}: {message}",
-                record.level().as_str().to_lowercase()
-            );
+            let line = format!("{}: {message}", record.level().as_str().to_lowercase());
+            DROPPED.fetch_add(self.0.try_send(Entry::Line(line)).is_err().into(), Ordering::Relaxed);
         }
     }
 
-    fn flush(&self) {}
+    fn flush(&self) {
+        let (done, flushed) = mpsc::sync_channel(1);
+        if self.0.try_send(Entry::Flush(done)).is_ok() {
+            let _ = flushed.recv_timeout(FLUSH_DEADLINE);
+        }
+    }
+}
+
+fn write(entry: Entry) {
+    // With stderr gone there is nobody left to tell.
+    let print = |line: &str| drop(writeln!(std::io::stderr(), "mountwatch: {line}"));
+    if let dropped @ 1.. = DROPPED.swap(0, Ordering::Relaxed) {
+        print(&format!("warn: {dropped} lines of this log were lost"));
+    }
+    match entry {
+        Entry::Line(line) => print(&line),
+        Entry::Flush(done) => done.send(()).unwrap_or_default(),
+    }
 }
 
 pub fn start(level: Option<LevelFilter>) {
-    if log::set_logger(&Stderr).is_ok() {
+    let (sender, entries) = mpsc::sync_channel(QUEUE_CAPACITY);
+    let writer = thread::Builder::new().name("log".into()).spawn(move || entries.into_iter().for_each(write));
+    if writer.is_ok() && log::set_boxed_logger(Box::new(Logger(sender))).is_ok() {
         log::set_max_level(level.unwrap_or(LevelFilter::Warn));
     }
 }

@@ -54,7 +54,9 @@ pub fn main() -> ExitCode {
         }
         Err(error) => return fail(&usage_line(&error)),
     };
-    dispatch(cli).unwrap_or_else(|error| fail(&format!("{error:#}")))
+    let outcome = dispatch(cli);
+    log::logger().flush();
+    outcome.unwrap_or_else(|error| fail(&format!("{error:#}")))
 }
 
 fn dispatch(cli: Cli) -> Result<ExitCode> {

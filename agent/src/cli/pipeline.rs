@@ -175,8 +175,8 @@ impl Pipeline {
             }
             std::mem::forget(detector);
         });
-        // Dropping the runtime would wait for name lookups that hang.
-        self.runtime.shutdown_background();
+        // Dropping the runtime would wait for name lookups that hang, and an export may still be using it.
+        std::mem::forget(self.runtime);
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -150,6 +150,13 @@ pub fn unresponsive(case: &Case, device: Device) -> Option<Explanation> {
             detail.io.gain().saturating_sub(BYTES_PER_REQUEST * (answers + u64::from(connection.unanswered)));
         own_bytes as f64 > WORKING_BYTES_PER_SECOND * detail.io.window().as_secs_f64().max(0.5)
     });
+    // While it answers others, the data may all be theirs.
+    let oldest = case
+        .waits
+        .iter()
+        .find_map(|wait| wait.obstacle.request)
+        .or(connection.oldest.map(|(opcode, _)| opcode));
+    let is_working = is_working && (answers == 0 || oldest.is_none_or(|opcode| opcode.moves_data()));
     let progressing = is_working || (answers > 0 && case.lasted() < PATIENCE);
     let state = match () {
         () if is_working => "is slow to answer, and is moving data",

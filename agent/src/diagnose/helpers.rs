@@ -2,11 +2,6 @@
 
 use super::{Explanation, PATIENCE, case::Case, remedies, words};
 use crate::model::{Culprit, Ending, HelperKind, Note, Span, plural};
-use std::time::Duration;
-
-/// Less than this in a window is a process that only polls.
-const WORKING_CPU: Duration = Duration::from_millis(20);
-const WORKING_BYTES: u64 = 16 << 10;
 
 pub fn running(case: &Case) -> Option<Explanation> {
     let snapshot = case.snapshot;
@@ -14,9 +9,7 @@ pub fn running(case: &Case) -> Option<Explanation> {
     let helper = &case.helpers.last()?.helper;
     let pid = helper.process.pid;
     let detail = snapshot.processes.get(&pid).and_then(|process| process.detail.as_deref());
-    let progressing = detail.is_some_and(|detail| {
-        detail.io.gain() >= WORKING_BYTES || Duration::from_nanos(detail.cpu_ns.gain()) >= WORKING_CPU
-    });
+    let progressing = detail.is_some_and(|detail| detail.is_working());
     let takes_long = matches!(helper.kind, HelperKind::Check | HelperKind::Prepare);
     let mut evidence = vec![Note::new("command", helper.command_line())];
     evidence.extend(detail.map(|detail| words::progress(&detail.io, "byte", "moved")));

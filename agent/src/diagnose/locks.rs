@@ -1,7 +1,7 @@
 //! Waits on a kernel lock that no faulty filesystem explains.
 
 use super::{Explanation, case::Case, remedies, words};
-use crate::model::{Note, Span, plural};
+use crate::model::{Note, Resource, Span, plural};
 
 /// Frames that only pass a wait on, and so do not say which lock it is.
 const LOCKING: [&str; 8] = [
@@ -60,13 +60,24 @@ pub fn contention(case: &Case) -> Option<Explanation> {
         "mountwatch trace",
         "None. It shows who is making mount calls.",
     ));
-    explanation.remedy.extend(pid.map(|pid| {
-        remedies::on_node(
-            snapshot,
-            format!("kill {pid}"),
-            "Ends that process and whatever it was doing. Find out what that is first.",
-        )
-    }));
+    let is_working = |pid| {
+        snapshot
+            .processes
+            .get(&pid)
+            .and_then(|process| process.detail.as_ref())
+            .is_some_and(|detail| detail.is_working())
+    };
+    let device = case.waits.iter().find_map(|wait| match wait.obstacle.resource? {
+        Resource::Filesystem(device) | Resource::BlockDevice(device) => snapshot.devices.get(&device),
+    });
+    // A flood of mount calls is work too, and is the fault.
+    explanation.progressing =
+        churn.is_none() && pid.map_or(device.is_some_and(|device| device.completions.gain() > 0), is_working);
+    let risk = "Ends that process and whatever it was doing. Find out what that is first.";
+    explanation.remedy.extend(
+        pid.filter(|_| !explanation.progressing)
+            .map(|pid| remedies::on_node(snapshot, format!("kill {pid}"), risk)),
+    );
     Some(Explanation {
         summary: format!("{} for a kernel lock in {place}{why}.", case.who_waits()),
         culprit: pid.map(|pid| words::culprit(snapshot, pid)),

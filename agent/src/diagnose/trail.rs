@@ -2,12 +2,17 @@
 
 use super::fuse;
 use crate::model::{
-    Cause, Device, Endpoint, Resource, Root, Snapshot,
+    Cause, Device, Endpoint, Moment, Resource, Root, Snapshot,
     snapshot::{Breakage, Filesystem, Freeze, FuseConnection, Wait},
 };
-use std::collections::HashMap;
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 const MAX_LINKS: usize = 24;
+/// How soon after a request a daemon's own wait must begin, to count as part of handling it.
+const HANDLING_TIME: Duration = Duration::from_millis(500);
 
 /// Frames in which a thread waits for a block device.
 const WAITS_FOR_IO: &[&str] = &[
@@ -80,13 +85,23 @@ type Verdict = Option<(Root, Cause)>;
 pub struct Tracer<'a> {
     snapshot: &'a Snapshot,
     by_process: HashMap<u32, Vec<&'a Wait>>,
+    /// When the longest wait on each began.
+    oldest: HashMap<Resource, Moment>,
+    called_servers: HashSet<&'a Endpoint>,
 }
 
 impl<'a> Tracer<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
         let mut by_process: HashMap<_, Vec<_>> = HashMap::new();
         snapshot.waits.iter().for_each(|wait| by_process.entry(wait.pid).or_default().push(wait));
-        Self { snapshot, by_process }
+        let oldest = snapshot
+            .waits
+            .iter()
+            .rev()
+            .filter_map(|wait| Some((wait.obstacle.resource?, wait.age.since)))
+            .collect();
+        let called_servers = snapshot.waits.iter().filter_map(|wait| wait.obstacle.server.as_ref()).collect();
+        Self { snapshot, by_process, oldest, called_servers }
     }
 
     pub fn of_wait(&self, wait: &Wait) -> Trail {
@@ -247,17 +262,30 @@ impl<'a> Tracer<'a> {
         if self.waits_of(daemon.pid).any(|wait| wait.stack.has(fuse::INVALIDATES)) {
             return here(Cause::FuseDeadlock);
         }
+        // A thread of the daemon that calls into a hang long after it began, while others still read, is only a victim.
+        let holds_it_up = |own: &&Wait| {
+            let is_own_request =
+                own.obstacle.request.is_some() && own.obstacle.resource == Some(Resource::Filesystem(device));
+            let oldest = self.oldest.get(&Resource::Filesystem(device)).copied().unwrap_or(own.age.since);
+            !is_own_request
+                || connection.unread > 0
+                || !connection.has_reader
+                || own.age.since - oldest < HANDLING_TIME
+        };
         let is_known = |verdict: &(Root, Cause)| verdict.1 != Cause::Unknown;
         let beyond = |links: &mut _| {
-            self.waits_of(daemon.pid).take(MAX_LINKS).find_map(|wait| self.wait(wait, links)).filter(is_known)
+            self.waits_of(daemon.pid)
+                .filter(holds_it_up)
+                .take(MAX_LINKS)
+                .find_map(|wait| self.wait(wait, links))
+                .filter(is_known)
         };
         self.through(Link::Daemon(daemon.pid), links, beyond).or(here(Cause::FuseDaemonUnresponsive))
     }
 
     fn server(&self, endpoint: &Endpoint, wait: Option<&Wait>, links: &mut Vec<Link>) -> Verdict {
         let server = self.snapshot.servers.iter().find(|server| server.endpoint == *endpoint)?;
-        let is_called = wait.is_some_and(|wait| wait.obstacle.server.is_some())
-            || self.snapshot.waits.iter().any(|other| other.obstacle.server.as_ref() == Some(endpoint));
+        let is_called = self.called_servers.contains(endpoint);
         let cause = match server.replies.gain() {
             0 if is_called || !server.connected => Cause::ServerUnreachable,
             0 => return None,

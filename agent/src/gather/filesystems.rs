@@ -3,8 +3,9 @@
 use super::{Pass, history::Counter};
 use crate::{
     host::{self, Mount},
+    kernel::ServerState,
     model::{
-        Device, Endpoint, Moment, Resource, Text, TimeoutKind,
+        Device, Moment, Resource, Text, TimeoutKind,
         snapshot::{Breakage, Broken, Filesystem, Server},
     },
 };
@@ -19,6 +20,15 @@ const LOG_WINDOW: Duration = Duration::from_secs(600);
 
 impl Pass<'_> {
     pub(super) fn add_resources(&mut self, mut pending: Vec<Resource>) {
+        let waiting = self
+            .snapshot
+            .waits
+            .iter()
+            .filter(|wait| wait.obstacle.server.is_some())
+            .filter_map(|wait| self.census.thread(wait.tids[0]));
+        let servers: Vec<_> =
+            waiting.filter_map(|thread| self.gatherer.inspector.server_of_thread(thread)).collect();
+        servers.into_iter().for_each(|server| self.add_server(server));
         let mut seen = BTreeSet::new();
         while let Some(resource) = pending.pop() {
             if seen.len() == MAX_RESOURCES {
@@ -34,15 +44,6 @@ impl Pass<'_> {
                 Resource::BlockDevice(device) => pending.extend(self.add_device(device)),
             }
         }
-        let waiting = self
-            .snapshot
-            .waits
-            .iter()
-            .filter(|wait| wait.obstacle.server.is_some())
-            .filter_map(|wait| self.census.thread(wait.tids[0]));
-        let servers: Vec<_> =
-            waiting.filter_map(|thread| self.gatherer.inspector.server_of_thread(thread)).collect();
-        servers.into_iter().for_each(|server| self.add_server(server));
     }
 
     fn add_filesystem(&mut self, device: Device) {
@@ -64,7 +65,7 @@ impl Pass<'_> {
             freeze: self.gatherer.inspector.freeze(&superblock),
             broken: None,
             fuse: None,
-            server: server.as_ref().map(|(endpoint, ..)| endpoint.clone()),
+            server: server.as_ref().map(|server| server.endpoint.clone()),
         };
         filesystem.fuse = self.fuse_connection(&superblock, &filesystem);
         let has_successor = filesystem.fuse.as_ref().is_some_and(|fuse| fuse.daemon.is_some());
@@ -112,15 +113,15 @@ impl Pass<'_> {
         below
     }
 
-    /// Several transports can lead to one server. The first that is met speaks for it.
-    fn add_server(&mut self, (endpoint, connected, replies): (Endpoint, bool, u64)) {
+    /// Several transports can lead to one server. The longest waiter's is met first, and speaks for it.
+    fn add_server(&mut self, ServerState { transport, endpoint, connected, replies }: ServerState) {
         if self.snapshot.servers.iter().any(|server| server.endpoint == endpoint) {
             return;
         }
         self.snapshot.servers.push(Server {
             connected,
             replies: self.gatherer.history.sample(
-                Counter::Replies(endpoint.clone()),
+                Counter::Replies(transport),
                 self.snapshot.clock.now,
                 replies,
             ),

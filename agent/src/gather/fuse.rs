@@ -3,7 +3,7 @@
 use super::{Census, Gatherer, Pass, history::Counter, processes::role_by_name};
 use crate::{
     host,
-    kernel::{FuseHolder, Superblock},
+    kernel::{self, FuseHolder, Superblock},
     model::{
         Device, Role, ThreadState, TimeoutKind, Way, cgroup,
         fuse::Opcode,
@@ -21,10 +21,17 @@ const MAX_HOLDERS: usize = 64;
 impl Gatherer {
     /// The process that was last known to serve a connection.
     pub(super) fn last_server(&self, connection: Device) -> Option<u32> {
-        let (replied, found) =
-            (self.inspector.fuse_replies(connection).server, self.found_daemons.get(&connection).copied());
+        let replies = self.inspector.fuse_replies(connection);
+        // One that was found before the first reply belonged to this connection's past, or to another with its number.
+        let found = self
+            .found_daemons
+            .get(&connection)
+            .filter(|(_, time)| replies.server.is_none() || *time > replies.first);
         // A successor is found before it has had anything to reply to.
-        replied.filter(|pid| found.is_none() || self.deaths.get(pid).is_none()).or(found)
+        replies
+            .server
+            .filter(|pid| found.is_none() || self.deaths.get(pid).is_none())
+            .or(found.map(|(pid, _)| *pid))
     }
 
     /// `None` if they could not be listed.
@@ -112,7 +119,7 @@ impl Gatherer {
         if Some(daemon.pid) == replied {
             self.found_daemons.remove(&connection);
         } else {
-            self.found_daemons.insert(connection, daemon.pid);
+            self.found_daemons.insert(connection, (daemon.pid, kernel::now()));
             self.inspector.follow(daemon.pid);
         }
         Some(daemon)
@@ -171,7 +178,7 @@ impl Pass<'_> {
         let daemon = is_served
             .then(|| self.gatherer.daemon(device, all_holders.as_deref(), self.census, unanswered))
             .flatten();
-        let last_server = self.gatherer.last_server(device).filter(|_| daemon.is_none());
+        let last_server = self.gatherer.last_server(device).filter(|_| daemon.is_none() && state.initialized);
         let death = last_server.and_then(|pid| self.gatherer.deaths.get(&pid)).cloned();
         self.suspects.extend(
             daemon.map(|daemon| daemon.pid).into_iter().chain(last_server).chain(holders.iter().copied()),
@@ -183,6 +190,7 @@ impl Pass<'_> {
         Some(FuseConnection {
             connected: state.connected,
             initialized: state.initialized,
+            has_reader: state.has_reader,
             unread,
             unanswered,
             oldest,

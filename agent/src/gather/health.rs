@@ -47,7 +47,14 @@ impl Gatherer {
             (self.health.calls_ended, self.health.listed) = (calls_ended, now);
             self.inspector.list_filesystems(now);
             self.inspector.forget_closed_connections();
-            self.found_daemons.retain(|device, _| self.inspector.filesystem(*device).is_some());
+            let inspector = &self.inspector;
+            let is_served = |device| {
+                inspector
+                    .filesystem(device)
+                    .and_then(|found| inspector.fuse_state(found))
+                    .is_some_and(|state| state.initialized)
+            };
+            self.found_daemons.retain(|device, _| is_served(*device));
         }
         let is_first_look = self.health.checked.replace(now).is_none();
         let suspect = |superblock: &Superblock| {
@@ -80,7 +87,7 @@ impl Gatherer {
         let replies = self.inspector.fuse_replies(superblock.device);
         let died =
             self.last_server(superblock.device).and_then(|pid| self.deaths.get(&pid)).map(|death| death.time);
-        if !state.connected || (died.is_some() && !state.has_reader) {
+        if !state.connected || (died.is_some() && state.initialized && !state.has_reader) {
             return Some((Breakage::DaemonGone, died));
         }
         replies.root_failing.map(|(since, errno)| (Breakage::RootFails(errno), Some(since)))

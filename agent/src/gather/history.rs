@@ -1,6 +1,6 @@
 //! Recent samples of progress counters.
 
-use crate::model::{Device, Endpoint, Moment, snapshot::Progress};
+use crate::model::{Device, Moment, snapshot::Progress};
 use std::{
     collections::{HashMap, VecDeque},
     time::Duration,
@@ -12,7 +12,7 @@ const SAMPLES: u32 = 32;
 pub enum Counter {
     FuseAnswers(Device),
     Completions(Device),
-    Replies(Endpoint),
+    Replies(u64),
     Bytes(u32),
     Cpu(u32),
 }

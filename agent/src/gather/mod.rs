@@ -16,7 +16,7 @@ use crate::{
     host::{Fresh, KernelLog, MountTable, Names, Node},
     kernel::{self, CallTable, FuseHolder, Inspector, Thread},
     model::{
-        Death, Device, Helper, Moment, Resource, Snapshot, Text, TimeoutKind, Timeouts, Use,
+        Death, Device, Helper, Moment, Obstacle, Resource, Snapshot, Text, TimeoutKind, Timeouts, Use,
         bounded::Cache,
         fuse::{Opcode, Request},
         kubelet::VolumePath,
@@ -45,14 +45,16 @@ pub struct Gatherer {
     kernel_log: Option<KernelLog>,
     history: history::History,
     health: health::Health,
-    /// The daemons that were found by looking, since they had not replied.
-    found_daemons: HashMap<Device, u32>,
+    /// The daemons that were found by looking, since they had not replied, and when.
+    found_daemons: HashMap<Device, (u32, Moment)>,
     deaths: Cache<u32, Death>,
     /// Helpers that one sweep did not find.
     vanished: Cache<u32, ()>,
     holders: Fresh<Option<Arc<[FuseHolder]>>>,
     /// By thread and the start of its wait.
     paths: Cache<(u32, Moment), Option<Text>>,
+    /// By thread and the start of its call: what the call last waited for.
+    obstacles: Cache<(u32, Moment), Obstacle>,
     /// Whether the last snapshot had anything in it, so that the next will need every thread too.
     troubled: bool,
     threads_seen: usize,
@@ -94,6 +96,7 @@ impl Gatherer {
             vanished: Cache::new(1024),
             holders: Fresh::default(),
             paths: Cache::new(2048),
+            obstacles: Cache::new(2048),
             troubled: false,
             threads_seen: 0,
         }

@@ -65,7 +65,7 @@ impl<'a> Pass<'a> {
         }
     }
 
-    fn waiters(&self, symptoms: &'a Symptoms) -> Vec<Waiter<'a>> {
+    fn waiters(&mut self, symptoms: &'a Symptoms) -> Vec<Waiter<'a>> {
         let mut waiters: HashMap<_, _> = self
             .census
             .threads
@@ -74,17 +74,29 @@ impl<'a> Pass<'a> {
             .collect();
         for call in &symptoms.calls {
             let thread = self.census.thread(call.tid);
-            // An exit probe can be skipped when it interrupts itself. The thread then proves that the call is over.
+            // An exit probe can be skipped. The thread then proves that the call is over.
             let has_left = thread.map_or(!self.census.is_blind(), |thread| {
                 call.device.is_none() && thread.syscall().is_some_and(|name| name != call.syscall.to_string())
             });
             if has_left {
+                if call.device.is_none() {
+                    self.gatherer.calls.write_off(call.tid, call.started);
+                }
                 continue;
             }
-            let mut obstacle = waiters.remove(&call.tid).map(|waiter| waiter.obstacle).unwrap_or_default();
-            if obstacle.request.is_none() {
-                obstacle.resource = call.device.map(Resource::Filesystem).or(obstacle.resource);
-            }
+            // A call that makes progress is often caught between two sleeps.
+            let key = (call.tid, call.started);
+            let found = waiters.remove(&call.tid).map(|waiter| waiter.obstacle);
+            let is_between = thread
+                .is_some_and(|thread| thread.state() == ThreadState::Running || thread.is_in_filesystem());
+            let earlier = || self.gatherer.obstacles.get(&key).filter(|_| is_between).cloned();
+            let mut obstacle = found.or_else(earlier).unwrap_or_default();
+            self.gatherer.obstacles.insert(key, obstacle.clone());
+            // Tearing down an overlay waits for its layers, which only the stack shows.
+            let torn_down = call.device.filter(|device| {
+                obstacle.resource.is_none() || (device.is_block() && obstacle.request.is_none())
+            });
+            obstacle.resource = torn_down.map(Resource::Filesystem).or(obstacle.resource);
             let (pid, tid, since) = (call.caller.pid, call.tid, call.started);
             waiters.insert(
                 tid,

@@ -3,6 +3,7 @@
 //! Nothing here opens anything at or below a volume's mount point, and whatever can block runs on a worker.
 
 mod block;
+mod files;
 mod fresh;
 mod kernel_log;
 mod mountinfo;

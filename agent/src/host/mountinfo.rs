@@ -1,6 +1,6 @@
 //! Parses `/proc/PID/mountinfo` as bytes, since one path that is not UTF-8 must not cost the whole table.
 
-use crate::model::{Device, Text, redact};
+use crate::model::{Device, Text, kubelet::VolumePath, redact};
 use std::{
     collections::{HashMap, HashSet},
     io::{self, BufRead},
@@ -30,6 +30,20 @@ pub struct MountTable {
     /// The topmost mount at each point.
     by_point: HashMap<Text, usize>,
     by_device: HashMap<Device, Vec<usize>>,
+}
+
+pub fn open(pid: u32) -> io::Result<impl BufRead> {
+    Ok(io::BufReader::with_capacity(64 << 10, std::fs::File::open(format!("/proc/{pid}/mountinfo"))?))
+}
+
+impl Mount {
+    /// Whether it is a volume, or a filesystem that someone else answers for.
+    pub fn is_off_limits(&self) -> bool {
+        const REMOTE: [&str; 9] =
+            ["fuse", "virtiofs", "nfs", "cifs", "smb", "ceph", "lustre", "9p", "autofs"];
+        REMOTE.iter().any(|start| self.fstype.as_str().starts_with(start))
+            || VolumePath::parse(&self.point).is_some()
+    }
 }
 
 impl MountTable {

@@ -2,7 +2,7 @@
 
 use super::{
     Fresh, Node, Unavailable,
-    node::{open_beneath, open_directory},
+    files::{open_beneath, open_outside_volumes},
     on_worker,
 };
 use crate::model::{
@@ -14,11 +14,9 @@ use crate::model::{
 use serde::Deserialize;
 use std::{
     collections::HashMap,
-    ffi::OsStr,
     fs::File,
     io::{self, Read},
-    os::{fd::OwnedFd, unix::ffi::OsStrExt},
-    path::Path,
+    os::fd::OwnedFd,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
@@ -78,9 +76,10 @@ impl Names {
         let (pods, listing) = &mut *lock(&self.pods);
         let mut listed = false;
         listing.get(|| {
-            let pid = self.node.pid();
-            let entries =
-                on_worker("pod-logs", b"", move || list(&open_directory(pid, Path::new(POD_LOGS))?, b"."));
+            let (pid, mounts) = (self.node.pid(), self.node.mounts().unwrap_or_default());
+            let entries = on_worker("pod-logs", b"", move || {
+                list(&open_outside_volumes(pid, &POD_LOGS.into(), &mounts)?, b".")
+            });
             for pod in entries.iter().flatten().filter_map(|entry| pod_of_log_directory(entry)) {
                 pods.insert(pod.uid.clone(), pod);
             }
@@ -209,24 +208,9 @@ impl Names {
         top: &str,
         read: impl FnOnce(OwnedFd) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Unavailable> {
-        // Any process can make up a path that looks like kubelet's, also one that lies inside a volume.
-        let directory = Text::path([root.as_bytes(), top.as_bytes()]);
-        let mounts = self.node.mounts()?;
-        let is_remote = |fstype: &str| {
-            ["fuse", "nfs", "cifs", "smb", "ceph", "lustre", "autofs"]
-                .iter()
-                .any(|start| fstype.starts_with(start))
-        };
-        if mounts
-            .containing(&directory)
-            .is_some_and(|mount| is_remote(mount.fstype.as_str()) && mount.point != *"/")
-        {
-            return Err(Unavailable::Denied);
-        }
-        let pid = self.node.pid();
-        on_worker("kubelet", root.as_bytes(), move || {
-            read(open_directory(pid, Path::new(OsStr::from_bytes(directory.as_bytes())))?)
-        })
+        let (directory, mounts, pid) =
+            (Text::path([root.as_bytes(), top.as_bytes()]), self.node.mounts()?, self.node.pid());
+        on_worker("kubelet", root.as_bytes(), move || read(open_outside_volumes(pid, &directory, &mounts)?))
     }
 }
 

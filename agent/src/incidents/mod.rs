@@ -41,6 +41,12 @@ fn affects_others(before: &Finding, after: &Finding) -> bool {
     before.ids != after.ids || pods(before) != pods(after) || kinds(before) != kinds(after)
 }
 
+fn shares_a_wait(before: &Finding, after: &Finding) -> bool {
+    let is_victim = |tid| after.diagnosis.victims.iter().any(|victim| victim.tid == tid);
+    before.diagnosis.victims.iter().any(|victim| is_victim(victim.tid))
+        || before.helpers.iter().any(|helper| is_victim(helper.process.pid))
+}
+
 impl Open {
     fn change(&self, state: State, time: Moment) -> Change {
         Change {
@@ -63,9 +69,19 @@ impl Ledger {
         self.left_out = left_out;
 
         let (mut before, mut changes) = (std::mem::take(&mut self.open), Vec::new());
+        let roots: BTreeSet<_> = findings.iter().map(|finding| finding.root.clone()).collect();
+        let mut uprooted: Vec<_> =
+            before.extract_if(.., |root, _| !roots.contains(root)).map(|(_, open)| open).collect();
         for mut finding in findings {
             let root = finding.root.clone();
-            let open = match before.remove(&root) {
+            // The same wait, traced to another root, is still the same incident.
+            let mut same_wait = || {
+                uprooted
+                    .iter()
+                    .position(|open| shares_a_wait(&open.latest, &finding))
+                    .map(|index| uprooted.remove(index))
+            };
+            let open = match before.remove(&root).or_else(&mut same_wait) {
                 Some(mut open) => {
                     // The oldest waiter can leave while the fault stays.
                     if open.latest.age.since < finding.age.since {
@@ -92,23 +108,17 @@ impl Ledger {
             };
             self.open.insert(root, open);
         }
-        changes.extend(before.values().map(|ended| self.close(ended, now)));
+        changes.extend(uprooted.iter().map(|ended| self.close(ended, now)));
         changes
     }
 
-    /// An incident whose threads are still in the same wait has not recovered: its root was traced further.
+    /// An incident whose threads now count under another has not recovered.
     fn close(&self, ended: &Open, now: Moment) -> Change {
-        let still_waits = |other: &&Open| {
-            let shares_victim = ended
-                .latest
-                .diagnosis
-                .victims
-                .iter()
-                .any(|victim| other.latest.diagnosis.victims.iter().any(|each| each.tid == victim.tid));
-            shares_victim
-                || ended.latest.helpers.iter().any(|helper| other.latest.ids.contains(&helper.process.pid))
-        };
-        let merged_into = self.open.values().find(still_waits).map(|other| other.id.clone());
+        let merged_into = self
+            .open
+            .values()
+            .find(|other| shares_a_wait(&ended.latest, &other.latest))
+            .map(|other| other.id.clone());
         let reason = if merged_into.is_some() { ClosedReason::Merged } else { ClosedReason::Recovered };
         Change { closed_reason: Some(reason), merged_into, ..ended.change(State::Closed, now) }
     }

@@ -63,13 +63,17 @@ fn an_incident_keeps_its_id_and_start_and_updates_at_most_once_a_second() {
 }
 
 #[test]
-fn an_incident_that_is_traced_further_merges() {
+fn an_incident_that_is_traced_further_keeps_its_id_or_merges() {
     let mut ledger = Ledger::default();
-    ledger.update(vec![finding(1, Cause::Unknown, 0, 5)], at(100));
-    let changes = ledger.update(vec![finding(2, Cause::DeviceStalled, 0, 5)], at(200));
+    let opened =
+        ledger.update(vec![finding(1, Cause::Unknown, 0, 5), finding(2, Cause::Unknown, 0, 6)], at(100));
+    let traced = ledger
+        .update(vec![finding(3, Cause::DeviceStalled, 0, 5), finding(2, Cause::Unknown, 0, 6)], at(1100));
+    assert!(matches!(&traced[..], [change] if change.id == opened[0].id && change.state == State::Update));
+    let joined = ledger.update(vec![finding(3, Cause::DeviceStalled, 0, 6)], at(1200));
     assert_eq!(
-        (changes[1].closed_reason, changes[1].merged_into.as_ref()),
-        (Some(ClosedReason::Merged), Some(&changes[0].id))
+        (joined[0].closed_reason, joined[0].merged_into.as_ref()),
+        (Some(ClosedReason::Merged), Some(&opened[0].id))
     );
 }
 

@@ -13,7 +13,11 @@ use aya::{
 use aya_log::EbpfLogger;
 use mountwatch_ebpf::tables::{CallInFlight, Loss};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
+use std::{
+    os::fd::OwnedFd,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
 
 pub struct Events {
     ring: RingBuf<MapData>,
@@ -29,15 +33,28 @@ pub struct Events {
 
 /// The kernel's own table of calls in flight, which is right even when records were lost.
 #[derive(Clone)]
-pub struct CallTable(Arc<HashMap<MapData, u32, CallInFlight>>);
+pub struct CallTable(Arc<Mutex<(HashMap<MapData, u32, CallInFlight>, u64)>>);
 
 impl CallTable {
     pub(super) fn new(map: HashMap<MapData, u32, CallInFlight>) -> Self {
-        Self(Arc::new(map))
+        Self(Arc::new(Mutex::new((map, 0))))
+    }
+
+    /// The table, and how many calls were written off.
+    fn lock(&self) -> MutexGuard<'_, (HashMap<MapData, u32, CallInFlight>, u64)> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn has(&self, tid: u32, started: Moment) -> bool {
-        self.0.get(&tid, 0).is_ok_and(|call| call.started_ns == started.0)
+        self.lock().0.get(&tid, 0).is_ok_and(|call| call.started_ns == started.0)
+    }
+
+    /// For a call that its thread has left. If it is still listed, its exit probe was skipped, which is a loss.
+    pub fn write_off(&self, tid: u32, started: Moment) {
+        if self.has(tid, started) {
+            let (map, written_off) = &mut *self.lock();
+            *written_off += u64::from(map.remove(&tid).is_ok());
+        }
     }
 }
 
@@ -84,7 +101,10 @@ impl Events {
 
     /// What was lost since the last call.
     pub fn losses(&mut self) -> Vec<(&'static str, u64)> {
-        let mut losses = vec![("records", std::mem::take(&mut self.malformed))];
+        let mut losses = vec![
+            ("records", std::mem::take(&mut self.malformed)),
+            ("operations", std::mem::take(&mut self.calls.lock().1)),
+        ];
         for (loss, reported) in Loss::ALL.into_iter().zip(&mut self.reported) {
             let total = self.losses.get(&(loss as u32), 0).unwrap_or(*reported);
             let what = match loss {

@@ -27,6 +27,7 @@ pub struct FuseTables {
 #[derive(Clone, Copy, Default)]
 pub struct Replies {
     pub count: u64,
+    pub first: Moment,
     /// The process that wrote the last one.
     pub server: Option<u32>,
     pub root_failing: Option<(Moment, Errno)>,
@@ -88,6 +89,7 @@ impl FuseTables {
     pub fn replies(&self, device: Device) -> Replies {
         self.connections.get(&device.0, 0).map_or(Replies::default(), |connection| Replies {
             count: connection.answered,
+            first: Moment(connection.born_ns),
             server: Some(connection.server).filter(|pid| *pid != 0),
             // One failure can be a hiccup.
             root_failing: (connection.failures > 1)

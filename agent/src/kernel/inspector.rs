@@ -47,6 +47,14 @@ pub struct Inspector {
     disguise: RandomState,
 }
 
+/// One transport to an NFS server.
+pub struct ServerState {
+    pub transport: u64,
+    pub endpoint: Endpoint,
+    pub connected: bool,
+    pub replies: u64,
+}
+
 /// A lock that a thread waits for.
 pub struct LockState {
     pub id: u32,
@@ -255,19 +263,23 @@ impl Inspector {
         }
     }
 
-    /// An NFS filesystem's server, whether it is connected, and its count of replies.
-    pub fn server_of_filesystem(&self, superblock: &Superblock) -> Option<(Endpoint, bool, u64)> {
+    pub fn server_of_filesystem(&self, superblock: &Superblock) -> Option<ServerState> {
         self.server(Transport::of_client(&self.memory, rpc::client(&self.memory, superblock)?)?)
     }
 
-    /// The same for the call that a thread waits for.
-    pub fn server_of_thread(&self, thread: &Thread) -> Option<(Endpoint, bool, u64)> {
+    /// The server of the call that a thread waits for.
+    pub fn server_of_thread(&self, thread: &Thread) -> Option<ServerState> {
         self.server(self.sleepers.get(thread.tid())?.transport?)
     }
 
-    fn server(&self, transport: Transport) -> Option<(Endpoint, bool, u64)> {
+    fn server(&self, transport: Transport) -> Option<ServerState> {
         let (connected, replies) = transport.state(&self.memory)?;
-        Some((transport.endpoint(&self.memory)?, connected, replies))
+        Some(ServerState {
+            transport: self.disguise.hash_one(transport.0),
+            endpoint: transport.endpoint(&self.memory)?,
+            connected,
+            replies,
+        })
     }
 
     pub fn fuse_requests(&mut self) -> Vec<Request> {

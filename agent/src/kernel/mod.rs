@@ -27,7 +27,7 @@ mod tracefs;
 
 pub use events::{CallTable, Events};
 pub use fuse_state::FuseHolder;
-pub use inspector::Inspector;
+pub use inspector::{Inspector, ServerState};
 pub use open::{CallsChoice, Choices, FuseChoice, open};
 pub use superblocks::Superblock;
 pub use threads::Thread;

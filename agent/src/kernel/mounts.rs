@@ -35,7 +35,9 @@ impl KernelMount {
         memory.read(self.0, Deep::MountId)
     }
 
-    pub(super) fn root_inode(self, memory: &Memory) -> Option<u64> {
-        memory.pointer(memory.pointer(self.0, Core::MountRoot)?, Deep::DentryInode)
+    /// The address and number of its root inode.
+    pub(super) fn root_inode(self, memory: &Memory) -> Option<[u64; 2]> {
+        let inode = memory.pointer(memory.pointer(self.0, Core::MountRoot)?, Deep::DentryInode)?;
+        Some([inode, memory.read(inode, Core::InodeNumber)?])
     }
 }

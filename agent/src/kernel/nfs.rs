@@ -14,7 +14,7 @@ use aya::{
 };
 
 pub struct StaleRoots {
-    inodes: HashMap<MapData, u64, u64>,
+    inodes: HashMap<MapData, [u64; 2], u64>,
     tried: bool,
 }
 

@@ -26,6 +26,8 @@ impl Transport {
     pub fn endpoint(self, memory: &Memory) -> Option<Endpoint> {
         Some(Endpoint {
             address: memory.string::<64>(self.0, Deep::TransportAddress)?,
+            // The next of its display strings.
+            port: memory.string::<8>(self.0 + 8, Deep::TransportAddress).unwrap_or_default(),
             net_ns: memory.read(memory.pointer(self.0, Deep::TransportNet)?, Core::NetNamespaceInode)?,
         })
     }

@@ -82,6 +82,11 @@ impl Thread {
         syscalls::Sysno::new(self.raw.syscall.try_into().ok()?).map(|syscall| syscall.name())
     }
 
+    /// Whether it sleeps in filesystem code, however briefly.
+    pub fn is_in_filesystem(&self) -> bool {
+        self.reading.is_some()
+    }
+
     pub fn first_argument(&self) -> u64 {
         self.raw.first_argument
     }
@@ -141,6 +146,8 @@ impl Threads {
             input.read_exact(bytemuck::cast_slice_mut(&mut addresses))?;
             let (stack, reading) = self.stack(memory, &addresses);
             let mut thread = Thread { raw, reading: None, stack };
+            // Tail calls can hide every frame that would show a wait for a file lock.
+            let reading = reading.filter(|_| !matches!(thread.syscall(), Some("flock" | "fcntl")));
             thread.reading = reading.filter(|reading| match thread.state() {
                 ThreadState::Uninterruptible | ThreadState::Frozen => true,
                 ThreadState::Sleeping => reading.in_any_state,

@@ -16,6 +16,11 @@ impl Opcode {
     pub const INIT: Self = Self(26);
     /// Waits for a file lock, for as long as its holder likes.
     pub const SETLKW: Self = Self(33);
+
+    /// READ, WRITE, RELEASE, FSYNC, FLUSH and SYNCFS: those that can take as long as their data does.
+    pub fn moves_data(self) -> bool {
+        matches!(self.0, 15 | 16 | 18 | 20 | 25 | 50)
+    }
 }
 
 impl fmt::Display for Opcode {

@@ -1,6 +1,6 @@
 //! Removes secrets from sources, options and arguments. A value is kept only if it is known to be harmless.
 
-use super::Text;
+use super::{Text, kubelet::VolumePath};
 
 const REDACTED: &[u8] = b"<redacted>";
 const MAX_OPTIONS: usize = 128;
@@ -23,6 +23,11 @@ const FLAGS: &str = "_netdev ac acl allow_other allow_root async atime attr2 aut
     resvport ro rprivate rshared rslave rw seal seclabel serverino shared sharecache sharesock slave sloppy soft \
     softerr strictatime suid swap symfollow sync tcp udp unbindable unix user user_xattr users userxattr usrquota \
     uuid volatile wsync";
+
+/// Helpers' flags that take no value, or a path.
+const SWITCHES: &str = "-- -B -F -M -R -a -c -d -f -i -l -n -q -r -s -u -uz -v -w -y -z --auto-unmount --bind --force \
+    --internal-only --lazy --make-private --make-rprivate --make-rshared --make-rslave --make-shared --make-slave --move \
+    --no-canonicalize --no-mtab --rbind --read-only --source --target --unmount --verbose";
 
 /// Parts of key names that are recognisably keys, and so not the tail of a secret with a comma in it.
 const SENSITIVE_WORDS: [&str; 14] = [
@@ -79,6 +84,19 @@ pub fn source(source: &[u8]) -> Text {
         }
         rest = &rest[at..];
     }
+    // Before an export's path there are only hosts and ports, and not `KEY:SECRET`.
+    if let Some(end) = find(rest, b":/")
+        .filter(|end| start == 0 && !rest.contains(&b'[') && parameters(&rest[..*end]).is_none())
+    {
+        let is_port = |text: &[u8]| text.iter().all(u8::is_ascii_digit);
+        if !rest[..end]
+            .split(|byte| *byte == b',')
+            .all(|host| host.split(|byte| *byte == b':').skip(1).all(is_port))
+        {
+            kept.extend(REDACTED);
+            rest = &rest[end..];
+        }
+    }
     match parameters(rest) {
         Some(at) => kept.extend(rest[..=at].iter().chain(REDACTED)),
         None => kept.extend(rest),
@@ -123,13 +141,22 @@ pub fn arguments(raw: &[u8]) -> Vec<Text> {
     let list = |bytes| options(bytes).iter().map(Text::as_bytes).collect::<Vec<_>>().join(&b',');
     let mut previous: &[u8] = b"";
     let mut kept = Vec::new();
-    for arg in raw.strip_suffix(b"\0").unwrap_or(raw).split(|byte| *byte == 0).take(MAX_ARGUMENTS) {
-        let is_value_of_secret =
-            previous.starts_with(b"--") && !previous.contains(&b'=') && is_sensitive(previous);
+    let raw = &raw[..raw.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1)];
+    // A daemon may have rewritten its title to hold its whole command line.
+    let separator = if raw.contains(&0) { 0 } else { b' ' };
+    for arg in raw.split(|byte| *byte == separator).take(MAX_ARGUMENTS) {
+        let may_be_value = previous.starts_with(b"-")
+            && !previous.contains(&b'=')
+            && !listed(SWITCHES, previous)
+            && !previous.starts_with(b"-o");
+        let is_known_place = || {
+            arg.starts_with(b"/dev/")
+                || arg.starts_with(b"/proc/")
+                || VolumePath::parse(&arg.into()).is_some()
+        };
         kept.push(match arg {
-            // A daemon may have rewritten its title to hold its whole command line.
             _ if kept.is_empty() => source(arg.split(|byte| *byte == b' ').next().unwrap_or_default()),
-            _ if is_value_of_secret => REDACTED.into(),
+            _ if may_be_value && is_sensitive(&previous.to_ascii_lowercase()) => REDACTED.into(),
             _ if matches!(previous, b"-o" | b"--options") => list(arg).into(),
             _ if matches!(previous, b"-t" | b"--types" | b"--type") && is_identifier(arg) => arg.into(),
             [b'-', b'o', rest @ ..] => [b"-o", list(rest).as_slice()].concat().into(),
@@ -141,6 +168,8 @@ pub fn arguments(raw: &[u8]) -> Vec<Text> {
             [b'-', letters @ ..] if letters.len() <= 3 && letters.iter().all(u8::is_ascii_alphanumeric) => {
                 arg.into()
             }
+            // One key in 64 starts with a slash.
+            _ if may_be_value && !is_known_place() => REDACTED.into(),
             [b'/', ..] => source(arg),
             _ if !arg.starts_with(b"-") && find(arg, b":/").is_some() => source(arg),
             _ => REDACTED.into(),
@@ -166,6 +195,7 @@ mod tests {
             ("10.0.0.1:6789,10.0.0.2:6789:/export", "10.0.0.1:6789,10.0.0.2:6789:/export"),
             ("redis://user:p/w@d@db:6379/1", "redis://<redacted>@db:6379/1"),
             ("//user%word@server/share", "//<redacted>@server/share"),
+            ("AKID:secret:/bucket", "<redacted>:/bucket"),
             ("https://blob/c?sig=abc", "https://blob/c?<redacted>"),
             ("https://blob/c?token=ab@cd", "https://<redacted>"),
             (":s3,secret_access_key=abc:bucket", ":s3,<redacted>"),
@@ -192,6 +222,13 @@ mod tests {
         assert_eq!(joined(arguments(raw.as_bytes()), " "), expected);
     }
 
+    #[test]
+    fn the_word_after_an_unknown_flag_is_kept_only_if_it_is_a_known_place() {
+        let raw = b"mount.x --sk /abc -p pa:/abc --Password /dev/abc -p /dev/sdb --bind /a\0\0";
+        let expected = "mount.x --sk <redacted> -p <redacted> <redacted> <redacted> -p /dev/sdb --bind /a";
+        assert_eq!(joined(arguments(raw), " "), expected);
+    }
+
     proptest! {
         #[test]
         fn no_part_of_a_secret_survives(head in "[!-~]{0,6}", tail in "[!-~]{0,6}") {
@@ -208,7 +245,7 @@ mod tests {
         #[test]
         fn any_bytes_are_accepted(bytes in prop::collection::vec(any::<u8>(), 0..300)) {
             prop_assert!(options(&bytes).len() <= MAX_OPTIONS + 1 && arguments(&bytes).len() <= MAX_ARGUMENTS);
-            prop_assert!(source(&bytes).as_bytes().len() <= bytes.len() + 2 * REDACTED.len());
+            prop_assert!(source(&bytes).as_bytes().len() <= bytes.len() + 3 * REDACTED.len());
         }
     }
 }

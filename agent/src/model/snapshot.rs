@@ -156,6 +156,9 @@ pub enum Breakage {
 pub struct FuseConnection {
     pub connected: bool,
     pub initialized: bool,
+    /// Someone waits for requests, in `read` or `poll`.
+    #[serde(default)]
+    pub has_reader: bool,
     /// Requests that the daemon has not read, and those that it has read and not answered.
     pub unread: u32,
     pub unanswered: u32,
@@ -236,6 +239,13 @@ pub struct ProcessDetail {
     pub cgroup: Text,
     /// The task count and limit of the cgroup that is nearest to its `pids.max`.
     pub pids: Option<(u64, u64)>,
+}
+
+impl ProcessDetail {
+    /// Whether it does more than poll.
+    pub fn is_working(&self) -> bool {
+        self.io.gain() >= 16 << 10 || Duration::from_nanos(self.cpu_ns.gain()) >= Duration::from_millis(20)
+    }
 }
 
 impl Snapshot {

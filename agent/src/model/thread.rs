@@ -57,6 +57,9 @@ pub struct Lock {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Endpoint {
     pub address: Text,
+    /// Mounts through local TLS proxies differ only in this.
+    #[serde(default)]
+    pub port: Text,
     pub net_ns: u32,
 }
 

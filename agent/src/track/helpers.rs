@@ -1,7 +1,7 @@
 //! Follows helpers from their exec to the end of their job.
 
 use super::{Ended, retries::Retries};
-use crate::model::{Death, Ending, Helper, HelperKind, Moment, Operation, Text, snapshot::Tries};
+use crate::model::{Death, Ending, Helper, HelperKind, Moment, Operation, Syscall, Text, snapshot::Tries};
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 const MAX_HELPERS: usize = 8192;
@@ -14,12 +14,19 @@ pub struct Helpers {
     running: HashMap<u32, Arc<Helper>>,
     /// Those whose mount has appeared, and when.
     mounted: HashMap<u32, Moment>,
-    failures: Retries<(Text, Text), (Arc<Helper>, Ending)>,
+    failures: Retries<Job, (Arc<Helper>, Ending)>,
 }
 
-/// What makes two runs the same job: the program, and the last path that it is given.
-fn job(helper: &Helper) -> Option<(Text, Text)> {
-    Some((helper.process.comm.clone(), helper.paths.first()?.clone()))
+/// What makes two runs the same job: the kind of work, and the last path that is given.
+type Job = (HelperKind, Text);
+
+fn job(helper: &Helper) -> Option<Job> {
+    // `fsck` fails because its `e2fsck` does, and that is one try.
+    helper
+        .parent
+        .as_ref()
+        .is_none_or(|parent| parent.kind != helper.kind)
+        .then_some((helper.kind, helper.paths.first()?.clone()))
 }
 
 impl Helpers {
@@ -52,6 +59,14 @@ impl Helpers {
     /// Notes whose job a finished call completes.
     pub fn note(&mut self, operation: &Operation) {
         let (Some(time), Some(target)) = (operation.ended, &operation.target) else { return };
+        let is_unmount = operation.syscall == Syscall::Umount2;
+        if operation.errno.is_none() && (is_unmount || operation.attaches()) {
+            // The job is done, whoever did it.
+            self.failures.succeeded(&(
+                if is_unmount { HelperKind::Unmount } else { HelperKind::Mount },
+                target.clone(),
+            ));
+        }
         if operation.errno.is_some() || !operation.attaches() {
             return;
         }
@@ -114,7 +129,7 @@ impl Helpers {
 
     pub fn failures(&mut self, now: Moment) -> Vec<(Arc<Helper>, Ending, Tries)> {
         let is_being_tried =
-            |wanted: &(Text, Text)| self.running.values().any(|helper| job(helper).as_ref() == Some(wanted));
+            |wanted: &Job| self.running.values().any(|helper| job(helper).as_ref() == Some(wanted));
         self.failures
             .ongoing(now, is_being_tried)
             .map(|((helper, ending), tries)| (helper, ending, tries))

@@ -1,0 +1,63 @@
+//! Opens the node's files without ever stepping into a volume. Everything here can block, and runs on a worker.
+
+use super::{MountTable, mountinfo};
+use crate::model::Text;
+use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, fstat, open, openat, openat2, readlinkat};
+use std::{
+    fs::File,
+    io::{self, BufRead},
+    os::fd::OwnedFd,
+};
+
+/// The kernel's own limit.
+const MAX_LINKS: usize = 40;
+const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+
+pub fn open_root(pid: u32) -> io::Result<OwnedFd> {
+    let root = open(format!("/proc/{pid}/root"), HANDLE, Mode::empty()).or_else(|error| {
+        // Some init processes cannot be inspected. Mount IDs are unique, so the same first mount means the same view.
+        let first_mount = |pid| mountinfo::open(pid).ok()?.split(b'\n').next()?.ok();
+        let is_own_view = first_mount(std::process::id()).is_some_and(|own| Some(own) == first_mount(pid));
+        if is_own_view { open("/", HANDLE, Mode::empty()) } else { Err(error) }
+    });
+    Ok(root?)
+}
+
+/// Opens a path as process `pid` sees it, one step at a time, and refuses a step onto a volume or a remote mount.
+/// Any process can make up a path that looks like kubelet's and leads into one through a link.
+pub fn open_outside_volumes(pid: u32, path: &Text, mounts: &MountTable) -> io::Result<OwnedFd> {
+    let mut path = path.clone();
+    'from_root: for _ in 0..MAX_LINKS {
+        let whole = path.clone();
+        let names: Vec<_> =
+            whole.as_bytes().split(|byte| *byte == b'/').filter(|name| !name.is_empty()).collect();
+        let mut here = open_root(pid)?;
+        for (depth, name) in names.iter().enumerate() {
+            if mounts
+                .at(&Text::path(names[..=depth].iter().copied()))
+                .is_some_and(|mount| mount.is_off_limits())
+            {
+                return Err(io::ErrorKind::CrossesDevices.into());
+            }
+            let next = openat(&here, *name, HANDLE | OFlags::NOFOLLOW, Mode::empty())?;
+            if FileType::from_raw_mode(fstat(&next)?.st_mode) == FileType::Symlink {
+                let link = readlinkat(&next, "", Vec::new())?;
+                let before = if link.as_bytes().starts_with(b"/") { &[] } else { &names[..depth] };
+                path = Text::path(
+                    before.iter().copied().chain([link.as_bytes()]).chain(names[depth + 1..].iter().copied()),
+                );
+                continue 'from_root;
+            }
+            here = next;
+        }
+        return Ok(here);
+    }
+    Err(rustix::io::Errno::LOOP.into())
+}
+
+/// Opens something below `directory`. The kernel refuses to step into any mount, and so into any volume.
+pub fn open_beneath(directory: &OwnedFd, path: &[u8]) -> io::Result<File> {
+    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS;
+    Ok(openat2(directory, path, OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty(), resolve)?
+        .into())
+}
