@@ -117,14 +117,15 @@ fn run_staging_program(name: &str, profile: Profile) -> Result<()> {
 }
 
 fn run_guests(options: &VmOptions) -> Result<()> {
-    let mut stages = suite::Stages::default();
+    let (mut stages, mut jobs) = (suite::Stages::default(), Vec::new());
     for &guest in &options.kernel {
         let agent = build::agent(guest.target())?;
         let job = match &options.shell {
             Some(command) => Job::shell(&agent, command, &options.copy)?,
             None => Job::tests(&agent, &build::tests(guest.target())?, &options.filter)?,
         };
-        stages.attempt(&format!("guest {guest}"), || guest.run(&job, Duration::from_secs(options.limit)));
+        jobs.push((guest, job));
     }
+    stages.run_guests(&jobs, Duration::from_secs(options.limit))?;
     stages.finish()
 }

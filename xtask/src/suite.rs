@@ -1,9 +1,10 @@
 //! The sequences of stages behind `setup`, `test` and `long`, with the time that each takes.
 
 use std::process::Command;
-use std::time::Instant;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use crate::build::{self, Target};
 use crate::process::{Run, cargo};
@@ -27,10 +28,8 @@ pub fn test() -> Result<()> {
     let agent = stages.require("release build", || build::agent(Target::Host))?;
     let tests = stages.require("test build", || build::tests(Target::Host))?;
     stages.attempt("this machine", || live::run(&agent, &tests, &[]));
-    let job = Job::tests(&agent, &tests, &[])?;
-    for guest in X86_GUESTS {
-        stages.attempt(&format!("guest {guest}"), || guest.run(&job, vm::DEFAULT_LIMIT));
-    }
+    let jobs = X86_GUESTS.map(|guest| Ok((guest, Job::tests(&agent, &tests, &[])?)));
+    stages.run_guests(&jobs.into_iter().collect::<Result<Vec<_>>>()?, vm::DEFAULT_LIMIT)?;
     stages.finish()
 }
 
@@ -90,6 +89,26 @@ impl Stages {
         }
     }
 
+    /// Runs the guests side by side, each as a stage.
+    pub fn run_guests(&mut self, jobs: &[(Guest, Job)], limit: Duration) -> Result<()> {
+        // Installs take turns.
+        jobs.iter().try_for_each(|(guest, _)| guest.set_up().map(drop))?;
+        let run = |(guest, job): &(Guest, Job)| {
+            let mut own = Self::default();
+            own.attempt(&format!("guest {guest}"), || guest.run(job, limit));
+            own
+        };
+        thread::scope(|scope| {
+            let running: Vec<_> = jobs.iter().map(|job| scope.spawn(move || run(job))).collect();
+            for guest in running {
+                let Ok(own) = guest.join() else { bail!("a guest's thread panicked") };
+                self.summary.extend(own.summary);
+                self.failed.extend(own.failed);
+            }
+            Ok(())
+        })
+    }
+
     pub fn finish(self) -> Result<()> {
         if self.summary.len() > 1 {
             eprintln!("\n{}", self.summary.join("\n"));
@@ -101,8 +120,6 @@ impl Stages {
 
 #[cfg(test)]
 mod tests {
-    use anyhow::bail;
-
     use super::*;
 
     #[test]

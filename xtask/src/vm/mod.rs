@@ -19,7 +19,7 @@ use self::qemu::Accelerator;
 use crate::build::Target;
 use crate::{paths, setup};
 
-pub const DEFAULT_LIMIT: Duration = Duration::from_secs(20 * 60);
+pub const DEFAULT_LIMIT: Duration = Duration::from_secs(40 * 60);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Guest {
@@ -58,13 +58,14 @@ impl Guest {
         let scratch = tempfile::tempdir()?;
         let variables = [("STAGE_GUEST", self.to_string()), ("STAGE_SLOWDOWN", slowdown)];
         let initramfs = initramfs::pack(&image, job, &variables, scratch.path())?;
-        let files = RunFiles { out };
+        let files = RunFiles { guest: self, out };
         watch::run(&mut qemu::command(self, accelerator, &image, &initramfs, &files), &files, limit)
     }
 }
 
 /// The files through which a guest reports, all in the directory that it sees as STAGE_OUT.
 struct RunFiles {
+    guest: Guest,
     out: PathBuf,
 }
 

@@ -66,10 +66,11 @@ fn machine(guest: Guest, accelerator: Accelerator, image: &Image) -> Command {
     };
     // QEMU must not outlive xtask, however that ends.
     let mut qemu = Command::new("setpriv");
-    qemu.args(["--pdeathsig", "KILL", program, "-machine", board, "-smp", "2", "-m", "3072"]);
+    qemu.args(["--pdeathsig", "KILL", program, "-machine", board, "-m", "3072"]);
     match accelerator {
-        Accelerator::Kvm => qemu.args(["-accel", "kvm", "-cpu", "host"]),
-        Accelerator::Emulation => qemu.args(["-accel", "tcg,thread=multi", "-cpu", emulated_cpu]),
+        Accelerator::Kvm => qemu.args(["-accel", "kvm", "-cpu", "host", "-smp", "2"]),
+        // With more than one emulated CPU, a kernel that patches its own code, as for every probe, can panic.
+        Accelerator::Emulation => qemu.args(["-accel", "tcg", "-smp", "1", "-cpu", emulated_cpu]),
     };
     // An oops becomes a panic, a panic a reboot, and a reboot QEMU's exit. The timer check at boot panics
     // for no reason when this machine is busy.

@@ -2,6 +2,9 @@
 # Runs the test binaries in a guest. The arguments are filters and options for the test harness.
 set -u
 
+# When one agent attaches or detaches, the kernel skips the fexit probes of all others for the calls in flight.
+export RUST_TEST_THREADS=1
+
 matching() { "$1" --list "${@:2}" | sed -n 's/: test$//p'; }
 
 status=0
@@ -17,10 +20,9 @@ mapfile -t skip_boot < <(matching guest | sed -n 's/^boot::/--skip=&/p')
 mapfile -t skip_others < <(matching guest | sed '/^boot::/d; s/^/--skip=/')
 
 # These need a kernel that has not loaded fuse yet.
-RUST_TEST_THREADS=1 run guest "$@" "${skip_others[@]}"
+run guest "$@" "${skip_others[@]}"
 run guest "$@" "${skip_boot[@]}"
-# These mostly wait, so more of them than there are cores run at once.
-RUST_TEST_THREADS=3 run live "$@"
+run live "$@"
 
 if [ "$matched" = no ]; then
   echo "no test matches: $*"

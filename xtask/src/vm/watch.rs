@@ -1,14 +1,14 @@
 //! Follows a running guest: relays its job's output, and turns a hang or a panic into a failure.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::process::{Child, Command};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::RunFiles;
+use super::{Guest, RunFiles};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const CONSOLE_LINES_SHOWN: usize = 100;
@@ -31,12 +31,13 @@ pub fn run(qemu: &mut Command, files: &RunFiles, limit: Duration) -> Result<()> 
 fn follow(qemu: &mut Child, files: &RunFiles, limit: Duration) -> Result<u8> {
     let start = Instant::now();
     let mut output = File::open(files.job_output())?;
+    let mut unsent = Vec::new();
     loop {
         // In this order, nothing that was written before the end is missed.
         let qemu_ended = qemu.try_wait()?;
         let status = fs::read_to_string(files.exit_status())?.trim().parse();
-        io::copy(&mut output, &mut io::stdout())?;
-        io::stdout().flush()?;
+        output.read_to_end(&mut unsent)?;
+        relay(&mut unsent, files.guest, status.is_ok() || qemu_ended.is_some())?;
         if let Ok(status) = status {
             return Ok(status);
         }
@@ -46,6 +47,13 @@ fn follow(qemu: &mut Child, files: &RunFiles, limit: Duration) -> Result<u8> {
         ensure!(start.elapsed() < limit, "the guest hung: its job was not over after {} s", limit.as_secs());
         sleep(POLL_INTERVAL);
     }
+}
+
+/// Prints whole lines only, each with its guest's name, since guests run side by side.
+fn relay(unsent: &mut Vec<u8>, guest: Guest, is_last: bool) -> io::Result<()> {
+    let whole = unsent.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+    let text: Vec<_> = unsent.drain(..if is_last { unsent.len() } else { whole }).collect();
+    String::from_utf8_lossy(&text).lines().try_for_each(|line| writeln!(io::stdout(), "[{guest}] {line}"))
 }
 
 fn show_console(files: &RunFiles) {
