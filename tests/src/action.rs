@@ -17,6 +17,8 @@ pub enum Action {
     Sequence(Vec<Action>),
     /// Carries on through failures, and gives the number of successes.
     Repeat(u64, Box<Action>),
+    /// Tries again after each pause, until it succeeds.
+    Retry(Duration, Box<Action>),
     /// Starts that many threads on the action, and does not wait for them.
     Threads(usize, Box<Action>),
     Sleep(Duration),
@@ -79,6 +81,8 @@ pub enum Argument {
     Bytes(Vec<u8>),
     /// A pointer to that many writable zeros.
     Buffer(usize),
+    /// A pointer to a C structure of 64-bit fields, which can be pointers themselves.
+    Fields(Vec<Argument>),
 }
 
 /// The FUSE requests that a test can single out, with the kernel's numbers.

@@ -39,6 +39,12 @@ impl Actor {
         Ok(())
     }
 
+    /// The same, and then keeps trying until it succeeds, which [`Actor::finish`] waits for.
+    pub fn keep_failing(&self, action: Action, errno: i32) -> Result<()> {
+        self.fail(action.clone(), errno)?;
+        self.start(Action::Retry(settings::retry_pause(), Box::new(action)))
+    }
+
     /// Starts an action that must block under the kernel function `frame`.
     pub fn hang(&self, action: Action, frame: &str) -> Result<()> {
         self.start(action)?;

@@ -45,9 +45,22 @@ pub fn bind(source: &Path, target: &Path) -> Action {
     syscall!(libc::SYS_mount, source, target, 0, libc::MS_BIND, 0)
 }
 
+pub fn bind_recursively(source: &Path, target: &Path) -> Action {
+    syscall!(libc::SYS_mount, source, target, 0, libc::MS_BIND | libc::MS_REC, 0)
+}
+
 /// Stops mounts from propagating to or from the caller's mount namespace.
 pub fn make_private() -> Action {
-    syscall!(libc::SYS_mount, 0, "/", 0, libc::MS_REC | libc::MS_PRIVATE, 0)
+    set_propagation(Path::new("/"), libc::MS_PRIVATE)
+}
+
+/// Makes the mount on `path`, and those below it, `MS_SHARED`, `MS_SLAVE` or `MS_PRIVATE`.
+pub fn set_propagation(path: &Path, propagation: u64) -> Action {
+    syscall!(libc::SYS_mount, 0, path, 0, libc::MS_REC | propagation, 0)
+}
+
+pub fn remount_read_only(bind: &Path) -> Action {
+    syscall!(libc::SYS_mount, 0, bind, 0, libc::MS_REMOUNT | libc::MS_BIND | libc::MS_RDONLY, 0)
 }
 
 pub fn unshare(namespaces: i32) -> Action {

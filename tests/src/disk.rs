@@ -38,7 +38,11 @@ impl Disk {
     }
 
     pub fn mount(&self, node: &Node, target: &Path) -> Result<()> {
-        node.init().run(call::mount(&self.device, target, "ext4", 0, "")).map(drop)
+        node.init().run(self.mounting(target)).map(drop)
+    }
+
+    pub fn mounting(&self, target: &Path) -> Action {
+        call::mount(&self.device, target, "ext4", 0, "")
     }
 
     /// Freezes this disk's filesystem, mounted on `path`, and gives the action with which PID 1 thaws it.

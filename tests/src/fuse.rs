@@ -43,13 +43,17 @@ impl Fuse {
         let descriptor = mounter.run(call::open(Path::new("/dev/fuse"), libc::O_RDWR))?;
         let options = format!("fd={descriptor},rootmode=40000,user_id=0,group_id=0,allow_other");
         mounter.run(call::mount("actorfs", path, "fuse.actorfs", 0, &options))?;
-        let connection = Fuse::abort_at_end(node, path)?;
+        let connection = Fuse::abort_mount_at_end(node, &mounter, path)?;
         Ok(Fuse { path: path.to_owned(), daemon: mounter, connection, backing, descriptor })
     }
 
     /// Has the node abort the connection mounted on `path` when it ends, and gives the connection's number.
     pub fn abort_at_end(node: &Node, path: &Path) -> Result<u32> {
-        let connection = node.mounted_minor(path)?.context("nothing is mounted there")?;
+        Fuse::abort_mount_at_end(node, node.init(), path)
+    }
+
+    fn abort_mount_at_end(node: &Node, viewer: &Actor, path: &Path) -> Result<u32> {
+        let connection = viewer.mounts_on(path)?.pop().context("nothing is mounted there")?;
         let fusectl = Path::new(FUSECTL);
         if node.mounted_minor(fusectl)?.is_none() {
             node.init().run(call::mount("fusectl", fusectl, "fusectl", 0, ""))?;

@@ -100,6 +100,19 @@ impl Node {
         Ok(Actor::new(name, self.spawn(command)?))
     }
 
+    /// Starts an actor in a copy of the node's mount namespace, with this propagation from the node.
+    pub fn container(&self, name: &str, propagation: u64) -> Result<Actor> {
+        let actor = self.actor(name)?;
+        actor
+            .run(call::unshare(libc::CLONE_NEWNS).then(call::set_propagation(Path::new("/"), propagation)))?;
+        Ok(actor)
+    }
+
+    /// Lets the volumes that are mounted from now on propagate, as on a real node.
+    pub fn share_kubelet_root(&self) -> Result<()> {
+        self.init.run(call::set_propagation(&self.kubelet_root, libc::MS_SHARED)).map(drop)
+    }
+
     /// PID 1, for the steps that only set the scene. Never give it anything that can hang.
     pub fn init(&self) -> &Actor {
         &self.init
@@ -148,12 +161,7 @@ impl Node {
 
     /// The minor device number of the topmost mount on `path`, learnt without touching the mount.
     pub fn mounted_minor(&self, path: &Path) -> Result<Option<u32>> {
-        let table = fs::read(self.init.proc("mountinfo"))?;
-        Ok(String::from_utf8_lossy(&table).lines().rev().find_map(|line| {
-            let fields: Vec<_> = line.split(' ').collect();
-            let (_, minor) = fields.get(2)?.split_once(':')?;
-            minor.parse().ok().filter(|_| fields.get(4).map(Path::new) == Some(path))
-        }))
+        Ok(self.init.mounts_on(path)?.pop())
     }
 }
 

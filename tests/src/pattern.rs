@@ -36,6 +36,12 @@ pub fn forbid_mention(text: impl Display, unwanted: impl Display) -> Result<()> 
     Ok(())
 }
 
+/// The text of an incident's evidence of one kind.
+pub fn evidence(incident: &Value, kind: &str) -> String {
+    let of_kind = elements(&incident["evidence"]).iter().filter(|evidence| evidence["kind"] == kind);
+    of_kind.filter_map(|evidence| evidence["text"].as_str()).collect::<Vec<_>>().join("\n")
+}
+
 /// `base` with the fields of `more` added.
 pub fn with(mut base: Value, more: Value) -> Value {
     if let (Some(fields), Value::Object(more)) = (base.as_object_mut(), more) {

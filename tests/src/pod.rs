@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::{Disk, Fuse, Node, call, names};
+use crate::{Actor, Disk, Fuse, Node, call, names};
 
 #[derive(Clone, Debug)]
 pub struct Pod {
@@ -115,6 +115,22 @@ impl PodVolume {
         let site = PodVolume::create(node)?;
         disk.mount(node, &site.path)?;
         Ok(site)
+    }
+
+    /// What the agent should say when a bad state of this volume is `culprit`'s doing.
+    pub fn warning(&self, cause: &str, culprit: &Actor) -> Value {
+        json!({"cause": cause, "severity": "warning", "culprit": culprit.json(), "pods": [self.pod.json()]})
+    }
+
+    /// What the agent should say when a call on this volume keeps failing.
+    pub fn retry_loop(&self, cause: &str, culprit: Value) -> Value {
+        json!({
+            "cause": cause,
+            "severity": "critical",
+            "culprit": culprit,
+            "pods": [self.pod.json()],
+            "evidence": [{"kind": "retries"}],
+        })
     }
 
     pub fn of(node: &Node, volume: &Volume) -> Result<PodVolume> {

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin};
 use std::sync::Arc;
 
@@ -101,6 +101,17 @@ impl Process {
             Ok(self.of_each_thread("stack")?.iter().filter(|stack| stack.contains(frame)).count() >= threads)
         })
         .with_context(|| self.describe())
+    }
+
+    /// The minor device numbers of the mounts on `path` in this process's namespace, oldest first.
+    pub fn mounts_on(&self, path: &Path) -> Result<Vec<u32>> {
+        let table = fs::read(self.proc("mountinfo"))?;
+        let minor_if_on_path = |line: &str| {
+            let fields: Vec<_> = line.split(' ').collect();
+            let (_, minor) = fields.get(2)?.split_once(':')?;
+            minor.parse().ok().filter(|_| fields.get(4).map(Path::new) == Some(path))
+        };
+        Ok(String::from_utf8_lossy(&table).lines().filter_map(minor_if_on_path).collect())
     }
 
     pub fn resident_kib(&self) -> Result<u64> {

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use crate::pattern::{self, elements, forbid_mention};
-use crate::{Action, Actor, Agent, Disk, Fuse, Hang, Node, Pod, PodVolume, call, names, settings};
+use crate::{Action, Actor, Agent, Disk, Fuse, Hang, Launch, Node, Pod, PodVolume, call, names, settings};
 
 pub struct Scene {
     pub agent: Agent,
@@ -24,7 +24,11 @@ impl Scene {
     }
 
     pub fn beside(unrelated: fn(&Node) -> Result<Hang>) -> Result<Scene> {
-        let node = Node::start()?;
+        Scene::on(Node::start()?, unrelated)
+    }
+
+    /// Starts the agent on a node that already has a past.
+    pub fn on(node: Node, unrelated: fn(&Node) -> Result<Hang>) -> Result<Scene> {
         let agent = Agent::run(&node)?;
         Ok(Scene { unrelated: unrelated(&node)?, agent, node, twins: Vec::new(), expected: Vec::new() })
     }
@@ -32,6 +36,13 @@ impl Scene {
     /// Declares a pod healthy. Set it up before the fault, so that it has had as long to be blamed.
     pub fn twin(&mut self, pod: &Pod) {
         self.twins.push(pod.clone());
+    }
+
+    /// Adds a twin on whose volume nothing is mounted yet.
+    pub fn new_twin(&mut self) -> Result<PodVolume> {
+        let site = PodVolume::create(&self.node)?;
+        self.twin(&site.pod);
+        Ok(site)
     }
 
     /// Declares a pod healthy, and has a new process keep repeating the work that `prepare` gives it.
@@ -77,6 +88,33 @@ impl Scene {
         Ok(incident)
     }
 
+    /// The same for several faults at once, each of which must have its own incident and only its own pods.
+    /// Saves one snapshot for each cause.
+    pub fn diagnose_all<const N: usize>(&mut self, name: &str, diagnoses: [&Value; N]) -> Result<[Value; N]> {
+        let mut incidents = [const { Value::Null }; N];
+        for (incident, diagnosis) in incidents.iter_mut().zip(diagnoses) {
+            *incident = self.expect(diagnosis.clone())?;
+            let same_pods = elements(&incident["pods"]).len() == elements(&diagnosis["pods"]).len();
+            ensure!(same_pods, "more pods than in {diagnosis}: {incident:#}");
+        }
+        let ids: BTreeSet<_> = incidents.iter().map(|incident| incident["id"].as_str()).collect();
+        ensure!(ids.len() == N, "separate faults share an incident\n{}", self.agent.transcript());
+        let mut causes = BTreeSet::new();
+        for incident in incidents.iter().filter(|incident| causes.insert(incident["cause"].as_str())) {
+            self.confirm(name, incident)?;
+        }
+        Ok(incidents)
+    }
+
+    /// Requires that a `why` that has no agent to ask, and so no history, finds these and blames no twin.
+    pub fn confirm_without_agent(&self, diagnoses: &[Value]) -> Result<()> {
+        let answer = Launch::new(&self.node, &["why"]).answer(1)?;
+        pattern::require(&answer, json!({"source": "self", "incidents": diagnoses}))?;
+        let mut alarms = elements(&answer["incidents"]).iter().filter(|found| found["severity"] != "info");
+        ensure!(!alarms.any(|alarm| self.blames_twin(alarm)), "a twin is blamed: {answer:#}");
+        Ok(())
+    }
+
     /// Requires that `why` agrees, that the faults are kept apart and that nothing else is blamed.
     /// Saves the snapshot under `name`, for the unit tests to replay.
     pub fn confirm(&mut self, name: &str, incident: &Value) -> Result<()> {
@@ -95,13 +133,16 @@ impl Scene {
         self.require_no_false_alarm()
     }
 
+    fn blames_twin(&self, incident: &Value) -> bool {
+        self.twins.iter().any(|twin| incident["pods"].to_string().contains(&twin.uid))
+    }
+
     fn require_no_false_alarm(&self) -> Result<()> {
         let merged = self.agent.events(json!({"event": "incident", "closed_reason": "merged"}))?;
         for incident in self.agent.events(json!({"event": "incident"}))? {
             let id = &incident["id"];
             let accounted_for = self.expected.contains(id) || merged.iter().any(|other| other["id"] == *id);
-            let blames_twin = self.twins.iter().any(|twin| incident["pods"].to_string().contains(&twin.uid));
-            let justified = incident["severity"] == "info" || (accounted_for && !blames_twin);
+            let justified = incident["severity"] == "info" || (accounted_for && !self.blames_twin(&incident));
             ensure!(justified, "a false alarm: {incident:#}\n{}", self.agent.transcript());
         }
         Ok(())

@@ -1,10 +1,13 @@
 //! What looks wrong on a healthy node raises nothing above `info`.
 
+use std::path::Path;
 use std::thread::sleep;
 
 use anyhow::Result;
 use mountwatch_tests::pattern::forbid_mention;
-use mountwatch_tests::{Agent, Disk, Fuse, Node, Opcode, PodVolume, Reaction, call, settings, syscall};
+use mountwatch_tests::{
+    Agent, Disk, Fuse, Launch, Node, Opcode, PodVolume, Reaction, call, settings, syscall,
+};
 use serde_json::json;
 
 fn require_health(node: &Node, agent: &Agent, name: &str) -> Result<()> {
@@ -72,6 +75,56 @@ fn the_ordinary_life_of_fuse_volumes() -> Result<()> {
 
     require_health(&node, &agent, "fuse-life")?;
     agent.expect_none(json!({"event": "incident", "cause": "helper-running"}))
+}
+
+/// Kubelet's first tries meet a process that is still exiting, and it unmounts once more than it needs to.
+fn tear_down_untidily(node: &Node) -> Result<()> {
+    let (site, kubelet, app) = (PodVolume::in_memory(node)?, node.actor("kubelet")?, node.actor("app")?);
+    let unmount = call::umount(&site.path, 0);
+    app.run(call::chdir(&site.path))?;
+    assert_eq!(kubelet.run(unmount.clone().times(3))?, 0);
+    app.run(call::chdir(Path::new("/")))?;
+    kubelet.run(unmount.clone())?;
+    kubelet.fail(unmount, libc::EINVAL)
+}
+
+/// A volume is staged and published read-only, and the runtime binds it into a container that keeps running.
+fn start_a_container(node: &Node) -> Result<()> {
+    let (site, driver) = (PodVolume::create(node)?, node.actor("csi-driver")?);
+    let (staging, rootfs) = (site.volume.staging_point(node)?, node.directory("rootfs")?);
+    driver.run(Disk::in_memory(node)?.mounting(&staging))?;
+    driver.run(call::bind(&staging, &site.path).then(call::remount_read_only(&site.path)))?;
+    let (runc, data) = (node.container("runc", libc::MS_SLAVE)?, node.mkdir(rootfs.join("data"))?);
+    runc.run(call::bind_recursively(&rootfs, &rootfs).then(call::bind_recursively(&site.path, &data)))?;
+    runc.run(call::set_propagation(&data, libc::MS_PRIVATE))?;
+    runc.run(call::chdir(&rootfs).then(syscall!(libc::SYS_pivot_root, ".", ".")))?;
+    runc.run(call::umount(Path::new("."), libc::MNT_DETACH)).map(drop)
+}
+
+/// A disk is unmounted while a service with systemd's `PrivateTmp` and a passing process have copies of it.
+fn unmount_beside_other_namespaces(node: &Node) -> Result<()> {
+    let site = PodVolume::on_disk(node, &Disk::in_memory(node)?)?;
+    let service = node.container("service", libc::MS_SLAVE)?;
+    service.run(call::bind(&node.directory("systemd-private")?, &node.directory("tmp")?))?;
+    let passing = node.container("passing", libc::MS_PRIVATE)?;
+    node.init().run(call::umount(&site.path, 0))?;
+    assert_eq!((service.mounts_on(&site.path)?.len(), passing.mounts_on(&site.path)?.len()), (0, 1));
+    passing.kill()
+}
+
+#[test]
+fn the_ordinary_life_of_the_mount_table() -> Result<()> {
+    let node = Node::start()?;
+    node.share_kubelet_root()?;
+    let agent = Agent::run(&node)?;
+
+    tear_down_untidily(&node)?;
+    start_a_container(&node)?;
+    unmount_beside_other_namespaces(&node)?;
+
+    require_health(&node, &agent, "mount-table")?;
+    agent.expect_none(json!({"event": "incident"}))?;
+    Launch::new(&node, &["why"]).answer(0).map(drop)
 }
 
 #[test]

@@ -3,6 +3,7 @@
 //! `calls` and `fuse` need no program but the agent and the actor, so that they also run on arm64.
 
 mod block;
+mod busy;
 mod calls;
 mod cli;
 mod containers;
@@ -11,11 +12,16 @@ mod fuse;
 mod fuse_causes;
 mod healthy;
 mod helpers;
+mod holds;
+mod joining;
 mod locks;
+mod mount_table;
+mod namespaces;
 mod otlp;
 mod pods;
 mod redaction;
 mod reports;
+mod retries;
 mod staging;
 mod sweep;
 mod trace;

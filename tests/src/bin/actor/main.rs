@@ -36,6 +36,11 @@ fn perform(action: &Action) -> io::Result<i64> {
         Action::Repeat(times, step) => {
             return Ok((0..*times).filter(|_| perform(step).is_ok()).count() as i64);
         }
+        Action::Retry(pause, step) => {
+            while perform(step).is_err() {
+                thread::sleep(*pause);
+            }
+        }
         Action::Touch(address) => return Ok(syscall::touch(*address).into()),
         Action::Spawn(words) => return Ok(spawn(words)?.id().into()),
         Action::Run(words) => return run(words),

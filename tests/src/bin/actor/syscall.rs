@@ -11,20 +11,9 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 pub fn make(number: libc::c_long, arguments: &[Argument]) -> io::Result<i64> {
     let mut buffers = Vec::new();
-    let mut point_to = |mut bytes: Vec<u8>| {
-        let address = bytes.as_mut_ptr() as i64;
-        buffers.push(bytes);
-        address
-    };
     let mut registers = [0; 6];
     for (register, argument) in registers.iter_mut().zip(arguments) {
-        *register = match argument {
-            Argument::Number(number) => *number,
-            Argument::Text(text) => point_to(terminated(text)),
-            Argument::UntouchedText(text) => map_untouched(&terminated(text))?,
-            Argument::Bytes(bytes) => point_to(bytes.clone()),
-            Argument::Buffer(length) => point_to(vec![0; *length]),
-        };
+        *register = lay_out(argument, &mut buffers)?;
     }
     let [first, second, third, fourth, fifth, sixth] = registers;
     // SAFETY: the buffers outlive the call and nothing else refers to them. That they are large enough is the
@@ -38,6 +27,24 @@ pub fn make(number: libc::c_long, arguments: &[Argument]) -> io::Result<i64> {
 pub fn touch(address: i64) -> u8 {
     // SAFETY: the test passes the address of a readable mapping that it had this process make.
     unsafe { (address as *const u8).read_volatile() }
+}
+
+/// Gives the argument's value, and adds whatever that points to to `buffers`.
+fn lay_out(argument: &Argument, buffers: &mut Vec<Vec<u8>>) -> io::Result<i64> {
+    let mut bytes = match argument {
+        Argument::Number(number) => return Ok(*number),
+        Argument::UntouchedText(text) => return map_untouched(&terminated(text)),
+        Argument::Text(text) => terminated(text),
+        Argument::Bytes(bytes) => bytes.clone(),
+        Argument::Buffer(length) => vec![0; *length],
+        Argument::Fields(fields) => {
+            let values = fields.iter().map(|field| lay_out(field, buffers).map(i64::to_ne_bytes));
+            values.collect::<io::Result<Vec<_>>>()?.concat()
+        }
+    };
+    let address = bytes.as_mut_ptr() as i64;
+    buffers.push(bytes);
+    Ok(address)
 }
 
 fn terminated(text: &OsStr) -> Vec<u8> {
