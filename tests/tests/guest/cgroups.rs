@@ -17,7 +17,7 @@ fn join(node: &Node, process: &Process, cgroup: &Path) -> Result<()> {
 }
 
 /// Moves the process into a container of a new pod, and gives the pod and the container's cgroup.
-fn put_in_pod(node: &Node, process: &Process) -> Result<(Pod, PathBuf)> {
+pub fn put_in_pod(node: &Node, process: &Process) -> Result<(Pod, PathBuf)> {
     let (pod, mut cgroup) = (Pod::create(node)?, PathBuf::from(UNIFIED));
     for level in ["kubepods", "burstable", &format!("pod{}", pod.uid), &names::hex(64)] {
         fs::write(cgroup.join("cgroup.subtree_control"), "+memory +pids")?;

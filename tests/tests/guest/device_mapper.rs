@@ -8,9 +8,9 @@ use serde_json::json;
 
 use crate::guest_scene;
 
-/// Maps a new disk through device-mapper, and gives it with the mapping's name.
-fn mapped_disk(node: &Node) -> Result<(Disk, String)> {
-    let (below, mapping) = (Disk::in_memory(node)?, names::random("path"));
+/// Stacks a device-mapper device on a disk, and gives it with the mapping's name.
+pub fn map(node: &Node, below: &Disk) -> Result<(Disk, String)> {
+    let mapping = names::random("path");
     let sectors = node.read(format!("/sys/block/{}/size", below.name))?;
     let table = format!("0 {} linear {} 0", sectors.trim(), below.device.display());
     node.run(&["modprobe", "--all", "dm_mod", "ext4"])?;
@@ -20,6 +20,10 @@ fn mapped_disk(node: &Node) -> Result<(Disk, String)> {
     let minor = node.run(&["dmsetup", "info", "--columns", "--noheadings", "-o", "minor", &mapping])?;
     let name = format!("dm-{}", minor.trim());
     Ok((Disk { device: Path::new("/dev").join(&name), name }, mapping))
+}
+
+fn mapped_disk(node: &Node) -> Result<(Disk, String)> {
+    map(node, &Disk::in_memory(node)?)
 }
 
 #[test]

@@ -1,28 +1,37 @@
-//! A node that has reached `fs.mount-max`.
+//! A node that nears `fs.mount-max`, and then reaches it.
 
 use std::fs;
 
 use anyhow::Result;
-use mountwatch_tests::{Action, Agent, PodVolume, call};
+use mountwatch_tests::pattern::{evidence, require_mention, with};
+use mountwatch_tests::{Action, PodVolume, call, names};
 use serde_json::json;
 
-use crate::guest_node;
+use crate::guest_scene;
 
 #[test]
-fn a_full_mount_table_shows_as_enospc() -> Result<()> {
+fn a_filling_mount_table_is_reported_before_enospc_joins_it() -> Result<()> {
     const SYSCTL: &str = "/proc/sys/fs/mount-max";
     // The limit is for each namespace, and this leaves room for the other tests' nodes.
     const LIMIT: u64 = 200;
-    let node = guest_node()?;
-    let (agent, driver, site) = (Agent::run(&node)?, node.actor("csi-driver")?, PodVolume::create(&node)?);
+    let mut scene = guest_scene()?;
+    let node = &scene.node;
+    let (leaker, driver) = (node.actor(&names::random("leaker"))?, node.actor(&names::random("csi"))?);
+    let site = PodVolume::create(node)?;
     let restore = format!("echo {} >{SYSCTL}", node.read(SYSCTL)?.trim());
     node.defer(Action::run(&["sh", "-c", &restore]))?;
     fs::write(SYSCTL, LIMIT.to_string())?;
+    let leak = call::bind(&node.directory("source")?, &node.directory("leak")?).times(LIMIT / 2);
 
-    driver.run(call::mount_tmpfs(&node.directory("leak")?).times(LIMIT))?;
-    driver.fail(call::mount_tmpfs(&site.path), libc::ENOSPC)?;
+    assert_eq!(leaker.run(leak.clone())?, LIMIT as i64 / 2);
+    let filling =
+        scene.expect(json!({"cause": "mount-explosion", "severity": "warning", "culprit": leaker.json()}))?;
+    require_mention(evidence(&filling, "mount-count"), LIMIT)?;
 
-    agent
-        .expect_operation("mount", json!({"errno": "ENOSPC", "target": site.path, "pod": site.pod.json()}))
-        .map(drop)
+    leaker.run(leak)?;
+    driver.keep_failing(call::mount_tmpfs(&site.path), libc::ENOSPC)?;
+    let refused = json!({"errno": "ENOSPC", "target": site.path, "pod": site.pod.json()});
+    scene.agent.expect_operation("mount", refused)?;
+    let full = with(site.retry_loop("mount-explosion", leaker.json()), json!({"id": filling["id"]}));
+    scene.diagnose("full", full).map(drop)
 }

@@ -3,6 +3,8 @@
 mod boot;
 mod cgroups;
 mod device_mapper;
+mod holders;
+mod lifecycles;
 mod limits;
 mod nfs;
 mod nfs_server;
