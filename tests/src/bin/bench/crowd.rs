@@ -46,7 +46,7 @@ fn hung(delays: &mut Table, memory: &mut Table) -> Result<()> {
 }
 
 /// Times the whole command. A quick answer counts only if it is the right one.
-fn time_why(node: &Node, incidents: &Value) -> Result<String> {
+pub fn time_why(node: &Node, incidents: &Value) -> Result<String> {
     let mut samples = Vec::new();
     for _ in 0..SAMPLES {
         let start = Instant::now();

@@ -6,6 +6,7 @@ mod delay;
 mod memory;
 mod report;
 mod storm;
+mod tables;
 mod tracer;
 
 use std::fs;
@@ -26,7 +27,8 @@ fn main() -> Result<()> {
     println!("{}", storm::measure(&mut memory)?);
     delay::measure(&mut delays)?;
     crowd::measure(&mut delays, &mut memory)?;
-    print!("{delays}\n{memory}");
+    println!("{delays}\n{memory}");
+    print!("{}", tables::measure()?);
     Ok(())
 }
 

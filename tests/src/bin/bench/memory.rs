@@ -24,8 +24,12 @@ pub fn forget_peak(agent: &Agent) -> Result<()> {
 }
 
 pub fn record_peak(table: &mut Table, when: &str, agent: &Agent) -> Result<()> {
-    table.row(&format!("Resident, peak {when}"), &[mebibytes(status_bytes(agent, "VmHWM")?)]);
+    table.row(&format!("Resident, peak {when}"), &[peak(agent)?]);
     Ok(())
+}
+
+pub fn peak(agent: &Agent) -> Result<String> {
+    Ok(mebibytes(status_bytes(agent, "VmHWM")?))
 }
 
 fn status_bytes(agent: &Agent, field: &str) -> Result<u64> {
