@@ -57,7 +57,8 @@ impl Disk {
         Ok(thaw)
     }
 
-    fn attach(node: &Node, image: &Path) -> Result<Disk> {
+    /// A disk with whatever the image holds.
+    pub fn attach(node: &Node, image: &Path) -> Result<Disk> {
         let init = node.init();
         let control = init.run(call::open(Path::new("/dev/loop-control"), libc::O_RDWR))?;
         let image = init.run(call::open(image, libc::O_RDWR))?;
