@@ -129,6 +129,10 @@ plain! {
         /// The superblock that is being unmounted, or 0.
         pub superblock: u64,
         pub device: u64,
+        /// Set if the call was not permitted: the effective capabilities, and how deep the caller's user
+        /// namespace and the owner of its mount namespace are.
+        pub capabilities: u64,
+        pub user_namespace_depths: [u32; 2],
     }
 
     /// The teardown that an [`Exit`] announced is over.
@@ -186,12 +190,24 @@ plain! {
         pub comm: [u8; 16],
     }
 
-    /// One descriptor of `/dev/fuse`, from the file iterator.
-    pub struct FuseDescriptor {
+    /// One open file, from the file iterator.
+    pub struct Descriptor {
         pub file: u64,
-        /// The `struct fuse_dev`.
-        pub device: u64,
+        pub private: u64,
+        /// Its `struct vfsmount`.
+        pub mount: u64,
         pub pid: u32,
         pub fd: u32,
+        pub mode: u32,
+        /// The device that it stands for, if any.
+        pub device: u32,
+        /// Nonzero for what is in no directory, such as a socket or an io_uring.
+        pub is_unlinked: u64,
+    }
+
+    /// One mapping of a file, from the memory area iterator.
+    pub struct Mapping {
+        pub mount: u64,
+        pub pid: u64,
     }
 }

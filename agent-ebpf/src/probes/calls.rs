@@ -14,6 +14,8 @@ use mountwatch_ebpf::{
     tables::{CallInFlight, Loss, MAX_CALLS},
 };
 
+const EPERM: i64 = 1;
+const EACCES: i64 = 13;
 const MS_BIND: u64 = 0x1000;
 const MS_MOVE: u64 = 0x2000;
 const FSCONFIG_SET_STRING: u32 = 1;
@@ -133,6 +135,10 @@ fn exit(known: Option<Call>, result: i64) -> Option<()> {
     record.started_ns = entry.started_ns;
     record.result = result;
     (record.file, record.work, record.work_function, record.superblock, record.device) = (0, 0, 0, 0, 0);
+    (record.capabilities, record.user_namespace_depths) = (0, [0; 2]);
+    if matches!(-result, EPERM | EACCES) {
+        (record.capabilities, record.user_namespace_depths) = task::credentials(task::current());
+    }
     if entry.unreadable != 0 {
         // The kernel has faulted the pages in by now.
         writer.user_string(Tag::Source, entry.strings[0]);

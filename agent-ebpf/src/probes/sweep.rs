@@ -1,4 +1,4 @@
-//! Iterators over the node's threads and over its descriptors of `/dev/fuse`.
+//! Iterators over the node's threads, open files and file mappings.
 
 use crate::{
     kernel::{self, context_word, int, offset, program, read, word},
@@ -9,12 +9,11 @@ use aya_ebpf::{helpers::generated, macros::map, maps::PerCpuArray};
 use core::ffi::c_void;
 use mountwatch_ebpf::{
     layout::{Core, MISSING},
-    records::{FuseDescriptor, MAX_FRAMES, Thread},
+    records::{Descriptor, MAX_FRAMES, Mapping, Thread},
 };
 
 const INTERRUPTIBLE: u32 = 1;
 const UNINTERRUPTIBLE: u32 = 2;
-const FUSE_DEVICE: u32 = 10 << 20 | 229;
 
 #[repr(C)]
 struct Output {
@@ -28,7 +27,8 @@ static THREAD: PerCpuArray<Output> = PerCpuArray::with_max_entries(1, 0);
 
 program!("iter/task", sleeping_threads, |context| thread(context, false));
 program!("iter/task", all_threads, |context| thread(context, true));
-program!("iter/task_file", fuse_descriptors, |context| descriptor(context));
+program!("iter/task_file", descriptors, |context| descriptor(context));
+program!("iter/task_vma", mappings, |context| mapping(context));
 
 #[inline(always)]
 fn thread(context: *mut c_void, everyone: bool) -> Option<()> {
@@ -106,14 +106,42 @@ fn descriptor(context: *mut c_void) -> Option<()> {
     }
     let mut slot = 0;
     let file = as_number(typed_file, &mut slot);
-    if int(word(file, Core::FileInode), Core::InodeDevice) != FUSE_DEVICE {
-        return None;
-    }
     // SAFETY: the verifier checks every access to the context.
     let fd = unsafe { context.cast::<u32>().add(4).read_volatile() };
     let pid = task::pid(as_number(typed_task, &mut slot));
-    let record = FuseDescriptor { file, device: word(file, Core::FilePrivate), pid, fd };
-    write(context, &record, size_of::<FuseDescriptor>());
+    let (inode, path) = (word(file, Core::FileInode), file + offset(Core::FilePath));
+    let dentry = word(path, Core::PathDentry);
+    let mode = u32::from(read::<u16>(inode + offset(Core::InodeMode)));
+    let is_root =
+        dentry == word(word(path, Core::PathMount).wrapping_sub(offset(Core::MountPublic)), Core::MountRoot);
+    let record = Descriptor {
+        file,
+        private: word(file, Core::FilePrivate),
+        mount: word(path, Core::PathMount),
+        pid,
+        fd,
+        mode,
+        device: int(inode, Core::InodeDevice),
+        is_unlinked: u64::from(word(dentry, Core::DentryParent) == dentry && !is_root),
+    };
+    write(context, &record, size_of::<Descriptor>());
+    Some(())
+}
+
+#[inline(always)]
+fn mapping(context: *mut c_void) -> Option<()> {
+    let (typed_task, typed_area) = (context_word(context, 1), context_word(context, 2));
+    if typed_task == 0 || typed_area == 0 {
+        return None;
+    }
+    let mut slot = 0;
+    let file = Some(word(as_number(typed_area, &mut slot), Core::AreaFile)).filter(|file| *file != 0)?;
+    let pid = task::pid(as_number(typed_task, &mut slot)).into();
+    write(
+        context,
+        &Mapping { mount: word(file + offset(Core::FilePath), Core::PathMount), pid },
+        size_of::<Mapping>(),
+    );
     Some(())
 }
 

@@ -85,6 +85,19 @@ pub fn net_namespace(task: u64) -> u32 {
     int(word(word(task, Core::TaskNamespaces), Core::NamespacesNet), Core::NetNamespaceInode)
 }
 
+/// Its effective capabilities, and the depths of its user namespace and of the one that owns its mount namespace.
+#[inline(always)]
+pub fn credentials(task: u64) -> (u64, [u32; 2]) {
+    let credentials = word(task, Core::TaskCredentials);
+    let owner =
+        word(word(word(task, Core::TaskNamespaces), Core::NamespacesMount), Core::MountNamespaceOwner);
+    let depth = |namespace| int(namespace, Core::UserNamespaceDepth);
+    (
+        word(credentials, Core::CredentialsEffective),
+        [depth(word(credentials, Core::CredentialsNamespace)), depth(owner)],
+    )
+}
+
 /// The cgroup that names the task's pod: under cgroups v1 the memory or the freezer one, else the unified one.
 #[inline(always)]
 pub fn cgroup(task: u64) -> u64 {

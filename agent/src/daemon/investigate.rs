@@ -68,8 +68,9 @@ impl Investigator {
 
     /// Takes the first samples of whatever is already wrong.
     fn prime(&mut self) {
-        if !self.gather().is_empty() {
-            thread::sleep(FIRST_SAMPLE);
+        let snapshot = self.gather();
+        if !snapshot.is_empty() {
+            thread::sleep(snapshot.clock.now + FIRST_SAMPLE - kernel::now());
         }
     }
 

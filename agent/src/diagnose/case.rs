@@ -1,11 +1,14 @@
 //! Gathers the symptoms that share a root, which is what makes one fault one incident.
 
 use super::{
+    retries, states,
     trail::{Link, Tracer, Trail},
     words,
 };
 use crate::model::{
-    Cause, Device, Helper, Root, Snapshot, Use, plural,
+    Cause, Device, Helper, Root, Snapshot, Use,
+    faults::{AbandonedWaits, BadState, FailingCall},
+    plural,
     snapshot::{Age, FailingHelper, OwnershipWalk, RunningHelper, Wait},
 };
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,6 +29,10 @@ pub struct Case<'a> {
     pub helpers: Vec<&'a RunningHelper>,
     pub failures: Vec<&'a FailingHelper>,
     pub walk: Option<&'a OwnershipWalk>,
+    /// Retry loops that are the case, or that follow from it.
+    pub calls: Vec<&'a FailingCall>,
+    pub abandoned: Vec<&'a AbandonedWaits>,
+    pub states: Vec<&'a BadState>,
 }
 
 struct Cases<'a> {
@@ -51,6 +58,9 @@ impl<'a> Cases<'a> {
             helpers: Vec::new(),
             failures: Vec::new(),
             walk: None,
+            calls: Vec::new(),
+            abandoned: Vec::new(),
+            states: Vec::new(),
         });
         if case.cause == Cause::Unknown && trail.cause != Cause::Unknown {
             (case.cause, case.links) = (trail.cause, trail.links.clone());
@@ -68,6 +78,40 @@ impl<'a> Cases<'a> {
     }
 }
 
+impl Cases<'_> {
+    /// The way to an open case that involves one of these filesystems, and is a fault.
+    fn open_on(&self, filesystems: &[Device], fits: impl Fn(&Case) -> bool) -> Option<Trail> {
+        let is_fault = |case: &&Case| {
+            !matches!(case.cause, Cause::Unknown | Cause::SlowWriteback | Cause::LockContention)
+        };
+        let case =
+            self.by_root.values().filter(is_fault).find(|case| {
+                filesystems.iter().any(|device| case.filesystems.contains(device)) && fits(case)
+            })?;
+        Some(case.trail())
+    }
+
+    /// The fault that a failure follows from, if its errno can follow from one.
+    fn origin(&self, tracer: &Tracer, failure: &FailingCall) -> Option<Trail> {
+        let filesystems = &failure.facts.filesystems;
+        let is_holder = |wait: &&Wait| failure.facts.holds.iter().any(|hold| hold.pid == Some(wait.pid));
+        match failure.call.errno?.0 {
+            libc::EBUSY => self.open_on(filesystems, |case| case.waits.iter().any(|wait| is_holder(&wait))),
+            libc::ENOSPC => {
+                self.by_root.values().find(|case| case.cause == Cause::MountExplosion).map(Case::trail)
+            }
+            libc::EINVAL | libc::ENOENT | libc::EPERM | libc::EACCES | libc::ENODEV | libc::ENOTDIR => None,
+            _ => self.open_on(filesystems, |_| true).or_else(|| {
+                // A dead mount in the driver's own namespace backs no volume yet, and so has no case of its own.
+                let is_broken = |device: &&Device| {
+                    self.snapshot.filesystems.get(device).is_some_and(|found| found.broken.is_some())
+                };
+                tracer.of_filesystem(*filesystems.iter().find(is_broken)?)
+            }),
+        }
+    }
+}
+
 pub fn open_cases(snapshot: &Snapshot) -> Vec<Case<'_>> {
     let (tracer, mut cases) = (Tracer::new(snapshot), Cases { snapshot, by_root: BTreeMap::new() });
     let (overdue, recent): (Vec<_>, Vec<_>) =
@@ -82,21 +126,51 @@ pub fn open_cases(snapshot: &Snapshot) -> Vec<Case<'_>> {
             }
         }
     }
+    for each in &snapshot.abandoned {
+        let trail = tracer.of_wait(&each.last);
+        // A daemon that has been continued has nothing to answer until the next try.
+        let connection = if let Root::Filesystem(device) = &trail.root {
+            snapshot.filesystems.get(device).and_then(|found| found.fuse.as_ref())
+        } else {
+            None
+        };
+        let is_idle = trail.cause == Cause::FuseDaemonUnresponsive
+            && connection.is_some_and(|fuse| fuse.has_reader && fuse.unread + fuse.unanswered == 0);
+        if trail.cause != Cause::Unknown
+            && !is_idle
+            && let Some(case) = cases.add(trail, each.last.age)
+        {
+            case.abandoned.push(each);
+        }
+    }
     recent.into_iter().for_each(|wait| add_wait(&mut cases, &tracer, wait));
 
     let alone = |root, cause| Trail { links: Vec::new(), root, cause };
-    let outermost = |helper: &Helper| helper.lineage().last().map_or(0, |outermost| outermost.process.pid);
-    let mut failures: Vec<_> = snapshot.helper_failures.iter().collect();
-    failures.sort_by_key(|failure| failure.helper.lineage().count());
-    for failure in failures {
-        // `fsck` fails because its `e2fsck` does, on the same device.
+    for state in &snapshot.states {
+        let cause = states::cause(state);
+        if let Some(case) = cases.add(alone(Root::Path(cause, state.subject.clone()), cause), state.age) {
+            case.states.push(state);
+        }
+    }
+    for failure in &snapshot.failures {
+        let Some((cause, subject)) = retries::cause(failure).zip(failure.call.subject()) else { continue };
+        let trail = cases
+            .origin(&tracer, failure)
+            .unwrap_or_else(|| alone(Root::Retry(subject.clone(), failure.call.syscall), cause));
+        if let Some(case) = cases.add(trail, failure.age) {
+            case.calls.push(failure);
+        }
+    }
+    for failure in &snapshot.helper_failures {
         let job = failure.helper.paths.first().cloned().unwrap_or_default();
-        if let Some(case) =
-            cases.add(alone(Root::Path(Cause::HelperFailed, job), Cause::HelperFailed), failure.age)
-        {
+        let trail = cases
+            .open_on(&failure.filesystems, |_| true)
+            .unwrap_or_else(|| alone(Root::Path(Cause::HelperFailed, job), Cause::HelperFailed));
+        if let Some(case) = cases.add(trail, failure.age) {
             case.failures.push(failure);
         }
     }
+    let outermost = |helper: &Helper| helper.lineage().last().map_or(0, |outermost| outermost.process.pid);
     let mut running: Vec<_> = snapshot.helpers.iter().collect();
     running.sort_by_key(|each| each.helper.lineage().count());
     for each in running {
@@ -123,6 +197,10 @@ fn add_wait<'a>(cases: &mut Cases<'a>, tracer: &Tracer, wait: &'a Wait) {
 }
 
 impl Case<'_> {
+    fn trail(&self) -> Trail {
+        Trail { links: Vec::new(), root: self.root.clone(), cause: self.cause }
+    }
+
     pub fn victim_count(&self) -> usize {
         self.waits.iter().map(|wait| wait.tids.len()).sum()
     }
@@ -137,6 +215,8 @@ impl Case<'_> {
         (self.waits.iter().flat_map(|wait| &wait.uses))
             .chain(self.helpers.iter().flat_map(|each| &each.uses))
             .chain(self.failures.iter().flat_map(|each| &each.uses))
+            .chain(self.calls.iter().flat_map(|each| &each.uses))
+            .chain(self.states.iter().flat_map(|each| &each.uses))
             .chain(self.walk.iter().flat_map(|walk| &walk.uses))
             .chain(filesystems.flat_map(|filesystem| &filesystem.uses))
     }
@@ -144,6 +224,7 @@ impl Case<'_> {
     /// `mount (pid 9) waits in readlink`, `14 threads wait`, or that nobody does.
     pub fn who_waits(&self) -> String {
         match (self.waits.first(), self.victim_count()) {
+            (None, _) if !self.abandoned.is_empty() => "Its waiters are killed and started again".to_owned(),
             (None, _) => "No thread waits yet".to_owned(),
             (Some(wait), 1) => {
                 format!("{} waits{}", words::process(self.snapshot, wait.pid), words::in_syscall(wait))

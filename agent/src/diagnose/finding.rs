@@ -1,11 +1,11 @@
 //! Adds what every cause has in common to an explanation: victims, pods, chain and severity.
 
-use super::{Explanation, case::Case, words};
-use crate::model::{Diagnosis, Finding, Note, Role, Severity, Text, Victim, plural, snapshot::Wait};
+use super::{Explanation, case::Case, retries, words};
+use crate::model::{Diagnosis, Finding, Note, Role, Root, Severity, Text, Victim, plural, snapshot::Wait};
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 const MAX_VICTIMS: usize = 8;
-const MAX_HOLDERS: usize = 64;
+const MAX_HOLDERS: usize = 256;
 const MAX_BYSTANDERS: usize = 3;
 const MAX_PATHS: usize = 2048;
 
@@ -19,7 +19,11 @@ pub fn assemble(case: &Case, explanation: Explanation) -> Finding {
             .chain(processes().filter_map(|process| process.pod.as_ref())),
     );
     let volumes = distinct(case.uses().map(|each| &each.volume));
-    let holds_up = explanation.holds_up || !case.waits.is_empty();
+    let holds_up = explanation.holds_up
+        || !(case.waits.is_empty()
+            && case.calls.is_empty()
+            && case.failures.is_empty()
+            && case.abandoned.is_empty());
     let severity = match () {
         () if explanation.progressing || explanation.expected => Severity::Info,
         () if holds_up && !(pods.is_empty() && volumes.is_empty() && blocked.is_empty()) => {
@@ -38,10 +42,14 @@ pub fn assemble(case: &Case, explanation: Explanation) -> Finding {
     let links = case.links.iter().map(|link| words::link(snapshot, link));
     let gaps = snapshot.gaps.iter().map(|gap| Note::new("gap", gap));
     let mut holders = explanation.holders;
+    if !matches!(case.root, Root::Retry(..)) {
+        holders
+            .extend(case.calls.iter().flat_map(|failure| retries::holders(snapshot, &failure.facts.holds)));
+    }
     let culprit = explanation.culprit;
     let ids = case.waits.iter().flat_map(|wait| wait.tids.iter().chain([&wait.pid])).copied();
     let ids = ids
-        .chain(holders.iter().map(|holder| holder.pid))
+        .chain(holders.iter().filter_map(|holder| holder.pid))
         .chain(culprit.iter().filter_map(|culprit| culprit.pid));
     let ids = ids.chain(case.helpers.iter().map(|each| each.helper.process.pid)).collect();
     holders.truncate(MAX_HOLDERS);
@@ -68,10 +76,32 @@ pub fn assemble(case: &Case, explanation: Explanation) -> Finding {
             pods,
             volumes,
             chain: first.into_iter().chain(links).chain(explanation.last_link).collect(),
-            evidence: explanation.evidence.into_iter().chain(side_effects(case)).chain(gaps).collect(),
+            evidence: explanation
+                .evidence
+                .into_iter()
+                .chain(loops(case))
+                .chain(side_effects(case))
+                .chain(gaps)
+                .collect(),
             remedy: explanation.remedy,
         },
     }
+}
+
+/// Whatever keeps being tried.
+fn loops<'a>(case: &'a Case) -> impl Iterator<Item = Note> + use<'a> {
+    let calls = case.calls.iter().map(|failure| retries::evidence(failure));
+    let helpers = case
+        .failures
+        .iter()
+        .map(|each| retries::tries(&format!("{} {}", each.helper.process.comm, each.ending), &each.tries));
+    let waiters = case.abandoned.iter().map(|each| {
+        retries::tries(
+            &format!("{} gave up waiting{}", each.comm, words::in_syscall(&each.last)),
+            &each.tries,
+        )
+    });
+    calls.chain(helpers).chain(waiters).take(MAX_VICTIMS)
 }
 
 /// Without repeats, in the order of first appearance.
@@ -87,6 +117,7 @@ fn paths(case: &Case) -> Vec<Text> {
     let all = (case.uses().map(|each| &each.path))
         .chain(filesystems.flat_map(|filesystem| &filesystem.mount_points))
         .chain(case.waits.iter().flat_map(|wait| &wait.path))
+        .chain(case.calls.iter().flat_map(|failure| failure.call.paths()))
         .chain(
             helpers.chain(case.waits.iter().flat_map(|wait| &wait.helper)).flat_map(|helper| &helper.paths),
         );

@@ -1,7 +1,7 @@
 //! The work around a mount: helpers that run long or keep failing, and walks that change a volume's ownership.
 
 use super::{Explanation, PATIENCE, case::Case, remedies, words};
-use crate::model::{Culprit, Ending, HelperKind, Note, Span, plural};
+use crate::model::{Ending, HelperKind, Note, Span, plural};
 
 pub fn running(case: &Case) -> Option<Explanation> {
     let snapshot = case.snapshot;
@@ -49,12 +49,8 @@ pub fn failed(case: &Case) -> Option<Explanation> {
     let snapshot = case.snapshot;
     let failure = case.failures.last()?;
     let (helper, tries) = (&failure.helper, failure.tries);
-    let pod = helper
-        .process
-        .pod_uid()
-        .and(snapshot.processes.get(&helper.process.pid))
-        .and_then(|process| process.pod.clone());
-    let in_pod = match (failure.ending, &pod) {
+    let culprit = words::caller(snapshot, &helper.process);
+    let in_pod = match (failure.ending, &culprit.pod) {
         (Ending::OutOfMemory, Some(pod)) => remedies::kubectl(
             "describe pod",
             pod,
@@ -83,21 +79,12 @@ pub fn failed(case: &Case) -> Option<Explanation> {
             Span(tries.last - tries.first),
             failure.ending
         ),
-        culprit: Some(Culprit {
-            pid: Some(helper.process.pid),
-            comm: Some(helper.process.comm.clone()),
-            pod,
-            ..Culprit::default()
-        }),
+        culprit: Some(culprit),
         holds_up: true,
         last_link: Some(Note::new("helper", format!("{} {}", helper.process, failure.ending))),
         evidence: vec![
             Note::new("command", helper.command_line()),
             Note::new("process-exit", format!("{} {}", helper.process, failure.ending)),
-            Note::new(
-                "retries",
-                format!("{} tries, the last two {} apart", tries.count, Span(tries.last_gap)),
-            ),
         ],
         remedy: vec![in_pod.unwrap_or(on_node)],
         ..Explanation::default()

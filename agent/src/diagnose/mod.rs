@@ -5,12 +5,15 @@
 
 mod block;
 mod case;
+mod errnos;
 mod finding;
 mod fuse;
 mod helpers;
 mod locks;
 mod network;
 mod remedies;
+mod retries;
+mod states;
 mod trail;
 mod words;
 
@@ -64,6 +67,8 @@ fn explain(case: &Case) -> Option<Explanation> {
         (Cause::DeviceStalled, Root::BlockDevice(device)) => block::stalled(case, *device),
         (Cause::SlowWriteback, Root::BlockDevice(device)) => block::slow(case, *device),
         (Cause::FilesystemFrozen, Root::Filesystem(device)) => block::frozen(case, *device),
+        (_, Root::Retry(..)) => retries::explain(case),
+        _ if !case.states.is_empty() => states::explain(case),
         (Cause::LockContention, _) => locks::contention(case),
         (Cause::HelperRunning, _) => helpers::running(case),
         (Cause::HelperFailed, _) => helpers::failed(case),

@@ -100,7 +100,12 @@ impl<'a> Tracer<'a> {
             .rev()
             .filter_map(|wait| Some((wait.obstacle.resource?, wait.age.since)))
             .collect();
-        let called_servers = snapshot.waits.iter().filter_map(|wait| wait.obstacle.server.as_ref()).collect();
+        let called_servers = snapshot
+            .waits
+            .iter()
+            .chain(snapshot.abandoned.iter().map(|each| &each.last))
+            .filter_map(|wait| wait.obstacle.server.as_ref())
+            .collect();
         Self { snapshot, by_process, oldest, called_servers }
     }
 

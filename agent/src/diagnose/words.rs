@@ -2,7 +2,7 @@
 
 use super::trail::Link;
 use crate::model::{
-    Culprit, Device, Holder, Note, Snapshot, Span, Stack, Text, plural,
+    Caller, Culprit, Device, Holder, Note, Snapshot, Span, Stack, Text, plural,
     snapshot::{Progress, Wait},
 };
 
@@ -26,9 +26,15 @@ pub fn culprit(snapshot: &Snapshot, pid: u32) -> Culprit {
     }
 }
 
+/// The process that made a call. It may have gone, and its number to another.
+pub fn caller(snapshot: &Snapshot, caller: &Caller) -> Culprit {
+    let pod = culprit(snapshot, caller.pid).pod.filter(|pod| caller.pod_uid().as_ref() == Some(&pod.uid));
+    Culprit { pid: Some(caller.pid), comm: Some(caller.comm.clone()), pod, ..Culprit::default() }
+}
+
 pub fn holder(snapshot: &Snapshot, pid: u32, how: impl Into<String>) -> Holder {
     let Culprit { comm, pod, .. } = culprit(snapshot, pid);
-    Holder { pid, comm: comm.unwrap_or_default(), pod, how: how.into() }
+    Holder { pid: Some(pid), comm, pod, device: None, how: how.into() }
 }
 
 pub fn in_syscall(wait: &Wait) -> String {

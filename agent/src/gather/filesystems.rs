@@ -141,6 +141,8 @@ impl Pass<'_> {
 
     fn log_lines(&self, name: &Text) -> Vec<Text> {
         let since = Moment(self.snapshot.clock.now.0.saturating_sub(LOG_WINDOW.as_nanos() as u64));
-        self.gatherer.kernel_log.as_ref().map(|log| log.about(name, since)).unwrap_or_default()
+        let period = self.gatherer.inspector.on_log_clock(since)
+            ..=self.gatherer.inspector.on_log_clock(self.snapshot.clock.now);
+        self.gatherer.kernel_log.as_ref().map(|log| log.about(name, period)).unwrap_or_default()
     }
 }

@@ -3,7 +3,7 @@
 use super::Gatherer;
 use crate::{
     kernel::{self, Superblock},
-    model::{Device, Moment, Resource, kubelet::VolumePath, snapshot::Breakage},
+    model::{Device, Moment, Resource, Way, kubelet::VolumePath, snapshot::Breakage},
     track::Symptoms,
 };
 use std::{collections::HashMap, time::Duration};
@@ -21,14 +21,24 @@ pub struct Health {
 }
 
 impl Gatherer {
+    /// Looking at every filesystem is the dearest part of a calm pass, so not every pass does.
+    pub(super) fn is_check_due(&self) -> bool {
+        let interval = (self.settings.timeouts.shortest() / 5).min(Duration::from_secs(5));
+        self.troubled || self.health.checked.is_none_or(|checked| kernel::now() - checked >= interval)
+    }
+
     /// The suspects that back a volume and have been so since `cutoff`.
-    pub(super) fn unhealthy_filesystems(&mut self, symptoms: &mut Symptoms, cutoff: Moment) -> Vec<Resource> {
+    pub(super) fn unhealthy_filesystems(
+        &mut self,
+        symptoms: &mut Symptoms,
+        is_check_due: bool,
+        cutoff: Moment,
+    ) -> Vec<Resource> {
         let now = kernel::now();
         for death in symptoms.deaths.drain(..) {
             self.deaths.insert(death.process.pid, death);
         }
-        let interval = (self.settings.timeouts.shortest() / 5).min(Duration::from_secs(5));
-        if self.troubled || self.health.checked.is_none_or(|checked| now - checked >= interval) {
+        if is_check_due {
             self.check_health(now, symptoms.calls_ended);
         }
         let ripe = self
@@ -43,7 +53,10 @@ impl Gatherer {
     }
 
     fn check_health(&mut self, now: Moment, calls_ended: u64) {
-        if calls_ended != self.health.calls_ended || now - self.health.listed >= RELIST_AFTER {
+        if calls_ended != self.health.calls_ended
+            || self.inspector.status().probes.calls == Way::Off
+            || now - self.health.listed >= RELIST_AFTER
+        {
             (self.health.calls_ended, self.health.listed) = (calls_ended, now);
             self.inspector.list_filesystems(now);
             self.inspector.forget_closed_connections();

@@ -77,12 +77,20 @@ impl Pass<'_> {
             let uses = self.uses_of(self.with_mount_points(helper).iter());
             let age = self.age(TimeoutKind::Retry, tries.first, false, None, &uses);
             if tries.last >= age.deadline {
+                let table = self.node_mounts();
+                let filesystems = helper
+                    .paths
+                    .iter()
+                    .filter_map(|path| table.containing(path))
+                    .map(|mount| mount.device)
+                    .collect();
                 self.snapshot.helper_failures.push(FailingHelper {
                     helper: Arc::clone(helper),
                     ending: *ending,
                     tries: *tries,
                     age,
                     uses,
+                    filesystems,
                 });
             }
         }

@@ -2,21 +2,24 @@
 //!
 //! Expansion starts at half the timeout, so that progress has been sampled twice by the deadline.
 
+mod abandoned;
 mod census;
+mod failures;
 mod filesystems;
 mod fuse;
 mod health;
 mod helpers;
 mod history;
+mod mounts;
 mod overview;
 mod processes;
 mod waits;
 
 use crate::{
     host::{Fresh, KernelLog, MountTable, Names, Node},
-    kernel::{self, CallTable, FuseHolder, Inspector, Thread},
+    kernel::{self, CallTable, FuseHolder, Inspector, References, Thread},
     model::{
-        Death, Device, Helper, Moment, Obstacle, Resource, Snapshot, Text, TimeoutKind, Timeouts, Use,
+        Death, Device, Errno, Helper, Moment, Obstacle, Resource, Snapshot, Text, TimeoutKind, Timeouts, Use,
         bounded::Cache,
         fuse::{Opcode, Request},
         kubelet::VolumePath,
@@ -45,6 +48,10 @@ pub struct Gatherer {
     kernel_log: Option<KernelLog>,
     history: history::History,
     health: health::Health,
+    mounts: mounts::Mounts,
+    abandoned: abandoned::Abandoned,
+    /// By a retry loop's subject, errno and start.
+    call_facts: Cache<(Text, Option<Errno>, Moment), failures::KnownFacts>,
     /// The daemons that were found by looking, since they had not replied, and when.
     found_daemons: HashMap<Device, (u32, Moment)>,
     deaths: Cache<u32, Death>,
@@ -71,6 +78,7 @@ struct Pass<'a> {
     uses: HashMap<Text, Vec<Use>>,
     /// Processes that a diagnosis may have to look into.
     suspects: BTreeSet<u32>,
+    references: Option<Arc<References>>,
 }
 
 impl Gatherer {
@@ -91,6 +99,9 @@ impl Gatherer {
             history: history::History::new(settings.timeouts.default),
             settings,
             health: health::Health::default(),
+            mounts: mounts::Mounts::default(),
+            abandoned: abandoned::Abandoned::default(),
+            call_facts: Cache::new(1024),
             found_daemons: HashMap::new(),
             deaths: Cache::new(4096),
             vanished: Cache::new(1024),
@@ -116,6 +127,7 @@ impl Gatherer {
         }
         self.inspector.list_filesystems(kernel::now());
         self.find_daemons(&census);
+        self.survey_mounts(&census);
         self.running_helpers(&census)
     }
 
@@ -131,7 +143,10 @@ impl Gatherer {
         let cutoff = self.cutoff(kernel::now());
         // The tracker can be behind the kernel.
         symptoms.calls.retain(|call| call.device.is_some() || self.calls.has(call.tid, call.started));
-        let mut resources = self.unhealthy_filesystems(&mut symptoms, cutoff);
+        let is_check_due = self.is_check_due();
+        let mut resources = self.unhealthy_filesystems(&mut symptoms, is_check_due, cutoff);
+        let has_odd_mounts = self.watch_mounts(std::mem::take(&mut symptoms.changes), is_check_due, cutoff);
+        resources.extend(self.watch_abandoned(&threads, kernel::now()));
         let old_requests = requests.iter().filter(|request| {
             request.sent <= cutoff && ![Opcode::SETLKW, Opcode::INIT].contains(&request.opcode)
         });
@@ -144,7 +159,9 @@ impl Gatherer {
         self.troubled = !(resources.is_empty()
             && symptoms.calls.is_empty()
             && symptoms.helper_failures.is_empty()
+            && symptoms.failures.is_empty()
             && symptoms.walks.is_empty())
+            || has_odd_mounts
             || symptoms.helpers.iter().any(|helper| helper.started <= cutoff)
             || threads
                 .iter()
@@ -166,6 +183,7 @@ impl Gatherer {
                 cutoff,
                 uses: HashMap::new(),
                 suspects: BTreeSet::new(),
+                references: None,
             };
             pass.expand(&symptoms, resources)
         } else {
@@ -173,6 +191,7 @@ impl Gatherer {
             (snapshot, Vec::new())
         };
         self.history.forget_unsampled();
+        self.forget_past_states();
         gathered
     }
 
@@ -201,7 +220,10 @@ impl<'a> Pass<'a> {
         resources.extend(
             self.snapshot.waits.iter().filter_map(|wait| wait.obstacle.overlay.map(Resource::Filesystem)),
         );
+        resources.extend(self.add_failures(symptoms));
         self.add_resources(resources);
+        self.add_abandoned();
+        self.add_bad_states();
         self.set_wait_deadlines();
         let dismissed = self.add_helpers(symptoms);
         self.add_walks(symptoms);

@@ -123,8 +123,14 @@ impl Pass<'_> {
             .iter()
             .map(|each| &each.helper)
             .chain(snapshot.helper_failures.iter().map(|each| &each.helper));
+        let others = snapshot
+            .failures
+            .iter()
+            .map(|each| &each.call)
+            .chain(snapshot.states.iter().flat_map(|state| &state.call))
+            .map(|call| &call.caller);
         let known: Vec<_> =
-            dead.chain(callers).chain(helpers.map(|helper| &helper.process)).cloned().collect();
+            dead.chain(callers).chain(others).chain(helpers.map(|helper| &helper.process)).cloned().collect();
         for caller in known {
             let pod = self.pod_of(&caller.cgroup);
             let departed = Process {

@@ -2,7 +2,11 @@
 
 use super::{Unavailable, on_worker};
 use crate::model::{Device, Resource, Text, snapshot::BlockDevice};
-use std::{fs, io, os::unix::ffi::OsStrExt, path::Path};
+use std::{
+    fs, io,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
 
 /// The fields of `stat` that count finished reads, writes, discards and flushes.
 const COMPLETIONS: [usize; 4] = [0, 4, 11, 15];
@@ -17,17 +21,12 @@ pub fn block_device(device: Device) -> Result<(BlockDevice, u64), Unavailable> {
 
 fn read(directory: &Path) -> io::Result<(BlockDevice, u64)> {
     let line = |name| fs::read(directory.join(name)).map(|bytes| Text::from(bytes.trim_ascii()));
-    let number_of = |other: &Path| fs::read_to_string(other.join("dev")).ok()?.parse().ok();
     let stat: Vec<u64> =
         line("stat")?.as_str().split_whitespace().map(|field| field.parse().unwrap_or(0)).collect();
-    let parts = fs::read_dir(directory.join("slaves"))
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| number_of(&entry.path()));
+    let parts = entries(&directory.join("slaves")).filter_map(|part| number_of(&part));
     let disk = directory.parent().filter(|_| directory.join("partition").exists()).and_then(number_of);
     let device = BlockDevice {
-        name: directory.file_name().unwrap_or_default().as_bytes().into(),
+        name: name_of(directory),
         mapping: line("dm/name").ok(),
         suspended: line("dm/suspended").is_ok_and(|value| value == *"1"),
         in_flight: stat.get(IN_FLIGHT).copied().unwrap_or(0),
@@ -35,4 +34,47 @@ fn read(directory: &Path) -> io::Result<(BlockDevice, u64)> {
         ..BlockDevice::default()
     };
     Ok((device, COMPLETIONS.iter().filter_map(|field| stat.get(*field)).sum()))
+}
+
+/// A device, and the others that can keep it from being mounted.
+pub struct Family {
+    pub name: Text,
+    /// Itself, and its disk or its partitions.
+    pub overlapping: Vec<Device>,
+    /// The names of the devices that are stacked on any of those.
+    pub stacked: Vec<Text>,
+}
+
+pub fn block_family(device: Device) -> Result<Family, Unavailable> {
+    on_worker("sysfs", &device.0.to_ne_bytes(), move || {
+        let directory = fs::canonicalize(format!("/sys/dev/block/{device}"))?;
+        let is_partition = |path: &Path| path.join("partition").exists();
+        let disk = directory.parent().filter(|_| is_partition(&directory)).map(Path::to_owned);
+        let members: Vec<_> = entries(&directory)
+            .filter(|path| is_partition(path))
+            .chain(disk)
+            .chain([directory.clone()])
+            .collect();
+        Ok(Family {
+            name: name_of(&directory),
+            overlapping: members.iter().filter_map(|member| number_of(member)).collect(),
+            stacked: members
+                .iter()
+                .flat_map(|member| entries(&member.join("holders")))
+                .map(|holder| name_of(&holder))
+                .collect(),
+        })
+    })
+}
+
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn name_of(directory: &Path) -> Text {
+    directory.file_name().unwrap_or_default().as_bytes().into()
+}
+
+fn number_of(directory: &Path) -> Option<Device> {
+    fs::read_to_string(directory.join("dev")).ok()?.parse().ok()
 }

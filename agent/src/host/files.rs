@@ -1,12 +1,16 @@
 //! Opens the node's files without ever stepping into a volume. Everything here can block, and runs on a worker.
 
-use super::{MountTable, mountinfo};
-use crate::model::Text;
-use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, fstat, open, openat, openat2, readlinkat};
+use super::{MountTable, Unavailable, mountinfo, on_worker};
+use crate::model::{Device, Text};
+use rustix::fs::{
+    FileType, Mode, OFlags, ResolveFlags, fstat, major, minor, open, openat, openat2, readlinkat,
+};
 use std::{
     fs::File,
     io::{self, BufRead},
     os::fd::OwnedFd,
+    path::Path,
+    sync::Arc,
 };
 
 /// The kernel's own limit.
@@ -60,4 +64,31 @@ pub fn open_beneath(directory: &OwnedFd, path: &[u8]) -> io::Result<File> {
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS;
     Ok(openat2(directory, path, OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty(), resolve)?
         .into())
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Presence {
+    Missing,
+    Present,
+    Block(Device),
+    /// It is inside a volume, or the look failed.
+    Unknown,
+}
+
+/// Whether a path exists for process `pid`.
+pub fn presence(pid: u32, path: &Text, mounts: &Arc<MountTable>) -> Presence {
+    if mounts.at(path).is_some_and(|mount| mount.is_off_limits()) {
+        return Presence::Present;
+    }
+    let (own_path, mounts) = (path.clone(), Arc::clone(mounts));
+    match on_worker("presence", path.as_bytes(), move || {
+        Ok(fstat(open_outside_volumes(pid, &own_path, &mounts)?)?)
+    }) {
+        Ok(found) if FileType::from_raw_mode(found.st_mode) == FileType::BlockDevice => {
+            Presence::Block(Device(major(found.st_rdev) << 20 | minor(found.st_rdev)))
+        }
+        Ok(_) => Presence::Present,
+        Err(Unavailable::Missing) if Path::new(&format!("/proc/{pid}")).exists() => Presence::Missing,
+        Err(_) => Presence::Unknown,
+    }
 }

@@ -1,16 +1,18 @@
 //! The recent lines of the kernel log.
 
-use crate::model::{Moment, Text};
+use crate::model::{Moment, Text, redact};
 use rustix::{
     fs::{Mode, OFlags, open},
     io::{Errno, read},
 };
-use std::{collections::VecDeque, io, os::fd::OwnedFd};
+use std::{collections::VecDeque, io, ops::RangeInclusive, os::fd::OwnedFd, time::Duration};
 
 const MAX_LINES: usize = 1024;
 const MAX_LINE_BYTES: usize = 300;
 /// So that a flood cannot hold up a diagnosis.
 const MAX_READS: usize = 50_000;
+/// The log's clock can be read only to within a scheduler tick.
+const CLOCK_SLACK: Duration = Duration::from_millis(25);
 const LINES_OF_EVIDENCE: usize = 3;
 
 pub struct KernelLog {
@@ -41,18 +43,24 @@ impl KernelLog {
         }
     }
 
-    /// The last few lines since `since` in which `name` stands as a word, oldest first.
-    pub fn about(&self, name: &Text, since: Moment) -> Vec<Text> {
+    /// The last few distinct lines of a period in which `name` stands as a word, oldest first.
+    pub fn about(&self, name: &Text, period: RangeInclusive<Moment>) -> Vec<Text> {
         let is_about = |line: &Text| {
             let mut words = line.as_bytes().split(|byte| b" (),'\"[]".contains(byte));
             words.any(|word| word.strip_suffix(b":").unwrap_or(word) == name.as_bytes())
         };
-        let recent = self.lines.iter().rev().take_while(|(time, _)| *time >= since);
-        let mut lines: Vec<_> = recent
-            .filter(|(_, line)| is_about(line))
-            .take(LINES_OF_EVIDENCE)
-            .map(|(_, line)| line.clone())
-            .collect();
+        let is_within =
+            |time: Moment| *period.start() <= time + CLOCK_SLACK && time <= *period.end() + CLOCK_SLACK;
+        let mut lines: Vec<Text> = Vec::new();
+        for (_, line) in self.lines.iter().rev().filter(|(time, line)| is_within(*time) && is_about(line)) {
+            // Attaching a device says this, right before the first try to mount it.
+            if lines.len() < LINES_OF_EVIDENCE
+                && !lines.contains(line)
+                && !line.as_str().contains("detected capacity change")
+            {
+                lines.push(line.clone());
+            }
+        }
         lines.reverse();
         lines
     }
@@ -64,8 +72,9 @@ fn parse(record: &[u8]) -> Option<(Moment, Text)> {
     let mut numbers = str::from_utf8(head).ok()?.split(',').map(str::parse::<u64>);
     let (priority, micros) = (numbers.next()?.ok()?, numbers.nth(1)?.ok()?);
     let text = rest[1..].split(|byte| *byte == b'\n').next()?;
-    (priority < 8)
-        .then(|| (Moment(micros.saturating_mul(1000)), text[..text.len().min(MAX_LINE_BYTES)].into()))
+    (priority < 8).then(|| {
+        (Moment(micros.saturating_mul(1000)), redact::log_line(&text[..text.len().min(MAX_LINE_BYTES)]))
+    })
 }
 
 #[cfg(test)]

@@ -6,14 +6,17 @@ mod block;
 mod files;
 mod fresh;
 mod kernel_log;
+mod limits;
 mod mountinfo;
 mod names;
 mod node;
 mod workers;
 
-pub use block::block_device;
+pub use block::{block_device, block_family};
+pub use files::{Presence, presence};
 pub use fresh::Fresh;
 pub use kernel_log::KernelLog;
+pub use limits::{mount_limit, swap_files};
 pub use mountinfo::{Mount, MountTable};
 pub use names::Names;
 pub use node::Node;

@@ -4,6 +4,7 @@ use crate::model::{Device, Text, kubelet::VolumePath, redact};
 use std::{
     collections::{HashMap, HashSet},
     io::{self, BufRead},
+    time::{Duration, Instant},
 };
 
 /// Ten times the kernel's default for `fs.mount-max`.
@@ -20,6 +21,8 @@ pub struct Mount {
     pub fstype: Text,
     /// Redacted.
     pub source: Text,
+    pub is_shared: bool,
+    pub is_slave: bool,
     /// Another mount lies on top of it, at the same point.
     pub covered: bool,
 }
@@ -30,6 +33,9 @@ pub struct MountTable {
     /// The topmost mount at each point.
     by_point: HashMap<Text, usize>,
     by_device: HashMap<Device, Vec<usize>>,
+    /// For the ID of each mount: the one that holds the directory which it, or its stack, is on.
+    bases: HashMap<u32, usize>,
+    read_at: Option<Instant>,
 }
 
 pub fn open(pid: u32) -> io::Result<impl BufRead> {
@@ -37,6 +43,13 @@ pub fn open(pid: u32) -> io::Result<impl BufRead> {
 }
 
 impl Mount {
+    /// The path, through this mount, of a directory of its filesystem.
+    pub fn path_of(&self, directory: &Text) -> Option<Text> {
+        directory
+            .is_within(&self.root)
+            .then(|| Text::path([self.point.as_bytes(), &directory.as_bytes()[self.root.as_bytes().len()..]]))
+    }
+
     /// Whether it is a volume, or a filesystem that someone else answers for.
     pub fn is_off_limits(&self) -> bool {
         const REMOTE: [&str; 9] =
@@ -48,7 +61,7 @@ impl Mount {
 
 impl MountTable {
     pub fn read(input: impl BufRead) -> io::Result<Self> {
-        let mut table = Self::default();
+        let mut table = Self { read_at: Some(Instant::now()), ..Self::default() };
         let mut known = HashSet::new();
         for line in input.split(b'\n') {
             if table.mounts.len() == MAX_MOUNTS {
@@ -69,7 +82,54 @@ impl MountTable {
                 table.by_point.insert(mount.point.clone(), index);
             }
         }
+        table.find_bases();
         Ok(table)
+    }
+
+    fn find_bases(&mut self) {
+        let by_id: HashMap<_, _> =
+            self.mounts.iter().enumerate().map(|(index, mount)| (mount.id, index)).collect();
+        for mount in &self.mounts {
+            let parent = by_id.get(&mount.parent).filter(|_| mount.parent != mount.id);
+            // The layers of a stack are listed from the bottom up.
+            let base = parent.and_then(|index| {
+                if self.mounts[*index].point == mount.point {
+                    self.bases.get(&mount.parent)
+                } else {
+                    Some(index)
+                }
+            });
+            if let Some(base) = base.copied() {
+                self.bases.insert(mount.id, base);
+            }
+        }
+    }
+
+    /// How long ago the reading began.
+    pub fn age(&self) -> Duration {
+        self.read_at.map_or(Duration::MAX, |time| time.elapsed())
+    }
+
+    /// The mount that holds the directory on which `mount` is.
+    pub fn base(&self, mount: &Mount) -> Option<&Mount> {
+        self.bases.get(&mount.id).map(|index| &self.mounts[*index])
+    }
+
+    /// That directory, by its filesystem and its path in there, which are the same through every bind.
+    pub fn place(&self, mount: &Mount) -> Option<(Device, Text)> {
+        let base = self.base(mount)?;
+        Some((
+            base.device,
+            Text::path([base.root.as_bytes(), mount.point.as_bytes().get(base.point.as_bytes().len()..)?]),
+        ))
+    }
+
+    /// The shortest way to a directory of a filesystem.
+    pub fn path_of(&self, device: Device, directory: &Text) -> Option<Text> {
+        self.of_device(device)
+            .filter(|mount| directory.is_within(&mount.root))
+            .min_by_key(|mount| mount.root.as_bytes().len())?
+            .path_of(directory)
     }
 
     pub fn all(&self) -> &[Mount] {
@@ -102,13 +162,15 @@ fn parse(line: &[u8], known: &mut HashSet<Text>) -> Option<Mount> {
     let mut word = || str::from_utf8(fields.next()?).ok();
     let (id, parent, device) = (word()?.parse().ok()?, word()?.parse().ok()?, word()?.parse().ok()?);
     let (root, point) = (share(unescape(fields.next()?)), share(unescape(fields.next()?)));
-    let mut fields = fields.skip_while(|field| *field != b"-").skip(1);
+    let tags: Vec<_> = fields.by_ref().take_while(|field| *field != b"-").collect();
+    let [is_shared, is_slave] =
+        [b"shared:", b"master:"].map(|tag| tags.iter().any(|field| field.starts_with(tag)));
     let fstype = share(unescape(fields.next()?));
     let source = share(redact::source(unescape(fields.next()?).as_bytes()));
-    Some(Mount { id, parent, device, root, point, fstype, source, covered: false })
+    Some(Mount { id, parent, device, root, point, fstype, source, is_shared, is_slave, covered: false })
 }
 
-fn unescape(mut field: &[u8]) -> Text {
+pub fn unescape(mut field: &[u8]) -> Text {
     let mut bytes = Vec::with_capacity(field.len());
     loop {
         match field {

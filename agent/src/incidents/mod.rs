@@ -1,6 +1,6 @@
 //! Turns successive findings into incidents that open, update and close. It is pure.
 
-use crate::model::{Change, ClosedReason, Diagnosis, Finding, Moment, Root, State};
+use crate::model::{Change, ClosedReason, Culprit, Diagnosis, Finding, Moment, Root, State};
 use std::{
     collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher, RandomState},
@@ -29,8 +29,11 @@ pub struct Ledger {
 }
 
 fn is_news(before: &Diagnosis, after: &Diagnosis) -> bool {
-    (before.cause, before.severity, before.progressing, &before.culprit)
-        != (after.cause, after.severity, after.progressing, &after.culprit)
+    // Each try of a retry loop may be a new process of the same program.
+    let culprit =
+        |diagnosis: &Diagnosis| diagnosis.culprit.clone().map(|culprit| Culprit { pid: None, ..culprit });
+    (before.cause, before.severity, before.progressing, culprit(before))
+        != (after.cause, after.severity, after.progressing, culprit(after))
 }
 
 fn affects_others(before: &Finding, after: &Finding) -> bool {

@@ -7,6 +7,7 @@ use mountwatch_ebpf::records::{
     self, Base, Call, Enter, Exec, Exit, Head, Kind, Ownership, Tag, TeardownEnd, base,
 };
 
+const CAP_SYS_ADMIN: u64 = 1 << 21;
 const FSCONFIG_SET_FLAG: u32 = 0;
 const FSCONFIG_SET_FD: u32 = 5;
 
@@ -141,6 +142,13 @@ impl Decoder {
             started: Moment(exit.started_ns),
             time: Moment(exit.head.time_ns),
             errno: (exit.result < 0).then(|| Errno((exit.result as i32).wrapping_neg())),
+            credentials: matches!((exit.result as i32).wrapping_neg(), libc::EPERM | libc::EACCES).then(
+                || Credentials {
+                    may_administer: exit.capabilities & CAP_SYS_ADMIN != 0,
+                    user_namespace_depth: exit.user_namespace_depths[0],
+                    mount_namespace_depth: exit.user_namespace_depths[1],
+                },
+            ),
             file: Some(exit.file).filter(|file| *file != 0),
             teardown: (exit.work != 0).then(|| Teardown {
                 device: Device(exit.device as u32),

@@ -1,15 +1,11 @@
 //! The state of a FUSE connection and who holds it, from the kernel's structures. It needs no probe's history.
 
-use super::{loaded::Loaded, members::Deep, memory::Memory, superblocks::Superblock};
+use super::{members::Deep, memory::Memory, superblocks::Superblock};
 use crate::model::{Device, fuse::Opcode};
-use anyhow::Result;
-use mountwatch_ebpf::records::FuseDescriptor;
-use std::io::Read;
 
 /// Far more than any queue or daemon has.
 const MAX_QUEUE: usize = 100_000;
 const MAX_CLONES: usize = 1024;
-const MAX_DESCRIPTORS: u64 = 1 << 16;
 const PROCESSING_BUCKETS: usize = 256;
 
 #[derive(Clone, Copy, Debug)]
@@ -77,14 +73,4 @@ pub fn connection_of_device(memory: &Memory, device: u64) -> Option<Device> {
         None => channel,
     };
     memory.read(connection, Deep::ConnectionDevice).map(Device)
-}
-
-/// Can block: the iterator may be left with a file's last reference, and then closes it.
-pub fn descriptors(loaded: &Loaded) -> Result<Vec<FuseDescriptor>> {
-    let size = size_of::<FuseDescriptor>();
-    let mut bytes = Vec::new();
-    super::threads::Patient(loaded.iterate("fuse_descriptors")?)
-        .take(MAX_DESCRIPTORS * size as u64)
-        .read_to_end(&mut bytes)?;
-    Ok(bytes.chunks_exact(size).map(bytemuck::pod_read_unaligned).collect())
 }

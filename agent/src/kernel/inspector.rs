@@ -3,10 +3,13 @@
 use super::{
     attach_fuse::{self, FuseSense},
     btf::{self, Types},
+    descriptors::{self, References},
     fuse_state::{self, ChannelState, FuseHolder},
     fuse_tables::{FuseTables, Replies},
+    holders::Search,
     members::{Deep, MODULES},
     memory::Memory,
+    mounts,
     nfs::StaleRoots,
     now,
     obstacle::{LockAddress, Sleeping},
@@ -21,12 +24,14 @@ use super::{
 };
 use crate::model::{
     Device, Endpoint, Moment, Resource, Sleeper, Status, Text, Way,
+    faults::Hold,
     fuse::{Request, Traffic},
     snapshot::Freeze,
 };
 use anyhow::{Result, ensure};
-use mountwatch_ebpf::{layout::Core, records::FuseDescriptor, tables::Settings};
+use mountwatch_ebpf::{layout::Core, records::Descriptor, tables::Settings};
 use std::{
+    collections::{BTreeSet, HashSet},
     hash::{BuildHasher, RandomState},
     path::Path,
     sync::Arc,
@@ -251,8 +256,8 @@ impl Inspector {
 
     /// What holds a loop device's data.
     pub fn loop_backing(&self, device: Device) -> Option<Resource> {
-        let inode =
-            self.memory.pointer(self.superblocks.loop_file(&self.memory, device)?, Core::FileInode)?;
+        let (_, own) = self.superblocks.block_devices(&self.memory).find(|(found, _)| *found == device)?;
+        let inode = self.memory.pointer(Superblocks::loop_file(&self.memory, own)?.1, Core::FileInode)?;
         let holder =
             self.memory.pointer(self.memory.pointer(inode, Deep::InodeMapping)?, Deep::MappingInode)?;
         match self.superblocks.at(self.memory.pointer(holder, Deep::InodeSuper)?)? {
@@ -305,14 +310,80 @@ impl Inspector {
     }
 
     /// A job that finds every descriptor of `/dev/fuse`. It can block, so it belongs on a worker.
-    pub fn fuse_descriptor_search(&self) -> impl FnOnce() -> Result<Vec<FuseDescriptor>> + Send + use<> {
+    pub fn fuse_descriptor_search(&self) -> impl FnOnce() -> Result<Vec<Descriptor>> + Send + use<> {
         let loaded = Arc::clone(&self.memory.loaded);
-        move || fuse_state::descriptors(&loaded)
+        move || descriptors::of_fuse(&loaded)
     }
 
-    pub fn fuse_holders(&self, descriptors: &[FuseDescriptor]) -> Vec<FuseHolder> {
-        let holder = |descriptor: &FuseDescriptor| {
-            let connection = fuse_state::connection_of_device(&self.memory, descriptor.device)?;
+    /// Two jobs that can block: one lists open files, and one file mappings.
+    pub fn reference_searches(
+        &self,
+    ) -> (
+        impl FnOnce() -> Result<References> + Send + use<>,
+        impl FnOnce() -> Result<HashSet<(u32, u64)>> + Send + use<>,
+    ) {
+        let (first, second) = (Arc::clone(&self.memory.loaded), Arc::clone(&self.memory.loaded));
+        (move || descriptors::all(&first), move || descriptors::mappings(&second))
+    }
+
+    fn search<'a>(&'a self, references: &'a References) -> Search<'a> {
+        Search {
+            memory: &self.memory,
+            superblocks: &self.superblocks,
+            references,
+            registers: self.settings.registers,
+        }
+    }
+
+    /// What holds the mount with this ID.
+    pub fn holds_of_mount(
+        &self,
+        device: Device,
+        id: u32,
+        references: &References,
+        threads: &[Thread],
+    ) -> BTreeSet<Hold> {
+        self.filesystem(device)
+            .map(|superblock| self.search(references).holds_of_mount(superblock, id, threads))
+            .unwrap_or_default()
+    }
+
+    /// The processes that have opened one of these devices exclusively.
+    pub fn claimants(&self, devices: &[Device], references: &References) -> BTreeSet<u32> {
+        self.search(references).claimants(devices)
+    }
+
+    /// The namespace and directory of a filesystem's mounts, if it has some and none is in namespace `node`.
+    pub fn mounts_elsewhere(&self, superblock: &Superblock, node: u32) -> Option<Vec<(u32, (Device, Text))>> {
+        let memory = &self.memory;
+        let attached = mounts::of_filesystem(memory, superblock)
+            .filter_map(|mount| Some((mount.namespace(memory)?, mount)));
+        let others: Vec<_> =
+            attached.map(|found| (found.0 != node).then_some(found)).collect::<Option<_>>()?;
+        let named: Vec<_> = others
+            .into_iter()
+            .take(64)
+            .filter_map(|(namespace, mount)| Some((namespace, mount.directory(memory)?)))
+            .collect();
+        (!named.is_empty() && superblock.exists(memory)).then_some(named)
+    }
+
+    /// A time as the kernel's log would give it. That uses the scheduler's clock, which drifts.
+    pub fn on_log_clock(&self, moment: Moment) -> Moment {
+        let memory = &self.memory;
+        let queue = || {
+            memory.pointer(
+                memory.pointer(memory.current_task()?, Core::TaskFairQueue)?,
+                Core::FairQueueRunQueue,
+            )
+        };
+        let clock: Option<u64> = queue().and_then(|queue| memory.read(queue, Core::RunQueueClock));
+        clock.map_or(moment, |clock| Moment(clock.saturating_sub((now() - moment).as_nanos() as u64)))
+    }
+
+    pub fn fuse_holders(&self, descriptors: &[Descriptor]) -> Vec<FuseHolder> {
+        let holder = |descriptor: &Descriptor| {
+            let connection = fuse_state::connection_of_device(&self.memory, descriptor.private)?;
             (descriptor.pid != 0).then_some(FuseHolder { connection, pid: descriptor.pid, fd: descriptor.fd })
         };
         descriptors.iter().filter_map(holder).collect()

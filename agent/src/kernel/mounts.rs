@@ -1,9 +1,11 @@
 //! The mounts of a filesystem in every namespace, from the kernel's own list.
 
 use super::{members::Deep, memory::Memory, superblocks::Superblock};
+use crate::model::{Device, Text};
 use mountwatch_ebpf::layout::Core;
 
 const MAX_MOUNTS: usize = 200_000;
+const MAX_DEPTH: usize = 64;
 
 /// A `struct mount`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,6 +35,39 @@ impl KernelMount {
     /// As in mountinfo.
     pub(super) fn id(self, memory: &Memory) -> Option<u32> {
         memory.read(self.0, Deep::MountId)
+    }
+
+    /// `None` if it is detached, or internal to the kernel.
+    pub(super) fn namespace(self, memory: &Memory) -> Option<u32> {
+        memory
+            .read(memory.pointer(self.0, Deep::MountNamespace)?, Core::MountNamespaceInode)
+            .filter(|inode| *inode != 0)
+    }
+
+    /// The directory that it is on, by its filesystem and its path in there.
+    pub(super) fn directory(self, memory: &Memory) -> Option<(Device, Text)> {
+        let parent =
+            |dentry: &u64| memory.pointer(*dentry, Core::DentryParent).filter(|parent| parent != dentry);
+        let dentries =
+            std::iter::successors(memory.pointer(self.0, Core::MountPoint), parent).take(MAX_DEPTH);
+        let names: Vec<_> =
+            dentries.filter_map(|dentry| memory.string::<256>(dentry, Core::DentryName)).collect();
+        let superblock = memory.pointer(memory.pointer(self.0, Core::MountPoint)?, Core::DentrySuper)?;
+        Some((
+            Device(memory.read(superblock, Core::SuperDevice)?),
+            Text::path(names.iter().rev().map(Text::as_bytes)),
+        ))
+    }
+
+    /// Whether unmounting `other` takes it along: it is on the same directory, of a peer or a slave of `other`'s parent.
+    pub(super) fn goes_with(self, other: Self, memory: &Memory) -> bool {
+        let group = |mount| memory.read::<u32>(mount, Deep::MountGroup).filter(|group| *group != 0);
+        let Some(sender) = memory.pointer(other.0, Core::MountParent).and_then(group) else { return false };
+        let masters = std::iter::successors(memory.pointer(self.0, Core::MountParent), |mount| {
+            memory.pointer(*mount, Deep::MountMaster)
+        });
+        memory.pointer(self.0, Core::MountPoint) == memory.pointer(other.0, Core::MountPoint)
+            && masters.take(MAX_DEPTH).any(|mount| group(mount) == Some(sender))
     }
 
     /// The address and number of its root inode.

@@ -250,7 +250,7 @@ impl<'a> Sleeping<'a> {
     /// A device file stands for its device, and not for the filesystem that its node is on.
     fn device_behind(&self, file: u64) -> Option<Resource> {
         let inode = self.memory.pointer(file, Core::FileInode)?;
-        match u32::from(self.memory.read::<u16>(inode, Deep::InodeMode)?) & libc::S_IFMT {
+        match u32::from(self.memory.read::<u16>(inode, Core::InodeMode)?) & libc::S_IFMT {
             libc::S_IFBLK => {
                 self.memory.read(inode, Core::InodeDevice).map(Device).map(Resource::BlockDevice)
             }

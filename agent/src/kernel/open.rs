@@ -184,9 +184,12 @@ fn load(choices: Choices) -> Result<(Events, Inspector)> {
 }
 
 fn load_iterators(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {
-    for (name, kind) in
-        [("sleeping_threads", "task"), ("all_threads", "task"), ("fuse_descriptors", "task_file")]
-    {
+    for (name, kind) in [
+        ("sleeping_threads", "task"),
+        ("all_threads", "task"),
+        ("descriptors", "task_file"),
+        ("mappings", "task_vma"),
+    ] {
         program::<Iter>(ebpf, name)?
             .load(kind, btf)
             .with_context(|| format!("cannot load the {kind} iterator"))?;

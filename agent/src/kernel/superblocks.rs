@@ -37,6 +37,14 @@ impl Superblock {
         matches!(self.fstype.as_str(), "nfs" | "nfs4")
     }
 
+    /// Whether keeping it alive keeps a device, a server or a daemon in use.
+    pub fn holds_storage(&self) -> bool {
+        self.device.is_block()
+            || self.is_fuse()
+            || self.is_nfs()
+            || matches!(self.fstype.as_str(), "cifs" | "smb3" | "ceph" | "lustre" | "btrfs" | "zfs")
+    }
+
     /// Whether it is still in the kernel's list, under the same number.
     pub(super) fn exists(&self, memory: &Memory) -> bool {
         let link = memory.field(self.address, Deep::SuperList);
@@ -130,15 +138,24 @@ impl Superblocks {
         self.at(*self.by_device.get(&device)?)
     }
 
-    /// The open file behind a loop device.
-    pub fn loop_file(&self, memory: &Memory, device: Device) -> Option<u64> {
-        let block_devices = self.all().find(|superblock| superblock.fstype == *"bdev")?;
-        let inode = memory
-            .list(memory.field(block_devices.address, Deep::SuperInodes)?, MAX_BLOCK_DEVICES)
-            .filter_map(|link| memory.container(link, Deep::InodeSibling))
-            .find(|inode| memory.read(*inode, Core::InodeDevice) == Some(device.0))?;
+    /// Each block device, and its inode in the kernel's own filesystem of them.
+    pub fn block_devices<'a>(&self, memory: &'a Memory) -> impl Iterator<Item = (Device, u64)> + use<'a> {
+        let head = self
+            .all()
+            .find(|superblock| superblock.fstype == *"bdev")
+            .and_then(|found| memory.field(found.address, Deep::SuperInodes));
+        let inodes = head
+            .into_iter()
+            .flat_map(|head| memory.list(head, MAX_BLOCK_DEVICES))
+            .filter_map(|link| memory.container(link, Deep::InodeSibling));
+        inodes.filter_map(|inode| Some((Device(memory.read(inode, Core::InodeDevice)?), inode)))
+    }
+
+    /// The number of the loop device with this inode, and the open file behind it.
+    pub fn loop_file(memory: &Memory, inode: u64) -> Option<(u32, u64)> {
         let disk = memory.pointer(memory.container(inode, Deep::BlockInode)?, Deep::BlockInodeDisk)?;
-        memory.pointer(memory.pointer(disk, Deep::DiskPrivate)?, Deep::LoopFile)
+        let device = memory.pointer(disk, Deep::DiskPrivate)?;
+        Some((memory.read(device, Deep::LoopNumber)?, memory.pointer(device, Deep::LoopFile)?))
     }
 }
 

@@ -30,6 +30,10 @@ impl<K: Hash + Eq, V> Cache<K, V> {
         self.young.remove(key).or_else(|| self.old.remove(key))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.young.is_empty() && self.old.is_empty()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
         self.young.iter().chain(&self.old)
     }

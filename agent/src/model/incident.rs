@@ -27,6 +27,8 @@ named! {
     Cause {
         FuseDaemonStopped, FuseDaemonUnresponsive, FuseDaemonGone, FuseDeadlock, FuseNeverInitialized,
         ServerUnreachable, StaleMount, DeviceStalled, SlowWriteback, FilesystemFrozen, LockContention,
+        NotMounted, PermissionDenied, PathMissing, TargetBusy, DeviceClaimed, FilesystemRejected,
+        NamespaceLeak, NotPropagated, StackedMounts, MountExplosion, WrongDirectory,
         HelperRunning, HelperFailed, OwnershipWalk, Unknown,
     }
     Severity { Info, Warning, Critical }
@@ -44,6 +46,8 @@ pub enum Root {
     Server(Endpoint),
     Lock(u32),
     Process(u32),
+    /// A call that keeps failing on a path.
+    Retry(Text, super::Syscall),
     /// Something done, or tried, at a path.
     Path(Cause, Text),
 }
@@ -60,9 +64,10 @@ pub struct Culprit {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Holder {
-    pub pid: u32,
-    pub comm: Text,
+    pub pid: Option<u32>,
+    pub comm: Option<Text>,
     pub pod: Option<Pod>,
+    pub device: Option<Text>,
     /// In what way it holds the thing.
     pub how: String,
 }

@@ -90,6 +90,12 @@ impl VolumePath {
         })
     }
 
+    /// Whether a CSI driver is to put a filesystem on it.
+    pub fn is_csi_directory(&self) -> bool {
+        matches!(self.role, Role::Publish | Role::Staging)
+            && self.plugin.as_ref().is_some_and(|plugin| plugin == "csi")
+    }
+
     /// The top directory (`pods` or `plugins`) and, below it, the place of this volume's `vol_data.json`.
     pub fn data_file(&self) -> Option<(&'static str, Vec<u8>)> {
         let name = self.name.as_ref().map(Text::as_bytes);

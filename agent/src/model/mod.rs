@@ -4,6 +4,7 @@ pub mod bounded;
 pub mod cgroup;
 mod device;
 mod errno;
+pub mod faults;
 pub mod fuse;
 mod helper;
 mod incident;

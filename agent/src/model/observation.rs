@@ -37,6 +37,7 @@ pub struct Return {
     pub started: Moment,
     pub time: Moment,
     pub errno: Option<Errno>,
+    pub credentials: Option<super::Credentials>,
     /// The descriptor that it returned.
     pub file: Option<FileId>,
     pub teardown: Option<Teardown>,

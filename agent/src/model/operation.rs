@@ -4,7 +4,7 @@ use super::{Device, Errno, Helper, Moment, Text, cgroup, kubelet::VolumePath};
 use serde::{Deserialize, Serialize};
 use std::{fmt, sync::Arc};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Syscall {
     Mount,
@@ -55,6 +55,15 @@ pub struct Sequence {
     pub calls: Vec<Syscall>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Credentials {
+    /// It has CAP_SYS_ADMIN in its own user namespace.
+    pub may_administer: bool,
+    pub user_namespace_depth: u32,
+    /// That of the user namespace which owns its mount namespace.
+    pub mount_namespace_depth: u32,
+}
+
 /// Strings in it are already redacted.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Operation {
@@ -65,6 +74,9 @@ pub struct Operation {
     /// For an unmount, the end of its teardown.
     pub ended: Option<Moment>,
     pub errno: Option<Errno>,
+    /// Known if it was not permitted.
+    #[serde(default)]
+    pub credentials: Option<Credentials>,
     pub source: Option<Text>,
     pub target: Option<Text>,
     pub fstype: Option<Text>,
@@ -85,6 +97,7 @@ impl Operation {
             started,
             ended: None,
             errno: None,
+            credentials: None,
             source: None,
             target: None,
             fstype: None,
@@ -103,6 +116,11 @@ impl Operation {
     /// The paths that may name its volume, the most telling first.
     pub fn paths(&self) -> impl Iterator<Item = &Text> {
         self.target.iter().chain(&self.source).chain(self.helper.iter().flat_map(|helper| &helper.paths))
+    }
+
+    /// What it is about: its target, or for a step that has none yet, its helper's target or its source.
+    pub fn subject(&self) -> Option<&Text> {
+        self.target.as_ref().or_else(|| self.helper.as_ref()?.paths.first()).or(self.source.as_ref())
     }
 
     pub fn volume_path(&self) -> Option<VolumePath> {

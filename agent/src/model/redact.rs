@@ -136,6 +136,18 @@ pub fn options(list: &[u8]) -> Vec<Text> {
     kept
 }
 
+/// A line of the kernel's log, which may quote an option that it does not know.
+pub fn log_line(line: &[u8]) -> Text {
+    let word = |word: &[u8]| match split_at_equals(word) {
+        (key, Some(_)) if word.starts_with(b"'") || word.starts_with(b"\"") || is_sensitive(key) => {
+            [key, b"=", REDACTED].concat()
+        }
+        _ if find(word, b"://").is_some() => source(word).as_bytes().to_vec(),
+        _ => word.to_vec(),
+    };
+    line.split(|byte| *byte == b' ').map(word).collect::<Vec<_>>().join(&b' ').into()
+}
+
 /// A helper's arguments, which are separated by NULs.
 pub fn arguments(raw: &[u8]) -> Vec<Text> {
     let list = |bytes| options(bytes).iter().map(Text::as_bytes).collect::<Vec<_>>().join(&b',');

@@ -1,6 +1,10 @@
 //! Everything that a diagnosis may use. It is serialisable, so a diagnosis can be repeated anywhere.
 
-use super::{fuse::Opcode, *};
+use super::{
+    faults::{AbandonedWaits, BadState, FailingCall},
+    fuse::Opcode,
+    *,
+};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -18,6 +22,12 @@ pub struct Snapshot {
     pub helpers: Vec<RunningHelper>,
     pub helper_failures: Vec<FailingHelper>,
     pub ownership_walks: Vec<OwnershipWalk>,
+    #[serde(default)]
+    pub failures: Vec<FailingCall>,
+    #[serde(default)]
+    pub abandoned: Vec<AbandonedWaits>,
+    #[serde(default)]
+    pub states: Vec<BadState>,
     pub filesystems: BTreeMap<Device, Filesystem>,
     pub devices: BTreeMap<Device, BlockDevice>,
     pub servers: Vec<Server>,
@@ -93,6 +103,9 @@ pub struct FailingHelper {
     pub tries: Tries,
     pub age: Age,
     pub uses: Vec<Use>,
+    /// Those that hold its paths.
+    #[serde(default)]
+    pub filesystems: Vec<Device>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -241,6 +254,13 @@ pub struct ProcessDetail {
     pub pids: Option<(u64, u64)>,
 }
 
+impl Tries {
+    /// With one more, which ended at `time`.
+    pub fn again(self, time: Moment) -> Self {
+        Self { count: self.count.saturating_add(1), last: time, last_gap: time - self.last, ..self }
+    }
+}
+
 impl ProcessDetail {
     /// Whether it does more than poll.
     pub fn is_working(&self) -> bool {
@@ -260,6 +280,9 @@ impl Snapshot {
             helpers: Vec::new(),
             helper_failures: Vec::new(),
             ownership_walks: Vec::new(),
+            failures: Vec::new(),
+            abandoned: Vec::new(),
+            states: Vec::new(),
             filesystems: BTreeMap::new(),
             devices: BTreeMap::new(),
             servers: Vec::new(),
@@ -285,6 +308,7 @@ impl Snapshot {
         (self.waits.iter().map(|wait| wait.age))
             .chain(self.helpers.iter().map(|helper| helper.age))
             .chain(self.ownership_walks.iter().map(|walk| walk.age))
+            .chain(self.states.iter().map(|state| state.age))
             .chain(of_filesystems)
             .filter(|age| !self.is_due(age))
             .map(|age| age.deadline)

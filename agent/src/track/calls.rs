@@ -39,7 +39,7 @@ impl Calls {
     pub fn returned(&mut self, returned: Return) -> Option<Operation> {
         let (mut operation, continues) =
             self.running.remove(&returned.tid).filter(|(call, _)| call.started == returned.started)?;
-        operation.errno = returned.errno;
+        (operation.errno, operation.credentials) = (returned.errno, returned.credentials);
         self.sequences.extend(&mut operation, continues, returned.file);
         let Some(teardown) = returned.teardown else {
             return Some(Operation { ended: Some(returned.time), ..operation });

@@ -2,7 +2,11 @@
 
 use super::{Ended, retries::Retries};
 use crate::model::{Death, Ending, Helper, HelperKind, Moment, Operation, Syscall, Text, snapshot::Tries};
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 const MAX_HELPERS: usize = 8192;
 const MAX_NESTING: usize = 6;
@@ -14,6 +18,8 @@ pub struct Helpers {
     running: HashMap<u32, Arc<Helper>>,
     /// Those whose mount has appeared, and when.
     mounted: HashMap<u32, Moment>,
+    /// Those whose last call failed. That call says more than their exit code will.
+    explained: HashSet<u32>,
     failures: Retries<Job, (Arc<Helper>, Ending)>,
 }
 
@@ -58,6 +64,14 @@ impl Helpers {
 
     /// Notes whose job a finished call completes.
     pub fn note(&mut self, operation: &Operation) {
+        for pid in
+            operation.helper.iter().flat_map(|helper| helper.lineage()).map(|helper| helper.process.pid)
+        {
+            match operation.errno {
+                Some(_) if self.running.contains_key(&pid) => self.explained.insert(pid),
+                _ => self.explained.remove(&pid),
+            };
+        }
         let (Some(time), Some(target)) = (operation.ended, &operation.target) else { return };
         let is_unmount = operation.syscall == Syscall::Umount2;
         if operation.errno.is_none() && (is_unmount || operation.attaches()) {
@@ -105,8 +119,9 @@ impl Helpers {
     }
 
     pub fn exit(&mut self, death: &Death, ended: &mut Vec<Ended>) {
+        let is_explained = self.explained.contains(&death.process.pid);
         let Some(helper) = self.end(death.process.pid, death.time, Some(death.ending), ended) else { return };
-        let Some(job) = job(&helper) else { return };
+        let Some(job) = job(&helper).filter(|_| !is_explained) else { return };
         if helper.failed(death.ending) {
             self.failures.failed(job, (Arc::clone(&helper), death.ending), helper.started, death.time);
         } else {
@@ -123,6 +138,7 @@ impl Helpers {
     ) -> Option<Arc<Helper>> {
         let helper = self.running.remove(&pid)?;
         self.mounted.remove(&pid);
+        self.explained.remove(&pid);
         ended.push(Ended::Helper { helper: Arc::clone(&helper), time, ending });
         Some(helper)
     }

@@ -3,7 +3,9 @@
 //! It is pure: time is an argument.
 
 mod calls;
+mod changes;
 mod churn;
+mod failures;
 mod helpers;
 mod retries;
 mod sequences;
@@ -17,6 +19,7 @@ use crate::model::{
 };
 use calls::Calls;
 use helpers::Helpers;
+pub use retries::{GIVEN_UP_AFTER, MIN_TRIES};
 use std::{sync::Arc, time::Duration};
 pub use walks::Walk;
 
@@ -41,6 +44,9 @@ pub struct Symptoms {
     pub calls: Vec<Operation>,
     pub helpers: Vec<Arc<Helper>>,
     pub helper_failures: Vec<(Arc<Helper>, Ending, Tries)>,
+    pub failures: Vec<(Arc<Operation>, Tries)>,
+    /// The calls that changed, or tried to change, a mount since the last time that symptoms were taken.
+    pub changes: Vec<Arc<Operation>>,
     pub walks: Vec<Walk>,
     /// Since the last time that symptoms were taken.
     pub deaths: Vec<Death>,
@@ -53,6 +59,8 @@ pub struct Symptoms {
 pub struct Tracker {
     calls: Calls,
     helpers: Helpers,
+    failures: failures::Failures,
+    changes: changes::Changes,
     walks: walks::Walks,
     churn: churn::Counter,
     deaths: Vec<Death>,
@@ -100,6 +108,8 @@ impl Tracker {
     fn finish(&mut self, operation: Option<Operation>) {
         let Some(operation) = operation else { return };
         self.helpers.note(&operation);
+        self.failures.note(&operation);
+        self.changes.note(&operation);
         self.calls_ended += 1;
         self.ended.push(Ended::Operation(Box::new(operation)));
     }
@@ -164,6 +174,8 @@ impl Tracker {
             calls: self.calls(cutoff).cloned().collect(),
             helpers: self.helpers.running().cloned().collect(),
             helper_failures: self.helpers.failures(now),
+            failures: self.failures.ongoing(now),
+            changes: self.changes.take(),
             walks: self.walks.ongoing(now, cutoff),
             deaths: std::mem::take(&mut self.deaths),
             churn: self.churn.busiest(now),

@@ -5,7 +5,7 @@ use std::{hash::Hash, time::Duration};
 
 /// Kubelet waits up to 2 min 2 s between tries. After this long, they have stopped.
 pub const GIVEN_UP_AFTER: Duration = Duration::from_secs(150);
-const MIN_TRIES: u32 = 3;
+pub const MIN_TRIES: u32 = 3;
 const MAX_SUBJECTS: usize = 2048;
 
 /// `T` is the latest try.
@@ -20,15 +20,18 @@ impl<K: Hash + Eq, T> Default for Retries<K, T> {
 impl<K: Hash + Eq, T: Clone> Retries<K, T> {
     pub fn failed(&mut self, subject: K, latest: T, started: Moment, ended: Moment) {
         let tries = match self.0.remove(&subject) {
-            Some((_, tries)) if started - tries.last <= GIVEN_UP_AFTER => Tries {
-                count: tries.count.saturating_add(1),
-                last: ended,
-                last_gap: ended - tries.last,
-                ..tries
-            },
+            Some((_, tries)) if started - tries.last <= GIVEN_UP_AFTER => tries.again(ended),
             _ => Tries { count: 1, first: started, last: ended, last_gap: Duration::ZERO },
         };
         self.0.insert(subject, (latest, tries));
+    }
+
+    pub fn latest(&self, subject: &K) -> Option<&T> {
+        self.0.get(subject).map(|(latest, _)| latest)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub fn succeeded(&mut self, subject: &K) {

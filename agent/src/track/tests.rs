@@ -24,8 +24,15 @@ fn start(
 }
 
 fn finish(tracker: &mut Tracker, started: u64, file: Option<FileId>, teardown: Option<Teardown>) {
-    let returned =
-        Return { tid: 7, started: at(started), time: at(started + 1), errno: None, file, teardown };
+    let returned = Return {
+        tid: 7,
+        started: at(started),
+        time: at(started + 1),
+        errno: None,
+        credentials: None,
+        file,
+        teardown,
+    };
     tracker.observe(Observation::CallReturned(returned));
 }
 

@@ -102,11 +102,13 @@ pub fn incident(incident: &Incident) -> String {
     );
     let others = diagnosis.holders.iter().filter(|holder| {
         diagnosis.holders.len() > 1
-            || diagnosis.culprit.as_ref().is_none_or(|culprit| culprit.pid != Some(holder.pid))
+            || diagnosis.culprit.as_ref().is_none_or(|culprit| culprit.pid != holder.pid)
     });
     let holder = |holder: &crate::model::Holder| {
         let pod = holder.pod.as_ref().map(|pod| format!(" in pod {pod}")).unwrap_or_default();
-        format!("{} (pid {}){pod} {}", holder.comm, holder.pid, holder.how)
+        let process =
+            holder.comm.as_ref().zip(holder.pid).map(|(comm, pid)| format!("{comm} (pid {pid}){pod} "));
+        process.unwrap_or_default() + &holder.how
     };
     let more = (diagnosis.holders.len() > SHOWN_VICTIMS)
         .then(|| format!("and {} more", diagnosis.holders.len() - SHOWN_VICTIMS));

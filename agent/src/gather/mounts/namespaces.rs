@@ -1,0 +1,223 @@
+//! What other mount namespaces show: volumes that never reached the node, and containers with a bare directory.
+
+use super::{
+    Onset, Pass, csi_key, key,
+    table::{Bare, bare_mounts},
+};
+use crate::{
+    gather::processes::role_by_name,
+    host::{Fresh, Mount, MountTable},
+    kernel,
+    model::{
+        Device, Moment, Role, Text,
+        bounded::Cache,
+        faults::{Propagation, StateKind},
+    },
+};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+const MAX_WATCHED: usize = 8192;
+const MAX_PER_NAMESPACE: usize = 256;
+/// How long one pass may spend on tables that it has not seen before. The rest follow in later passes.
+const READING_TIME: Duration = Duration::from_millis(150);
+
+pub struct Watchlist {
+    watched: HashMap<u32, Watched>,
+    /// By volume directory: the namespaces that show it bare, with no sign yet that this is wrong.
+    dormant: Cache<Text, Vec<u32>>,
+}
+
+struct Watched {
+    onset: Onset,
+    /// When its table was first read.
+    first_read: Option<Moment>,
+    contents: Fresh<Option<Arc<Contents>>>,
+}
+
+struct Contents {
+    /// Mounts on CSI volumes' directories.
+    volumes: Vec<OwnMount>,
+    bare: Vec<Bare>,
+}
+
+struct OwnMount {
+    point: Text,
+    key: Text,
+    device: Device,
+    parent: Mount,
+    /// A copied namespace lists its mounts in the order of their tree, and this one is out of that order.
+    was_added: bool,
+}
+
+impl Default for Watchlist {
+    fn default() -> Self {
+        Self { watched: HashMap::new(), dormant: Cache::new(MAX_WATCHED) }
+    }
+}
+
+impl Watchlist {
+    pub fn watch(&mut self, namespace: u32, since: Moment) {
+        self.add(namespace, (since, false));
+    }
+
+    pub fn survey(&mut self, namespaces: Vec<u32>) {
+        namespaces.into_iter().for_each(|namespace| self.add(namespace, (kernel::now(), true)));
+    }
+
+    fn add(&mut self, namespace: u32, onset: Onset) {
+        if self.watched.len() < MAX_WATCHED {
+            let watched = self.watched.entry(namespace).or_insert(Watched {
+                onset,
+                first_read: None,
+                contents: Fresh::default(),
+            });
+            watched.contents = Fresh::default();
+        }
+    }
+
+    /// A volume directory has turned out to be meant for a filesystem.
+    pub fn wake(&mut self, key: &Text, since: Moment) {
+        self.dormant.remove(key).into_iter().flatten().for_each(|namespace| self.watch(namespace, since));
+    }
+
+    pub fn has_ripe(&self, cutoff: Moment) -> bool {
+        self.watched.values().any(|watched| watched.onset.0 <= cutoff || watched.onset.1)
+    }
+}
+
+fn contents(table: &MountTable, on_node: &HashMap<Text, Device>) -> Contents {
+    let all = table.all();
+    let own = |(index, mount): (usize, &Mount)| {
+        let key =
+            key(&mount.point).filter(|key| !on_node.contains_key(key) && csi_key(&mount.point).is_some())?;
+        let parent = table.base(mount)?;
+        let since_parent = all[..index].iter().rev().take_while(|other| other.id != parent.id);
+        let was_added = since_parent.take(64).any(|other| !other.point.is_within(&parent.point));
+        Some(OwnMount {
+            point: mount.point.clone(),
+            key,
+            device: mount.device,
+            parent: parent.clone(),
+            was_added,
+        })
+    };
+    let volumes = all
+        .iter()
+        .enumerate()
+        .filter(|(_, mount)| !mount.covered && mount.point.as_bytes().len() > 32)
+        .filter_map(own);
+    Contents { volumes: volumes.take(MAX_PER_NAMESPACE).collect(), bare: bare_mounts(table) }
+}
+
+impl Pass<'_> {
+    /// Returns the filesystems that were mounted in another namespace, and so are no leaks.
+    pub(super) fn add_namespace_states(&mut self) -> Vec<Device> {
+        let mut watched: Vec<_> = self.gatherer.mounts.namespaces.watched.drain().collect();
+        // What a call has pointed to comes before the survey.
+        watched.sort_by_key(|(_, each)| (each.first_read.is_none(), each.onset.1));
+        let (start, mut unpropagated, mut skipped) = (Instant::now(), Vec::new(), 0);
+        for (namespace, mut each) in watched {
+            let is_young = each.onset.0 > self.cutoff && !each.onset.1;
+            let is_late = each.first_read.is_none() && start.elapsed() > READING_TIME;
+            skipped += usize::from(is_late && !is_young);
+            if is_young || is_late || self.inspect(namespace, &mut each, &mut unpropagated) {
+                self.gatherer.mounts.namespaces.watched.insert(namespace, each);
+            }
+        }
+        if skipped > 0 {
+            self.gap(format!("{skipped} mount namespaces have not been looked into yet."));
+        }
+        unpropagated
+    }
+
+    /// True if it must stay watched.
+    fn inspect(&mut self, namespace: u32, watched: &mut Watched, unpropagated: &mut Vec<Device>) -> bool {
+        if Some(namespace) == self.gatherer.mounts.node_namespace || self.has_own_kubelet(namespace) {
+            return false;
+        }
+        let on_node = Arc::clone(&self.gatherer.mounts.table.volumes);
+        let Some(found) =
+            watched.contents.get(|| Some(Arc::new(contents(&self.view(namespace)?.table, &on_node))))
+        else {
+            return false;
+        };
+        let now = self.snapshot.clock.now;
+        let first_read = *watched.first_read.get_or_insert(now);
+        let mut stays = false;
+        for mount in found.volumes.iter().filter(|mount| !on_node.contains_key(&mount.key)) {
+            let call = self.gatherer.mounts.latest(|call| {
+                call.caller.mount_ns == namespace && call.target.as_ref() == Some(&mount.point)
+            });
+            if call.is_none() && !self.was_mounted_here(namespace, mount) {
+                continue;
+            }
+            stays = true;
+            unpropagated.push(mount.device);
+            // The node's table may only be older than the mount.
+            let mounted = call.as_ref().and_then(|call| call.ended).unwrap_or(first_read);
+            if !self.gatherer.mounts.table.is_newer_than(mounted) {
+                self.gatherer.mounts.table.changed(mounted);
+                continue;
+            }
+            let propagation = match mount.parent {
+                Mount { is_shared: true, .. } => Propagation::OtherGroup,
+                Mount { is_slave: true, .. } => Propagation::Slave,
+                _ => Propagation::Private,
+            };
+            let kind = StateKind::NotPropagated {
+                point: mount.point.clone(),
+                namespace,
+                barrier: mount.parent.point.clone(),
+                propagation,
+            };
+            let first_sight = call.as_ref().map_or(watched.onset, |call| (call.started, false));
+            let subject = Text::path([b"unpropagated".as_slice(), mount.key.as_bytes()]);
+            self.add_state(
+                subject,
+                first_sight,
+                kind,
+                call,
+                self.census.in_namespace(namespace).to_vec(),
+                &[&mount.point],
+            );
+        }
+        // A copy of a mount that the node has too is reported there.
+        for bare in found.bare.iter().filter(|bare| key(&bare.point).is_none()) {
+            if self.gatherer.was_meant_to_be_mounted(bare) {
+                self.add_bare(bare, watched.onset, Some(namespace));
+                stays = true;
+            } else {
+                let dormant = &mut self.gatherer.mounts.namespaces.dormant;
+                let mut namespaces = dormant.remove(&bare.key).unwrap_or_default();
+                namespaces
+                    .retain(|other| *other != namespace && !self.census.in_namespace(*other).is_empty());
+                dormant.insert(bare.key.clone(), [namespaces, vec![namespace]].concat());
+            }
+        }
+        stays
+    }
+
+    /// A cluster inside a pod has volumes that are none of this node's business.
+    pub(super) fn has_own_kubelet(&self, namespace: u32) -> bool {
+        self.has_role(namespace, Role::Kubelet)
+    }
+
+    fn has_role(&self, namespace: u32, role: Role) -> bool {
+        self.census
+            .in_namespace(namespace)
+            .iter()
+            .filter_map(|pid| self.census.living(*pid))
+            .any(|thread| role_by_name(&thread.comm()) == Some(role))
+    }
+
+    /// Without the call, whether it was mounted in this namespace, and not copied into it and left behind.
+    fn was_mounted_here(&self, namespace: u32, mount: &OwnMount) -> bool {
+        let was_on_node = self.gatherer.mounts.unmounts.get(&mount.key).is_some();
+        // The node's unmount would have reached a slave.
+        !was_on_node && (mount.parent.is_slave || mount.was_added || self.has_role(namespace, Role::Driver))
+    }
+}

@@ -1,0 +1,23 @@
+//! Facts about the whole kernel from files in `/proc` that never block.
+
+use super::mountinfo::unescape;
+use crate::model::Text;
+use std::fs;
+
+const DEFAULT_MOUNT_LIMIT: usize = 100_000;
+
+/// `fs.mount-max`.
+pub fn mount_limit() -> usize {
+    fs::read_to_string("/proc/sys/fs/mount-max")
+        .ok()
+        .and_then(|text| text.trim().parse().ok())
+        .unwrap_or(DEFAULT_MOUNT_LIMIT)
+}
+
+/// The files and devices that are in use as swap.
+pub fn swap_files() -> Vec<Text> {
+    let table = fs::read("/proc/swaps").unwrap_or_default();
+    let paths =
+        table.split(|byte| *byte == b'\n').filter_map(|line| line.split(u8::is_ascii_whitespace).next());
+    paths.filter(|path| path.starts_with(b"/")).map(unescape).collect()
+}

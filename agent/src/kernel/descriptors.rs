@@ -1,0 +1,70 @@
+//! Lists the node's open files and file mappings through iterators.
+//!
+//! This can block: an iterator may be left with a file's last reference, or wait for a process's memory map.
+
+use super::{loaded::Loaded, threads::Patient};
+use anyhow::Result;
+use bytemuck::Pod;
+use mountwatch_ebpf::records::{Descriptor, Mapping};
+use std::{
+    collections::HashSet,
+    io::{BufReader, ErrorKind, Read},
+};
+
+/// Beyond this many of interest, the rest are not looked at.
+const MAX_KEPT: usize = 200_000;
+const FUSE_DEVICE: u32 = 10 << 20 | 229;
+
+#[derive(Default)]
+pub struct References {
+    pub(super) descriptors: Vec<Descriptor>,
+    /// A process, and the public part of a mount that it has mapped a file of.
+    pub(super) mappings: HashSet<(u32, u64)>,
+}
+
+fn each<T: Pod>(loaded: &Loaded, iterator: &str, mut take: impl FnMut(T)) -> Result<()> {
+    let (mut input, mut record) =
+        (BufReader::with_capacity(32 << 10, Patient(loaded.iterate(iterator)?)), T::zeroed());
+    loop {
+        match input.read_exact(bytemuck::bytes_of_mut(&mut record)) {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
+            other => other.map(|()| take(record))?,
+        }
+    }
+}
+
+fn descriptors(loaded: &Loaded, mut is_wanted: impl FnMut(&Descriptor) -> bool) -> Result<Vec<Descriptor>> {
+    let mut kept = Vec::new();
+    each(loaded, "descriptors", |found: Descriptor| {
+        kept.extend((found.pid != 0 && kept.len() < MAX_KEPT && is_wanted(&found)).then_some(found))
+    })?;
+    Ok(kept)
+}
+
+pub fn of_fuse(loaded: &Loaded) -> Result<Vec<Descriptor>> {
+    descriptors(loaded, |found| found.device == FUSE_DEVICE && found.mode & libc::S_IFMT == libc::S_IFCHR)
+}
+
+/// Of a process's ordinary files, one for each mount.
+pub fn all(loaded: &Loaded) -> Result<References> {
+    let mut seen = HashSet::new();
+    let is_special =
+        |found: &Descriptor| found.is_unlinked != 0 || found.mode & libc::S_IFMT == libc::S_IFBLK;
+    let descriptors =
+        descriptors(loaded, |found| is_special(found) || seen.insert((found.pid, found.mount)))?;
+    Ok(References { descriptors, ..References::default() })
+}
+
+pub fn mappings(loaded: &Loaded) -> Result<HashSet<(u32, u64)>> {
+    let mut kept = HashSet::new();
+    each(loaded, "mappings", |found: Mapping| {
+        kept.extend((found.pid != 0 && kept.len() < MAX_KEPT).then_some((found.pid as u32, found.mount)))
+    })?;
+    Ok(kept)
+}
+
+impl References {
+    pub fn with_mappings(self, mappings: Option<HashSet<(u32, u64)>>) -> Self {
+        Self { mappings: mappings.unwrap_or_default(), ..self }
+    }
+}

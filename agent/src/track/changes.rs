@@ -1,0 +1,39 @@
+//! The latest change to each mount point since the last look, for whoever keeps the history of mounts.
+
+use crate::model::{Operation, Syscall, Text, bounded::Cache};
+use std::sync::Arc;
+
+const MAX_CHANGES: usize = 4096;
+
+/// By namespace, target and whether it was an unmount. Those on volumes are apart, as for failures.
+pub struct Changes([Cache<(u32, Text, bool), Arc<Operation>>; 2]);
+
+impl Default for Changes {
+    fn default() -> Self {
+        Self([Cache::new(MAX_CHANGES / 4), Cache::new(MAX_CHANGES)])
+    }
+}
+
+impl Changes {
+    /// A mount that fails counts too: it shows that its target was meant to get a filesystem.
+    pub fn note(&mut self, call: &Operation) {
+        let is_unmount = call.syscall == Syscall::Umount2;
+        let is_change = if call.errno.is_some() {
+            call.attaches() || call.is_step()
+        } else {
+            is_unmount || call.attaches()
+        };
+        if let Some(subject) = call.subject().filter(|_| is_change) {
+            let changes = &mut self.0[usize::from(call.volume_path().is_some())];
+            changes.insert((call.caller.mount_ns, subject.clone(), is_unmount), Arc::new(call.clone()));
+        }
+    }
+
+    /// Oldest first.
+    pub fn take(&mut self) -> Vec<Arc<Operation>> {
+        let mut changes: Vec<_> =
+            std::mem::take(self).0.iter().flat_map(Cache::iter).map(|(_, call)| Arc::clone(call)).collect();
+        changes.sort_by_key(|call| call.started);
+        changes
+    }
+}

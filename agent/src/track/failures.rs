@@ -1,0 +1,62 @@
+//! Mount-family calls that fail in the same way again and again.
+
+use super::retries::Retries;
+use crate::model::{Errno, Moment, Operation, Syscall, Text, snapshot::Tries};
+use std::{collections::HashSet, sync::Arc};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Aim {
+    Attach,
+    Change,
+    Unmount,
+}
+
+#[derive(Default)]
+pub struct Failures {
+    /// Those on volumes are apart, so that a flood elsewhere cannot push them out.
+    loops: [Retries<(Aim, Text, Errno), Arc<Operation>>; 2],
+    errnos: HashSet<Errno>,
+}
+
+impl Failures {
+    pub fn note(&mut self, call: &Operation) {
+        let (Some(ended), Some(subject)) = (call.ended, call.subject()) else { return };
+        let aim = match call.syscall {
+            Syscall::Umount2 => Aim::Unmount,
+            _ if call.attaches() || call.is_step() => Aim::Attach,
+            _ => Aim::Change,
+        };
+        let Some(errno) = call.errno else { return self.succeeded(call, aim) };
+        let (key, loops) =
+            ((aim, subject.clone(), errno), &mut self.loops[usize::from(call.volume_path().is_some())]);
+        // One run of `mount` may try several types.
+        let run = |call: &Operation| call.helper.as_ref().map(|helper| (helper.process.pid, helper.started));
+        if run(call).is_none() || loops.latest(&key).and_then(|latest| run(latest)) != run(call) {
+            self.errnos.insert(errno);
+            loops.failed(key, Arc::new(call.clone()), call.started, ended);
+        }
+    }
+
+    fn succeeded(&mut self, call: &Operation, aim: Aim) {
+        for loops in self.loops.iter_mut().filter(|loops| !loops.is_empty() && !call.is_step()) {
+            // A step that failed was known by its source or its helper, having no target yet.
+            for (path, errno) in
+                call.paths().flat_map(|path| self.errnos.iter().map(move |errno| (path, *errno)))
+            {
+                let is_target = call.target.as_ref() == Some(path);
+                if is_target || call.sequence.is_some() {
+                    loops.succeeded(&(aim, path.clone(), errno));
+                }
+                // There is something to unmount again.
+                if is_target && aim == Aim::Attach && matches!(errno.0, libc::EINVAL | libc::ENOENT) {
+                    loops.succeeded(&(Aim::Unmount, path.clone(), errno));
+                }
+            }
+        }
+    }
+
+    /// Those on volumes first.
+    pub fn ongoing(&mut self, now: Moment) -> Vec<(Arc<Operation>, Tries)> {
+        self.loops.iter_mut().rev().flat_map(|loops| loops.ongoing(now, |_| false)).collect()
+    }
+}
