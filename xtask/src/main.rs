@@ -46,7 +46,7 @@ enum Task {
     },
     /// Run the live tests, or a shell command, in QEMU guests
     Vm(VmOptions),
-    /// Run the slow checks: `cargo install --git`, and the tests in an arm64 guest
+    /// Run the slow checks: `cargo install --git`, a real backoff, 1,000 containers, and the tests on arm64
     Long,
     /// Measure the agent's cost and delays, and print them as Markdown
     Bench,

@@ -28,14 +28,24 @@ pub fn test() -> Result<()> {
     let agent = stages.require("release build", || build::agent(Target::Host))?;
     let tests = stages.require("test build", || build::tests(Target::Host))?;
     stages.attempt("this machine", || live::run(&agent, &tests, &[]));
-    let jobs = X86_GUESTS.map(|guest| Ok((guest, Job::tests(&agent, &tests, &[])?)));
-    stages.run_guests(&jobs.into_iter().collect::<Result<Vec<_>>>()?, vm::DEFAULT_LIMIT)?;
+    let jobs = [
+        // The containers' lifecycles are slow under emulation, so one kernel runs them.
+        (Guest::Linux6_1, Job::tests(&agent, &tests, &["--skip=lifecycles::".into()])?),
+        (Guest::Linux6_12, Job::tests(&agent, &tests, &[])?),
+    ];
+    stages.run_guests(&jobs, vm::DEFAULT_LIMIT)?;
     stages.finish()
 }
 
 pub fn long() -> Result<()> {
     let mut stages = Stages::default();
     stages.attempt("cargo install", install_from_git);
+    let agent = stages.require("release build", || build::agent(Target::Host))?;
+    let tests = stages.require("test build", || build::tests(Target::Host))?;
+    stages.attempt("real backoff", || live::run(&agent, &tests, &["--ignored".into()]));
+    let job = Job::tests(&agent, &tests, &["--ignored".into(), "lifecycles::".into()])?;
+    stages.attempt("lifecycles", || Guest::Linux6_1.run(&job, vm::DEFAULT_LIMIT));
+
     let agent = stages.require("arm64 agent", || build::agent(Target::Arm64))?;
     let tests = stages.require("arm64 tests", || build::tests(Target::Arm64))?;
     let job = Job::tests(&agent, &tests, &["calls::".into(), "fuse::".into()])?;
