@@ -17,7 +17,10 @@ use std::{
     os::unix::{ffi::OsStrExt, fs::OpenOptionsExt},
     path::PathBuf,
     process::ExitCode,
+    time::Duration,
 };
+
+const MOUNT_TABLE_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -41,9 +44,12 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
     let Answer { report, snapshot } = match ask_agent(options, &question) {
         Some(answer) => answer,
         // One look sees no call begin, and attaching to them takes most of the start-up time.
-        None => start(options, Choices { calls: CallsChoice::Off, helpers: false, ..options.choices })?
-            .investigator
-            .answer_once(&question),
+        None => {
+            let started =
+                start(options, Choices { calls: CallsChoice::Off, helpers: false, ..options.choices })?;
+            started.node.await_mounts(MOUNT_TABLE_PATIENCE);
+            started.investigator.answer_once(&question)
+        }
     };
     if let Some(path) = &arguments.save_snapshot {
         let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path);

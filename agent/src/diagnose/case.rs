@@ -96,7 +96,7 @@ impl Cases<'_> {
         let filesystems = &failure.facts.filesystems;
         let is_holder = |wait: &&Wait| failure.facts.holds.iter().any(|hold| hold.pid == Some(wait.pid));
         match failure.call.errno?.0 {
-            libc::EBUSY => self.open_on(filesystems, |case| case.waits.iter().any(|wait| is_holder(&wait))),
+            libc::EBUSY => self.open_on(filesystems, |case| case.waits.iter().any(is_holder)),
             libc::ENOSPC => {
                 self.by_root.values().find(|case| case.cause == Cause::MountExplosion).map(Case::trail)
             }

@@ -210,9 +210,9 @@ impl Pass<'_> {
         if let Some(known) = &self.references {
             return Arc::clone(known);
         }
-        let (files, mappings) = self.gatherer.inspector.reference_searches();
-        let files = host::on_worker("descriptors", b"all", || files().map_err(io::Error::other));
-        let mappings = host::on_worker("mappings", b"", || mappings().map_err(io::Error::other));
+        let (files, mappings) = (self.gatherer.inspector.searcher(), self.gatherer.inspector.searcher());
+        let files = host::on_worker("descriptors", b"all", || files.open_files().map_err(io::Error::other));
+        let mappings = host::on_worker("mappings", b"", || mappings.mappings().map_err(io::Error::other));
         for (what, why) in [("Open files", files.as_ref().err()), ("Mapped files", mappings.as_ref().err())] {
             why.into_iter().for_each(|why| {
                 self.gap(format!("{what} could not be listed, so holders may be missing: {why}."))

@@ -38,9 +38,10 @@ impl Gatherer {
     pub(super) fn fuse_holders(&mut self) -> Option<Arc<[FuseHolder]>> {
         let inspector = &self.inspector;
         self.holders.get(|| {
-            let search = inspector.fuse_descriptor_search();
+            let search = inspector.searcher();
             let descriptors =
-                host::on_worker("descriptors", b"", || search().map_err(io::Error::other)).ok()?;
+                host::on_worker("descriptors", b"", || search.fuse_descriptors().map_err(io::Error::other))
+                    .ok()?;
             Some(inspector.fuse_holders(&descriptors).into())
         })
     }

@@ -68,8 +68,9 @@ mod tests {
     fn progress_fades_after_a_window() {
         let mut history = History::new(Duration::from_secs(3));
         let values = [5, 9, 2, 2, 2, 2];
-        let sample =
-            |(second, value)| history.sample(Counter::Bytes(1), Moment(second * 1_000_000_000), value).gain();
+        let sample = |(second, value): (u64, u64)| {
+            history.sample(Counter::Bytes(1), Moment(second * 1_000_000_000), value).gain()
+        };
         assert_eq!((0..).zip(values).map(sample).collect::<Vec<_>>(), [0, 4, 4, 4, 0, 0]);
     }
 }

@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 
 /// Reading takes at most one part in this many of the time.
 const COST_RATIO: u32 = 20;
+/// Eager reads may run this far ahead of that share.
+const BURST: Duration = Duration::from_secs(2);
 const OLDEST: Duration = Duration::from_secs(30);
 
 pub struct Fresh<T>(Option<(T, Instant)>);
@@ -19,6 +21,15 @@ impl<T: Clone> Fresh<T> {
         self.0.take_if(|(_, until)| *until <= Instant::now());
         let start = Instant::now();
         self.0.get_or_insert_with(|| (read(), until(start))).0.clone()
+    }
+
+    /// For what may have changed a moment ago: reads again at once, unless that has been done a lot lately.
+    pub fn get_eagerly(&mut self, read: impl FnOnce() -> T) -> T {
+        let start = Instant::now();
+        let debt =
+            self.0.as_ref().map_or(Duration::ZERO, |(_, until)| until.saturating_duration_since(start));
+        self.0.take_if(|_| debt < BURST);
+        self.0.get_or_insert_with(|| (read(), until(start) + debt)).0.clone()
     }
 }
 

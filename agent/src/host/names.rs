@@ -30,11 +30,14 @@ const MAX_NAMES: usize = 8192;
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 const REFRESH_AFTER: Duration = Duration::from_secs(30);
 
+/// A kubelet root, and a `vol_data.json` below it.
+type DataFile = (Text, Vec<u8>);
+
 /// Names are remembered, because kubelet deletes their files while the mounts may linger.
 pub struct Names {
     node: Arc<Node>,
     pods: Mutex<(Cache<String, Pod>, Fresh<()>)>,
-    volumes: Mutex<Cache<(Text, Vec<u8>), (Option<VolumeData>, Instant)>>,
+    volumes: Mutex<Cache<DataFile, (Option<VolumeData>, Instant)>>,
     /// By kubelet root: the directories that pods have for CSI volumes.
     published: Mutex<Cache<Text, Fresh<Arc<[Text]>>>>,
 }
@@ -75,7 +78,7 @@ impl Names {
     fn learn_pods(&self) -> bool {
         let (pods, listing) = &mut *lock(&self.pods);
         let mut listed = false;
-        listing.get(|| {
+        listing.get_eagerly(|| {
             let (pid, mounts) = (self.node.pid(), self.node.mounts().unwrap_or_default());
             let entries = on_worker("pod-logs", b"", move || {
                 list(&open_outside_volumes(pid, &POD_LOGS.into(), &mounts)?, b".")
@@ -184,7 +187,7 @@ impl Names {
 
     fn published(&self, root: &Text) -> Arc<[Text]> {
         let mut listing = lock(&self.published).remove(root).unwrap_or_default();
-        let paths = listing.get(|| {
+        let paths = listing.get_eagerly(|| {
             let own_root = root.clone();
             let list_all = move |pods: OwnedFd| {
                 let of_pod = |uid: Vec<u8>| {

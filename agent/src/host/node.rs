@@ -72,6 +72,14 @@ impl Node {
         read.or_else(|why| known.map(|(table, _)| table).ok_or(why))
     }
 
+    /// Waits longer than one read may, for a command that has only one look at a huge table.
+    pub fn await_mounts(&self, limit: Duration) {
+        let start = Instant::now();
+        while matches!(self.mounts(), Err(Unavailable::TimedOut)) && start.elapsed() < limit {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+
     /// Frees the table if it has gone unused.
     pub fn tidy(&self) {
         lock(&self.mounts).take_if(|(_, until)| until.elapsed() >= UNUSED_AFTER);

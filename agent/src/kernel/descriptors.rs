@@ -9,6 +9,7 @@ use mountwatch_ebpf::records::{Descriptor, Mapping};
 use std::{
     collections::HashSet,
     io::{BufReader, ErrorKind, Read},
+    sync::Arc,
 };
 
 /// Beyond this many of interest, the rest are not looked at.
@@ -41,26 +42,32 @@ fn descriptors(loaded: &Loaded, mut is_wanted: impl FnMut(&Descriptor) -> bool) 
     Ok(kept)
 }
 
-pub fn of_fuse(loaded: &Loaded) -> Result<Vec<Descriptor>> {
-    descriptors(loaded, |found| found.device == FUSE_DEVICE && found.mode & libc::S_IFMT == libc::S_IFCHR)
-}
+pub struct Searcher(pub(super) Arc<Loaded>);
 
-/// Of a process's ordinary files, one for each mount.
-pub fn all(loaded: &Loaded) -> Result<References> {
-    let mut seen = HashSet::new();
-    let is_special =
-        |found: &Descriptor| found.is_unlinked != 0 || found.mode & libc::S_IFMT == libc::S_IFBLK;
-    let descriptors =
-        descriptors(loaded, |found| is_special(found) || seen.insert((found.pid, found.mount)))?;
-    Ok(References { descriptors, ..References::default() })
-}
+impl Searcher {
+    pub fn fuse_descriptors(self) -> Result<Vec<Descriptor>> {
+        descriptors(&self.0, |found| {
+            found.device == FUSE_DEVICE && found.mode & libc::S_IFMT == libc::S_IFCHR
+        })
+    }
 
-pub fn mappings(loaded: &Loaded) -> Result<HashSet<(u32, u64)>> {
-    let mut kept = HashSet::new();
-    each(loaded, "mappings", |found: Mapping| {
-        kept.extend((found.pid != 0 && kept.len() < MAX_KEPT).then_some((found.pid as u32, found.mount)))
-    })?;
-    Ok(kept)
+    /// Of a process's ordinary files, one for each mount.
+    pub fn open_files(self) -> Result<References> {
+        let mut seen = HashSet::new();
+        let is_special =
+            |found: &Descriptor| found.is_unlinked != 0 || found.mode & libc::S_IFMT == libc::S_IFBLK;
+        let descriptors =
+            descriptors(&self.0, |found| is_special(found) || seen.insert((found.pid, found.mount)))?;
+        Ok(References { descriptors, ..References::default() })
+    }
+
+    pub fn mappings(self) -> Result<HashSet<(u32, u64)>> {
+        let mut kept = HashSet::new();
+        each(&self.0, "mappings", |found: Mapping| {
+            kept.extend((found.pid != 0 && kept.len() < MAX_KEPT).then_some((found.pid as u32, found.mount)))
+        })?;
+        Ok(kept)
+    }
 }
 
 impl References {

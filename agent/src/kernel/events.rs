@@ -33,26 +33,30 @@ pub struct Events {
 
 /// The kernel's own table of calls in flight, which is right even when records were lost.
 #[derive(Clone)]
-pub struct CallTable(Arc<Mutex<(HashMap<MapData, u32, CallInFlight>, u64)>>);
+pub struct CallTable(Arc<Mutex<Calls>>);
+
+struct Calls {
+    map: HashMap<MapData, u32, CallInFlight>,
+    written_off: u64,
+}
 
 impl CallTable {
     pub(super) fn new(map: HashMap<MapData, u32, CallInFlight>) -> Self {
-        Self(Arc::new(Mutex::new((map, 0))))
+        Self(Arc::new(Mutex::new(Calls { map, written_off: 0 })))
     }
 
-    /// The table, and how many calls were written off.
-    fn lock(&self) -> MutexGuard<'_, (HashMap<MapData, u32, CallInFlight>, u64)> {
+    fn lock(&self) -> MutexGuard<'_, Calls> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn has(&self, tid: u32, started: Moment) -> bool {
-        self.lock().0.get(&tid, 0).is_ok_and(|call| call.started_ns == started.0)
+        self.lock().map.get(&tid, 0).is_ok_and(|call| call.started_ns == started.0)
     }
 
     /// For a call that its thread has left. If it is still listed, its exit probe was skipped, which is a loss.
     pub fn write_off(&self, tid: u32, started: Moment) {
         if self.has(tid, started) {
-            let (map, written_off) = &mut *self.lock();
+            let Calls { map, written_off } = &mut *self.lock();
             *written_off += u64::from(map.remove(&tid).is_ok());
         }
     }
@@ -103,7 +107,7 @@ impl Events {
     pub fn losses(&mut self) -> Vec<(&'static str, u64)> {
         let mut losses = vec![
             ("records", std::mem::take(&mut self.malformed)),
-            ("operations", std::mem::take(&mut self.calls.lock().1)),
+            ("operations", std::mem::take(&mut self.calls.lock().written_off)),
         ];
         for (loss, reported) in Loss::ALL.into_iter().zip(&mut self.reported) {
             let total = self.losses.get(&(loss as u32), 0).unwrap_or(*reported);

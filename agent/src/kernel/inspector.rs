@@ -3,7 +3,7 @@
 use super::{
     attach_fuse::{self, FuseSense},
     btf::{self, Types},
-    descriptors::{self, References},
+    descriptors::{References, Searcher},
     fuse_state::{self, ChannelState, FuseHolder},
     fuse_tables::{FuseTables, Replies},
     holders::Search,
@@ -31,7 +31,7 @@ use crate::model::{
 use anyhow::{Result, ensure};
 use mountwatch_ebpf::{layout::Core, records::Descriptor, tables::Settings};
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::BTreeSet,
     hash::{BuildHasher, RandomState},
     path::Path,
     sync::Arc,
@@ -309,21 +309,9 @@ impl Inspector {
         self.tables.traffic(connections, &requests, now())
     }
 
-    /// A job that finds every descriptor of `/dev/fuse`. It can block, so it belongs on a worker.
-    pub fn fuse_descriptor_search(&self) -> impl FnOnce() -> Result<Vec<Descriptor>> + Send + use<> {
-        let loaded = Arc::clone(&self.memory.loaded);
-        move || descriptors::of_fuse(&loaded)
-    }
-
-    /// Two jobs that can block: one lists open files, and one file mappings.
-    pub fn reference_searches(
-        &self,
-    ) -> (
-        impl FnOnce() -> Result<References> + Send + use<>,
-        impl FnOnce() -> Result<HashSet<(u32, u64)>> + Send + use<>,
-    ) {
-        let (first, second) = (Arc::clone(&self.memory.loaded), Arc::clone(&self.memory.loaded));
-        (move || descriptors::all(&first), move || descriptors::mappings(&second))
+    /// For the searches that can block, and so belong on a worker.
+    pub fn searcher(&self) -> Searcher {
+        Searcher(Arc::clone(&self.memory.loaded))
     }
 
     fn search<'a>(&'a self, references: &'a References) -> Search<'a> {

@@ -154,6 +154,8 @@ impl Gatherer {
 impl Pass<'_> {
     pub(super) fn add_bad_states(&mut self) {
         self.gatherer.find_node_namespace(self.census);
+        // Says so if the table cannot be read.
+        self.node_mounts();
         self.add_table_states();
         let unpropagated = self.add_namespace_states();
         self.add_leaks(&unpropagated);
