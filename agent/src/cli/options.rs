@@ -97,7 +97,11 @@ impl Options {
             timeout_is_explicit: flags.timeout.is_some(),
             is_json: flags.output.or(file.output) == Some(Output::Json),
             state_dir: flags.state_dir.or(file.state_dir).unwrap_or_else(|| DEFAULT_STATE_DIR.into()),
-            node_name: flags.node_name.or(file.node_name).map_or_else(host_name, Text::from),
+            node_name: flags
+                .node_name
+                .or(file.node_name)
+                .filter(|name| !name.is_empty())
+                .map_or_else(host_name, Text::from),
             node_pid: flags.node_pid.or(file.node_pid),
             choices: Choices {
                 calls: flags.calls.or(file.calls).unwrap_or_default(),

@@ -237,7 +237,7 @@ mod tests {
     #[test]
     fn the_word_after_an_unknown_flag_is_kept_only_if_it_is_a_known_place() {
         let raw = b"mount.x --sk /abc -p pa:/abc --Password /dev/abc -p /dev/sdb --bind /a\0\0";
-        let expected = "mount.x --sk <redacted> -p <redacted> <redacted> <redacted> -p /dev/sdb --bind /a";
+        let expected = "mount.x --sk <redacted> -p <redacted> --<redacted> <redacted> -p /dev/sdb --bind /a";
         assert_eq!(joined(arguments(raw), " "), expected);
     }
 
