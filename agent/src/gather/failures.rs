@@ -1,11 +1,11 @@
 //! Looks up why calls keep failing: what is mounted, what is missing, who holds it, and what the kernel said.
 
-use super::Pass;
+use super::{Gatherer, Pass};
 use crate::{
     host::{self, Fresh, MountTable, Presence},
     kernel::References,
     model::{
-        Device, Operation, Resource, Syscall, Text, TimeoutKind,
+        Device, Errno, Moment, Operation, Resource, Syscall, Text, TimeoutKind,
         faults::{CallFacts, FailingCall, Hold, How},
         snapshot::Tries,
     },
@@ -30,6 +30,21 @@ pub struct KnownFacts {
     count: u32,
     latest: Option<CallFacts>,
     throttle: Fresh<CallFacts>,
+    /// It is no loop: each new container fails once in the same way, as runc does on a masked path that is absent.
+    is_routine: bool,
+}
+
+/// A loop's subject, errno and start.
+pub type LoopKey = (Text, Option<Errno>, Moment);
+
+fn loop_key(call: &Operation, tries: &Tries) -> Option<LoopKey> {
+    Some((call.subject()?.clone(), call.errno, tries.first))
+}
+
+impl Gatherer {
+    pub(super) fn is_routine(&self, call: &Operation, tries: &Tries) -> bool {
+        loop_key(call, tries).and_then(|key| self.call_facts.get(&key)).is_some_and(|known| known.is_routine)
+    }
 }
 
 impl Pass<'_> {
@@ -43,14 +58,13 @@ impl Pass<'_> {
             }
             let uses = self.uses_of(call.paths());
             let age = self.age(TimeoutKind::Retry, tries.first, false, call.fstype.as_ref(), &uses);
-            let Some(key) = call
-                .subject()
-                .cloned()
-                .map(|subject| (subject, call.errno, tries.first))
-                .filter(|_| tries.last >= age.deadline)
-            else {
+            let Some(key) = loop_key(call, tries).filter(|_| tries.last >= age.deadline) else { continue };
+            if uses.is_empty() && !self.has_lasted(call.caller.mount_ns, tries.first) {
+                self.gatherer
+                    .call_facts
+                    .insert(key, KnownFacts { is_routine: true, ..KnownFacts::default() });
                 continue;
-            };
+            }
             let mut known = self.gatherer.call_facts.remove(&key).unwrap_or_default();
             if known.count != tries.count && lookups < LOOKUPS_PER_PASS {
                 let look_up = || {
@@ -77,6 +91,13 @@ impl Pass<'_> {
             .filter(|device| self.gatherer.health.suspects.contains_key(device))
             .map(|device| Resource::Filesystem(*device))
             .collect()
+    }
+
+    /// Whether a mount namespace was already there at `time`. Its number does not tell, being reused at once.
+    fn has_lasted(&self, namespace: u32, time: Moment) -> bool {
+        let oldest = self.census.in_namespace(namespace).first().and_then(|pid| self.census.living(*pid));
+        self.gatherer.mounts.node_namespace.is_none_or(|node| node == namespace)
+            || oldest.is_some_and(|thread| thread.started() <= time)
     }
 
     /// The node's view if the namespace is the node's, and `None` if it has no process left.

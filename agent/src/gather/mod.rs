@@ -19,7 +19,7 @@ use crate::{
     host::{Fresh, KernelLog, MountTable, Names, Node},
     kernel::{self, CallTable, FuseHolder, Inspector, References, Thread},
     model::{
-        Death, Device, Errno, Helper, Moment, Obstacle, Resource, Snapshot, Text, TimeoutKind, Timeouts, Use,
+        Death, Device, Helper, Moment, Obstacle, Resource, Snapshot, Text, TimeoutKind, Timeouts, Use,
         bounded::Cache,
         fuse::{Opcode, Request},
         kubelet::VolumePath,
@@ -50,8 +50,7 @@ pub struct Gatherer {
     health: health::Health,
     mounts: mounts::Mounts,
     abandoned: abandoned::Abandoned,
-    /// By a retry loop's subject, errno and start.
-    call_facts: Cache<(Text, Option<Errno>, Moment), failures::KnownFacts>,
+    call_facts: Cache<failures::LoopKey, failures::KnownFacts>,
     /// The daemons that were found by looking, since they had not replied, and when.
     found_daemons: HashMap<Device, (u32, Moment)>,
     deaths: Cache<u32, Death>,
@@ -143,6 +142,7 @@ impl Gatherer {
         let cutoff = self.cutoff(kernel::now());
         // The tracker can be behind the kernel.
         symptoms.calls.retain(|call| call.device.is_some() || self.calls.has(call.tid, call.started));
+        symptoms.failures.retain(|(call, tries)| !self.is_routine(call, tries));
         let is_check_due = self.is_check_due();
         let mut resources = self.unhealthy_filesystems(&mut symptoms, is_check_due, cutoff);
         let has_odd_mounts = self.watch_mounts(std::mem::take(&mut symptoms.changes), is_check_due, cutoff);
