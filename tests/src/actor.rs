@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::ops::Deref;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
@@ -16,17 +17,20 @@ pub struct Actor {
     pub name: String,
     pub(crate) process: Process,
     outcomes_read: AtomicUsize,
+    /// Keeps threads that share an actor from taking each other's outcomes.
+    turn: Mutex<()>,
 }
 
 impl Actor {
     pub const PAGE_WAIT: &str = "handle_userfault";
 
     pub(crate) fn new(name: &str, process: Process) -> Actor {
-        Actor { name: name.to_owned(), process, outcomes_read: AtomicUsize::new(0) }
+        Actor { name: name.to_owned(), process, outcomes_read: AtomicUsize::new(0), turn: Mutex::new(()) }
     }
 
     /// Performs an action that must succeed.
     pub fn run(&self, action: Action) -> Result<i64> {
+        let _turn = self.turn.lock();
         self.start(action.clone())?;
         self.finish().with_context(|| format!("{} could not do {action:?}", self.name))
     }

@@ -55,8 +55,12 @@ impl Fuse {
     fn abort_mount_at_end(node: &Node, viewer: &Actor, path: &Path) -> Result<u32> {
         let connection = viewer.mounts_on(path)?.pop().context("nothing is mounted there")?;
         let fusectl = Path::new(FUSECTL);
-        if node.mounted_minor(fusectl)?.is_none() {
-            node.init().run(call::mount("fusectl", fusectl, "fusectl", 0, ""))?;
+        let mount = || node.init().run(call::mount("fusectl", fusectl, "fusectl", 0, ""));
+        // Another thread of the test may mount it first.
+        if node.mounted_minor(fusectl)?.is_none()
+            && let Err(error) = mount()
+        {
+            node.mounted_minor(fusectl)?.ok_or(error)?;
         }
         // Opened now, it stays tied to this connection even if another takes over the number.
         let abort = node.init().run(call::open(&control_file(connection, "abort"), libc::O_WRONLY))?;

@@ -39,7 +39,7 @@ fn swap_a_stacked_device_and_another_pod_are_named() -> Result<()> {
     driver()?.keep_failing(call::umount(&shared.path, 0), libc::EBUSY)?;
     driver()?.keep_failing(path.mounting(&starting.path), libc::EBUSY)?;
 
-    let by_swap = with(swapping.retry_loop("target-busy", json!({})), json!({"holders": [{"pid": null}]}));
+    let by_swap = with(swapping.retry_loop("target-busy", json!(null)), json!({"holders": [{"pid": null}]}));
     let by_pod = with(shared.retry_loop("target-busy", holder.clone()), json!({"holders": [holder]}));
     let by_device = starting.retry_loop("device-claimed", json!({"device": multipath.name}));
     let [by_swap, ..] = scene.diagnose_all("machine", [&by_swap, &by_pod, &by_device])?;
