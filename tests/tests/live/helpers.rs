@@ -53,7 +53,7 @@ fn a_long_running_helper_leads_to_the_pod_in_its_arguments() -> Result<()> {
 
 #[test]
 fn a_helper_that_keeps_failing_or_being_killed_is_an_incident() -> Result<()> {
-    const MOUNT_FAILED: i64 = 32;
+    const MOUNT_FAILED: i64 = 1;
     let mut scene = Scene::start()?;
     let (site, twin) = (PodVolume::create(&scene.node)?, PodVolume::create(&scene.node)?);
     scene.twin(&twin.pod);
@@ -61,8 +61,14 @@ fn a_helper_that_keeps_failing_or_being_killed_is_an_incident() -> Result<()> {
     driver.run(mount_command("nosuchfs", &twin.path).times(2))?;
     assert_eq!(driver.run(mount_command("tmpfs", &twin.path))?, 0);
 
-    assert_eq!(driver.run(mount_command("nosuchfs", &site.path))?, MOUNT_FAILED);
-    driver.start(mount_command("nosuchfs", &site.path).every(settings::retry_pause()))?;
+    // It gives up on a target that is not in fstab before any call, so only its exit tells.
+    let unlisted = Action::run(&[Path::new("mount"), &site.path]);
+    assert_eq!(driver.run(unlisted.clone())?, MOUNT_FAILED);
+    driver.start(unlisted.every(settings::retry_pause()))?;
+    let mistyped = PodVolume::create(&scene.node)?;
+    let bad_size =
+        Action::run(&["mount", "-t", "tmpfs", "-o", "size=bad", "none", &mistyped.path.to_string_lossy()]);
+    scene.node.actor("csi-driver")?.start(bad_size.every(settings::timeout() / 2))?;
     for _ in 0..8 {
         let checker = scene.node.actor_with_arguments("fsck.ext4", &[Path::new("-a"), &disk.device])?;
         sleep(settings::retry_pause());
@@ -71,8 +77,10 @@ fn a_helper_that_keeps_failing_or_being_killed_is_an_incident() -> Result<()> {
 
     let killed = scene.expect(json!({"cause": "helper-failed", "culprit": {"comm": "fsck.ext4"}}))?;
     require_mention(&killed["evidence"], "SIGKILL")?;
+    let explained = scene.expect(mistyped.retry_loop("unknown", json!(null)))?;
+    require_mention(&explained["evidence"], "EINVAL")?;
     let failing = json!({"cause": "helper-failed", "culprit": {"comm": "mount"}, "pods": [site.pod.json()]});
-    require_mention(&scene.diagnose("mount", failing)?["evidence"], MOUNT_FAILED)?;
+    require_mention(&scene.diagnose("mount", failing)?["evidence"], format!("code {MOUNT_FAILED}"))?;
     scene
         .agent
         .expect(json!({"event": "helper", "exit_code": MOUNT_FAILED, "pod": site.pod.json()}))
