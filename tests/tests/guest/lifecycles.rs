@@ -41,7 +41,10 @@ impl<'a> Driver<'a> {
         node.init().run(call::mount_tmpfs(&token))?;
 
         let seen = self.run_container(&site, &token)?;
-        ensure!(seen == node.read(staging.join("file"))?, "the container was not given its volume: {seen}");
+        // Not read from the volume: the other driver's next child would inherit the descriptor, and keep it busy.
+        let stored =
+            fuse.as_ref().map_or(Ok(site.pod.uid.clone()), |fuse| node.read(fuse.backing.join("file")))?;
+        ensure!(seen == stored, "the container was not given its volume: {seen}");
 
         node.init().run(call::umount(&token, 0))?;
         self.process.run(call::umount(&site.path, 0).then(call::umount(&staging, 0)))?;
