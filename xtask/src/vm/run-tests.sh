@@ -4,6 +4,8 @@ set -u
 
 # When one agent attaches or detaches, the kernel skips the fexit probes of all others for the calls in flight.
 export RUST_TEST_THREADS=1
+# A test keeps a descriptor for each process that it starts.
+ulimit -n 16384
 
 matching() { "$1" --list "${@:2}" | sed -n 's/: test$//p'; }
 
