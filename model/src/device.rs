@@ -17,6 +17,10 @@ impl Device {
     pub fn is_block(self) -> bool {
         self.major() != 0
     }
+
+    pub fn is_loop(self) -> bool {
+        self.major() == 7
+    }
 }
 
 impl fmt::Display for Device {

@@ -14,7 +14,6 @@ use std::{collections::BTreeSet, time::Duration};
 /// More than a node has volumes.
 const MAX_RESOURCES: usize = 4096;
 const MAX_MOUNT_POINTS: usize = 64;
-const LOOP_MAJOR: u32 = 7;
 /// Older lines of the kernel log may be about an earlier user of the same device name.
 const LOG_WINDOW: Duration = Duration::from_secs(600);
 
@@ -102,7 +101,7 @@ impl Pass<'_> {
                 return Vec::new();
             }
         };
-        if device.major() == LOOP_MAJOR && block.below.is_empty() {
+        if device.is_loop() && block.below.is_empty() {
             block.below.extend(self.gatherer.inspector.loop_backing(device));
         }
         block.completions =

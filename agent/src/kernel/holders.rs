@@ -17,7 +17,6 @@ use crate::model::{
 use mountwatch_ebpf::{layout::Core, records::Descriptor};
 use std::collections::{BTreeSet, HashMap};
 
-const LOOP_MAJOR: u32 = 7;
 const MAX_QUEUED_MESSAGES: usize = 1024;
 const MAX_REGISTERED_FILES: u32 = 1 << 15;
 
@@ -94,9 +93,7 @@ impl Search<'_> {
                 );
             }
         }
-        for (_, inode) in
-            self.superblocks.block_devices(memory).filter(|(device, _)| device.major() == LOOP_MAJOR)
-        {
+        for (_, inode) in self.superblocks.block_devices(memory).filter(|(device, _)| device.is_loop()) {
             if let Some((number, file)) = Superblocks::loop_file(memory, inode) {
                 check(of_file(file), How::LoopDevice(format!("loop{number}").into()), None);
             }

@@ -1,0 +1,58 @@
+//! Questions about FUSE connections: their requests, their queues, and who has them open.
+
+use super::Inspector;
+use crate::{
+    kernel::{
+        Superblock,
+        fuse_state::{self, ChannelState, FuseHolder},
+        fuse_tables::Replies,
+        now,
+    },
+    model::{
+        Device,
+        fuse::{Request, Traffic},
+    },
+};
+use mountwatch_ebpf::records::Descriptor;
+
+impl Inspector {
+    pub fn fuse_requests(&mut self) -> Vec<Request> {
+        self.tables.in_flight(&self.memory, now())
+    }
+
+    pub fn fuse_replies(&self, connection: Device) -> Replies {
+        self.tables.replies(connection)
+    }
+
+    pub fn fuse_state(&self, superblock: &Superblock) -> Option<ChannelState> {
+        fuse_state::state(&self.memory, superblock).filter(|_| superblock.is_fuse())
+    }
+
+    /// Requests that are unread, and those that are read and unanswered.
+    pub fn fuse_queues(&self, superblock: &Superblock) -> Option<(u32, u32)> {
+        fuse_state::queues(&self.memory, superblock)
+    }
+
+    pub fn fuse_traffic(&mut self, connections: impl Iterator<Item = Device>) -> Vec<Traffic> {
+        let requests = self.fuse_requests();
+        self.tables.traffic(connections, &requests, now())
+    }
+
+    pub fn fuse_holders(&self, descriptors: &[Descriptor]) -> Vec<FuseHolder> {
+        let holder = |descriptor: &Descriptor| {
+            let connection = fuse_state::connection_of_device(&self.memory, descriptor.private)?;
+            (descriptor.pid != 0).then_some(FuseHolder { connection, pid: descriptor.pid, fd: descriptor.fd })
+        };
+        descriptors.iter().filter_map(holder).collect()
+    }
+
+    /// Frees what the probes hold for FUSE connections that were gone at the last listing.
+    pub fn forget_closed_connections(&mut self) {
+        let superblocks = &self.superblocks;
+        if superblocks.all().next().is_some() {
+            self.tables.forget_closed(superblocks.listed, |device| {
+                superblocks.get(device).is_some_and(Superblock::is_fuse)
+            });
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Questions about threads: which there are, what they wait for, and what their processes do.
+
+use super::Inspector;
+use crate::{
+    kernel::{
+        members::Deep,
+        now,
+        obstacle::{LockAddress, Sleeping},
+        paths::Location,
+        process,
+        sleepers::Sources,
+        threads::{MAX_THREADS, Thread},
+    },
+    model::{Resource, Sleeper, Text, Way},
+};
+use anyhow::{Result, ensure};
+use std::hash::BuildHasher;
+
+/// A lock that a thread waits for.
+pub struct LockState {
+    pub id: u32,
+    pub owner: Option<u32>,
+    /// Readers hold it. `owner` is then the last to have taken it, which may have let go.
+    pub shared: bool,
+}
+
+impl Inspector {
+    /// Lists every thread, or only those asleep in filesystem code, and follows the waits of the latter.
+    pub fn sweep(&mut self, everyone: bool) -> Result<Vec<Thread>> {
+        if self.status.probes.sweep == Way::Off {
+            return Ok(Vec::new());
+        }
+        let threads = self.threads.list(&self.memory, everyone)?;
+        ensure!(threads.len() < MAX_THREADS, "the node has more than {MAX_THREADS} threads");
+        let sources = Sources {
+            memory: &self.memory,
+            tables: &self.tables,
+            superblocks: &mut self.superblocks,
+            registers: self.settings.registers,
+            now: now(),
+        };
+        self.sleepers.update(&threads, sources);
+        Ok(threads)
+    }
+
+    /// The wait of a thread from the last sweep, if it waits on a filesystem and not by design.
+    pub fn sleeper(&self, thread: &Thread) -> Option<&Sleeper> {
+        self.sleepers.get(thread.tid()).map(|watched| &watched.sleeper)
+    }
+
+    pub fn lock(&self, thread: &Thread) -> Option<LockState> {
+        let LockAddress { address, is_mutex } = self.sleepers.get(thread.tid())?.lock?;
+        let owner: u64 =
+            self.memory.read(address, if is_mutex { Deep::MutexOwner } else { Deep::SemaphoreOwner })?;
+        Some(LockState {
+            id: self.disguise.hash_one(address) as u32,
+            owner: self.tid_of(owner & !7),
+            shared: !is_mutex && owner & 1 != 0,
+        })
+    }
+
+    fn tid_of(&self, task: u64) -> Option<u32> {
+        process::tid(&self.memory, task, self.settings.pid_namespace, self.settings.pid_level)
+    }
+
+    /// Where a waiting thread is working: a mount point as it sees it, and the path below that.
+    pub fn path(&self, thread: &Thread) -> Option<(Text, Text)> {
+        let memory = &self.memory;
+        let sleeping = Sleeping::read(memory, thread, self.settings.registers)?;
+        let Some(Resource::Filesystem(device)) = self.sleeper(thread)?.obstacle.resource else { return None };
+        let is_on_it = |location: &Location| {
+            let superblock = location.superblock(memory).and_then(|address| self.superblocks.at(address));
+            superblock
+                .is_some_and(|superblock| superblock.device == device || superblock.fstype == *"overlay")
+        };
+        let (mount_point, inside) = sleeping.locations().find(is_on_it)?.name(memory, thread.raw.task)?;
+        // A lookup stands at a directory. The name that it was given says where it is going.
+        let given = sleeping.lookup().and_then(|lookup| {
+            memory.string::<4096>(memory.pointer(lookup, Deep::LookupName)?, Deep::FilenameText)
+        });
+        let rest = given
+            .filter(|given| given.is_within(&mount_point))
+            .map(|given| Text::path([&given.as_bytes()[mount_point.as_bytes().len()..]]));
+        Some((mount_point, rest.unwrap_or(inside)))
+    }
+
+    pub fn cgroup(&self, thread: &Thread) -> Text {
+        process::cgroup(&self.memory, thread)
+    }
+
+    /// The bytes that the process with these threads has moved, and the CPU time that it has used.
+    pub fn activity(&self, threads: &[&Thread]) -> (u64, u64) {
+        process::activity(&self.memory, threads)
+    }
+
+    /// The thread that traces it.
+    pub fn tracer(&self, thread: &Thread) -> Option<u32> {
+        self.tid_of(process::tracer(&self.memory, thread)?)
+    }
+
+    pub fn pids(&self, thread: &Thread) -> Option<(u64, u64)> {
+        process::pids(&self.memory, thread)
+    }
+
+    pub fn follow(&mut self, pid: u32) {
+        self.tables.follow(pid);
+    }
+}
