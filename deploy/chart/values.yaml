@@ -8,7 +8,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Whatever lasts this long is an incident. Empty leaves it to `config`, and then to the agent's 10s.
+# Whatever lasts this long is an incident: 50ms to 24h. Empty leaves it to `config`, and then to the agent's 10s.
 timeout: ""
 # The same for the cluster causes, for which the agent's default is 60s.
 clusterTimeout: ""
@@ -19,7 +19,7 @@ logLevel: info
 showFileNames: false
 # The agent's config file, as TOML: timeouts by kind, filesystem type and driver.
 config: ""
-# On the node. Holds the control socket.
+# On the node. Holds the control socket, the journal and the spool.
 stateDir: /var/lib/mountwatch
 
 # Each is auto or off, or names a way in.

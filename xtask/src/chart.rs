@@ -63,6 +63,18 @@ pub fn lint() -> Result<()> {
         let refusal = template(&["--set", mistake])?.output()?.stderr;
         ensure!(String::from_utf8_lossy(&refusal).contains("schema"), "the chart's schema accepts {mistake}");
     }
+    for (value, rendered) in [
+        ("output=null", "--output=json"),
+        ("config=null", "checksum/config"),
+        ("logLevel=null", "--log=info"),
+        ("logLevel=false", "--log=off"),
+        ("image.tag=20260101", "mountwatch:20260101\""),
+    ] {
+        ensure!(
+            template(&["--set-json", value])?.read()?.contains(rendered),
+            "{value} does not give {rendered}"
+        );
+    }
     let manifest = manifest()?;
     ensure!(
         manifest.contains(&format!("localhost/mountwatch:{VERSION}\"")),

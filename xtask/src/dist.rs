@@ -38,8 +38,9 @@ fn pack(name: &str, program: &Path, extras: &[(&str, &str)], manuals: &Path, tar
     }
     archive.add(&format!("{top}/{}", licences::FILE), licences::of(&[name], target)?);
     let generated = |kind| (kind, manuals.join(name).join(kind));
+    let checked_in = |kind| (kind, paths::workspace().join(kind));
     for (kind, directory) in
-        [generated("man"), generated("completions"), ("docs", paths::workspace().join("docs"))]
+        [generated("man"), generated("completions"), checked_in("docs"), checked_in("docs/images")]
     {
         for (file, source) in paths::files_in(&directory)? {
             archive.copy(&format!("{top}/{kind}/{file}"), &source)?;

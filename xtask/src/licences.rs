@@ -14,9 +14,13 @@ use crate::process::{Run, cargo};
 pub const FILE: &str = "THIRD-PARTY-LICENSES";
 const PREAMBLE: &str = "\
 This program is linked statically with the GNU C Library (LGPL-2.1-or-later), the Rust standard library
-(MIT OR Apache-2.0) and these crates. Their licence files follow the list.
+(MIT OR Apache-2.0) and these crates. The crates' licence files follow the list.
+The C library is the unmodified one of the machine that built this. Its source and licence are at
+https://www.gnu.org/software/libc/, and `cargo xtask dist` in mountwatch's source links the program anew.
 
 ";
+/// Where Debian and its derivatives have it.
+const LGPL: &str = "/usr/share/common-licenses/LGPL-2.1";
 
 pub fn of(packages: &[&str], target: Target) -> Result<String> {
     let mut linked = BTreeSet::new();
@@ -46,6 +50,10 @@ pub fn of(packages: &[&str], target: Target) -> Result<String> {
                     .push(name.clone());
             }
         }
+    }
+    match fs::read_to_string(LGPL) {
+        Ok(text) => users_by_text.entry(text).or_default().push("The GNU C Library".to_owned()),
+        Err(error) => eprintln!("xtask: warning: ship the C library's licence yourself: {LGPL}: {error}"),
     }
     notices
         .extend(users_by_text.iter().map(|(text, users)| format!("\n==== {}\n\n{text}", users.join(", "))));

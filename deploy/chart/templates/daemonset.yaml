@@ -20,7 +20,7 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       annotations:
-        checksum/config: {{ sha256sum .Values.config | quote }}
+        checksum/config: {{ .Values.config | default "" | sha256sum | quote }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -45,8 +45,9 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - run
-            - --output={{ .Values.output }}
-            - --log={{ .Values.logLevel }}
+            - --output={{ .Values.output | default "json" }}
+            {{- /* YAML reads a bare `off` as false. */}}
+            - --log={{ .Values.logLevel | default (kindIs "bool" .Values.logLevel | ternary "off" "info") }}
             {{- with .Values.listen }}
             - --listen={{ contains ":" .address | ternary (printf "[%s]" .address) .address }}:{{ .port }}
             {{- end }}
