@@ -92,6 +92,9 @@ pub struct Report {
     pub looked_at: Scope,
     /// False if the node knows nothing by the subject's name, so that no news is not good news.
     pub subject_known: bool,
+    /// If the subject is a volume and it can be told: whether it is staged or mounted for a pod.
+    #[serde(default)]
+    pub volume_mounted: Option<bool>,
     /// Incidents that do not involve the subject.
     pub other_incidents: usize,
     pub incidents: Vec<Incident>,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::{Actor, Disk, Fuse, Node, call, names};
 
@@ -73,7 +74,8 @@ impl Volume {
 
     /// Makes the mount point at which a CSI driver stages this volume for the whole node.
     pub fn staging_point(&self, node: &Node) -> Result<PathBuf> {
-        self.staging_point_in(node, &format!("{}/{}", self.driver, names::hex(64)))
+        let hash: String = Sha256::digest(&self.handle).iter().map(|byte| format!("{byte:02x}")).collect();
+        self.staging_point_in(node, &format!("{}/{hash}", self.driver))
     }
 
     /// The same, in the layout of kubelets before 1.24.

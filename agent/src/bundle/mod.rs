@@ -84,6 +84,7 @@ impl Bundle {
             source: Source::Bundle,
             // A snapshot has only what is in trouble.
             subject_known: subject.is_none() || !incidents.is_empty(),
+            volume_mounted: None,
             other_incidents: count - incidents.len(),
             incidents,
             ..self.report.clone()

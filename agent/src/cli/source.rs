@@ -25,6 +25,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+const FETCH_PATIENCE: Duration = Duration::from_millis(500);
 const MOUNT_TABLE_PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn subject(raw: Option<&OsString>) -> Result<Option<Subject>> {
@@ -41,7 +42,13 @@ fn connect(state_dir: &Path) -> Option<UnixStream> {
 /// Asks the agent, or else takes one look.
 pub fn answer(options: &Options, question: &Question) -> Result<Answer> {
     if let Some(answer) = ask_agent(options, question) {
-        return Ok(answer);
+        let is_volume = matches!(question.subject, Some(Subject::Volume(_)));
+        if !is_volume || answer.report.volume_mounted.is_some() {
+            return Ok(answer);
+        }
+        // The question has made the agent fetch the volume, and it never waits for the API server.
+        thread::sleep(FETCH_PATIENCE);
+        return Ok(ask_agent(options, question).unwrap_or(answer));
     }
     // One look sees no call begin, and attaching to them takes most of the start-up time.
     let started =

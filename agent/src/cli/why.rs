@@ -49,8 +49,13 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
     if let Some(subject) = question.subject.as_ref().filter(|_| !report.subject_known) {
+        // That a volume is not here is an answer to whoever asks where it is.
+        if options.is_json && report.volume_mounted == Some(false) {
+            print(&json::line(&report))?;
+        }
         let hint = match subject {
             _ if bundle.is_some() => "a bundle has only what was in trouble, so ask without a subject",
+            _ if report.volume_mounted == Some(false) => "it is neither mounted nor awaited there",
             Subject::Claim { .. } => {
                 "no pod there has it, or the API server is not in use: then ask for its volume as pv/NAME"
             }

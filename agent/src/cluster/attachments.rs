@@ -23,7 +23,7 @@ const JITTER: Duration = Duration::from_secs(8);
 const SHORTEST_GAP: Duration = Duration::from_secs(20);
 const LIST_AGAIN_AFTER: Duration = Duration::from_secs(300);
 
-/// By the volume's name: the names of its attachments.
+/// By the volume, as their source gives it: the names of its attachments.
 type Found = HashMap<String, Vec<String>>;
 
 struct State {
@@ -104,7 +104,7 @@ async fn search(api: &Api<'_>, found: &mut Found) -> Result<(), Failed> {
         let page: List<Attachment> =
             api.record(JOB, serde_json::from_str(&text).map_err(|_| UNREADABLE.to_owned()))?;
         for attachment in page.items {
-            let names = attachment.spec.source.persistent_volume_name.and_then(|name| found.get_mut(&name));
+            let names = attachment.spec.source.volume().and_then(|name| found.get_mut(&name));
             if let Some(names) = names.filter(|names| names.len() < MAX_PER_VOLUME) {
                 names.push(attachment.metadata.name);
             }

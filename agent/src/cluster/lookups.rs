@@ -2,13 +2,15 @@
 
 use super::{
     api::{Api, Backoff, Pace, UNREADABLE, escaped},
-    objects::{Attachment, Claim, Driver, Event, List, NodeStatus, Object, PersistentVolume},
+    objects::{Attachment, Claim, Driver, Event, List, Node, Object},
+    volume::PersistentVolume,
 };
 use crate::{
     lock,
-    model::{Pod, bounded::Cache},
+    model::{Pod, Text, bounded::Cache},
+    sha256_hex,
 };
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use std::{
     any::Any,
     collections::{HashMap, HashSet, VecDeque},
@@ -60,6 +62,8 @@ struct State {
     failing: HashMap<&'static str, (Backoff, Instant)>,
     /// Claims whose volume is wanted as soon as its name is known.
     followed: HashSet<String>,
+    /// The names of the CSI volumes that have been fetched, by driver and the SHA-256 of the handle.
+    staged_as: Cache<(Text, Text), String>,
 }
 
 pub struct Lookups {
@@ -75,6 +79,7 @@ impl Default for Lookups {
             open: HashSet::new(),
             failing: HashMap::new(),
             followed: HashSet::new(),
+            staged_as: Cache::new(MAX_CACHED),
         };
         Self { state: Mutex::new(state), asked: Notify::new() }
     }
@@ -141,9 +146,14 @@ impl Lookups {
         }
     }
 
-    pub fn volume(&self, name: &str) -> Fact<Arc<Object<PersistentVolume>>> {
+    pub fn volume(&self, name: &str) -> Fact<Arc<PersistentVolume>> {
         let path = format!("/api/v1/persistentvolumes/{}", escaped(name));
         self.get("get volumes", path, |found| if found.is_some() { LONG } else { SOON })
+    }
+
+    /// The volume that has this staging directory, among those fetched so far. The API cannot be asked that.
+    pub fn staged_at(&self, driver: &Text, hash: &Text) -> Option<String> {
+        lock(&self.state).staged_as.get(&(driver.clone(), hash.clone())).cloned()
     }
 
     /// Volumes of a driver that has no CSIDriver object are attached too.
@@ -157,7 +167,7 @@ impl Lookups {
         }
     }
 
-    pub fn node(&self, name: &str, max_age: Duration) -> Fact<Arc<Object<IgnoredAny, NodeStatus>>> {
+    pub fn node(&self, name: &str, max_age: Duration) -> Fact<Arc<Node>> {
         self.get("get nodes", node_path(name), |_| max_age)
     }
 
@@ -208,6 +218,13 @@ impl Lookups {
         match answer {
             Some(value) => {
                 state.failing.remove(job);
+                if let Some(volume) =
+                    value.as_ref().and_then(|value| value.downcast_ref::<PersistentVolume>())
+                    && let Some(csi) = &volume.csi
+                {
+                    let directory = (csi.driver.as_str().into(), sha256_hex(&csi.volume_handle).into());
+                    state.staged_as.insert(directory, volume.name.clone());
+                }
                 state.answers.insert(path, (value, Instant::now()));
             }
             None => {
@@ -223,4 +240,26 @@ impl Lookups {
 
 pub(super) fn node_path(name: &str) -> String {
     format!("/api/v1/nodes/{}", escaped(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn wanted(lookups: &Lookups) -> Vec<&'static str> {
+        lock(&lookups.state).wanted.iter().map(|question| question.job).collect()
+    }
+
+    #[test]
+    fn a_job_that_fails_backs_off_and_holds_up_no_other() {
+        let lookups = Lookups::default();
+        assert!(["a", "b"].iter().all(|name| matches!(lookups.volume(name), Fact::Pending)));
+        lookups.node("a", LONG);
+        let first = lock(&lookups.state).wanted.pop_front().unwrap();
+        lookups.store(first, None);
+
+        assert!(["a", "b", "c"].iter().all(|name| matches!(lookups.volume(name), Fact::Unavailable)));
+        assert!(matches!(lookups.needs_attach("a"), Fact::Pending));
+        assert_eq!(wanted(&lookups), ["get nodes", "get CSI drivers"]);
+    }
 }

@@ -10,16 +10,20 @@ mod connect;
 mod events;
 mod lease;
 mod lookups;
+mod migration;
 mod note;
 mod objects;
 mod pod;
 mod pods;
+mod volume;
 
 pub use connect::Connection;
 pub use lookups::{Fact, SOON};
-pub use objects::{Attachment, Csi, MIGRATED_DISKS, PersistentVolume};
+pub use migration::{Migrated, directory_of};
+pub use objects::{Attachment, Csi};
 pub use pod::{PodFacts, Source, Stage};
 pub use pods::KnownPod;
+pub use volume::PersistentVolume;
 
 use crate::model::Text;
 use anyhow::Result;

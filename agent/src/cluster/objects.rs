@@ -1,11 +1,6 @@
 //! The few fields that the agent reads of the objects that it fetches on demand.
 
 use serde::{Deserialize, de::IgnoredAny};
-use std::collections::BTreeMap;
-
-/// The in-tree kinds of disk. Kubelet translates them for a CSI driver, under a handle that the API does not show.
-pub const MIGRATED_DISKS: [&str; 6] =
-    ["awsElasticBlockStore", "azureDisk", "cinder", "gcePersistentDisk", "portworxVolume", "vsphereVolume"];
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -40,36 +35,11 @@ pub struct Claim {
     pub volume_name: String,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct PersistentVolume {
-    pub claim_ref: Option<Metadata>,
-    pub storage_class_name: Option<String>,
-    pub csi: Option<Csi>,
-    pub host_path: Option<IgnoredAny>,
-    pub nfs: Option<IgnoredAny>,
-    pub local: Option<IgnoredAny>,
-    access_modes: Vec<String>,
-    #[serde(flatten)]
-    others: BTreeMap<String, IgnoredAny>,
-}
-
-#[derive(Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Csi {
     pub driver: String,
     pub volume_handle: String,
-}
-
-impl PersistentVolume {
-    pub fn is_migrated_disk(&self) -> bool {
-        MIGRATED_DISKS.iter().any(|kind| self.others.contains_key(*kind))
-    }
-
-    /// Whether another node's having it is no obstacle.
-    pub fn is_shared(&self) -> bool {
-        self.access_modes.iter().any(|mode| mode.ends_with("Many"))
-    }
 }
 
 impl Csi {
@@ -83,6 +53,21 @@ impl Csi {
 #[serde(rename_all = "camelCase")]
 pub struct Driver {
     pub attach_required: Option<bool>,
+}
+
+pub type Node = Object<NodeSpec, NodeStatus>;
+
+#[derive(Deserialize)]
+pub struct NodeSpec {
+    #[serde(default, rename = "providerID")]
+    provider_id: String,
+}
+
+impl NodeSpec {
+    /// What its cloud calls it, which is the end of an ID such as `aws:///ZONE/i-0e8a`.
+    pub fn is_machine(&self, name: &str) -> bool {
+        self.provider_id.rsplit('/').next().is_some_and(|own| own.eq_ignore_ascii_case(name))
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -129,7 +114,20 @@ pub struct AttachmentSpec {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AttachmentSource {
-    pub persistent_volume_name: Option<String>,
+    persistent_volume_name: Option<String>,
+    inline_volume_spec: Option<InlineVolume>,
+}
+
+#[derive(Deserialize)]
+struct InlineVolume {
+    csi: Option<Csi>,
+}
+
+impl AttachmentSource {
+    /// The name of its PersistentVolume, or for a pod's own volume [`Csi::unique_name`].
+    pub fn volume(self) -> Option<String> {
+        self.persistent_volume_name.or_else(|| Some(self.inline_volume_spec?.csi?.unique_name()))
+    }
 }
 
 #[derive(Default, Deserialize)]

@@ -1,6 +1,9 @@
 //! Reduces a Pod object, as it is parsed, to what the agent needs. Its environment and arguments are never kept.
 
-use super::objects::Condition;
+use super::{
+    migration::{InTree, Migrated, Origin},
+    objects::Condition,
+};
 use crate::model::{Pod, Text, Workload};
 use kube::{Resource, api::ObjectMeta, core::NamespaceResourceScope};
 use serde::{Deserialize, de::IgnoredAny};
@@ -46,6 +49,7 @@ pub struct PodVolume {
 pub enum Source {
     Claim(String),
     Inline { plugin: String, driver: Option<String> },
+    Migrated(Box<Migrated>),
     Local,
 }
 
@@ -57,6 +61,13 @@ impl PodFacts {
     pub fn claims(&self) -> impl Iterator<Item = &str> {
         self.volumes.iter().filter_map(|volume| match &volume.source {
             Source::Claim(name) => Some(name.as_str()),
+            _ => None,
+        })
+    }
+
+    pub fn migrated(&self) -> impl Iterator<Item = &Migrated> {
+        self.volumes.iter().filter_map(|volume| match &volume.source {
+            Source::Migrated(migrated) => Some(&**migrated),
             _ => None,
         })
     }
@@ -170,6 +181,8 @@ struct Volume {
     persistent_volume_claim: Option<Reference>,
     csi: Option<Reference>,
     #[serde(flatten)]
+    in_tree: InTree,
+    #[serde(flatten)]
     kinds: BTreeMap<String, IgnoredAny>,
 }
 
@@ -263,21 +276,26 @@ impl Wire {
             .flat_map(|container| container.volume_mounts.iter().chain(&container.volume_devices))
             .map(|reference| &reference.name)
             .collect();
-        let source = |volume: &Volume| match (&volume.persistent_volume_claim, &volume.csi) {
-            (Some(claim), _) => Source::Claim(claim.name.clone()),
-            (_, Some(csi)) => Source::Inline { plugin: "csi".to_owned(), driver: Some(csi.name.clone()) },
-            _ => match volume.kinds.keys().next() {
-                Some(kind) if kind == "ephemeral" => {
-                    Source::Claim(format!("{}-{}", self.metadata.name, volume.name))
-                }
-                Some(kind) if !LOCAL.contains(&kind.as_str()) => {
-                    Source::Inline { plugin: kind.clone(), driver: None }
-                }
-                _ => Source::Local,
-            },
-        };
         let volumes = self.spec.volumes.iter().filter(|volume| used.contains(&volume.name));
-        volumes.map(|volume| PodVolume { name: volume.name.clone(), source: source(volume) }).collect()
+        volumes.map(|volume| PodVolume { name: volume.name.clone(), source: self.source(volume) }).collect()
+    }
+
+    fn source(&self, volume: &Volume) -> Source {
+        let origin = Origin { name: &volume.name, namespace: &self.metadata.namespace, ..Origin::default() };
+        if let Some(migrated) = volume.in_tree.inline(&origin) {
+            return Source::Migrated(Box::new(migrated));
+        }
+        match (&volume.persistent_volume_claim, &volume.csi, volume.kinds.keys().next()) {
+            (Some(claim), ..) => Source::Claim(claim.name.clone()),
+            (_, Some(csi), _) => Source::Inline { plugin: "csi".to_owned(), driver: Some(csi.name.clone()) },
+            (.., Some(kind)) if kind == "ephemeral" => {
+                Source::Claim(format!("{}-{}", self.metadata.name, volume.name))
+            }
+            (.., Some(kind)) if !LOCAL.contains(&kind.as_str()) => {
+                Source::Inline { plugin: kind.clone(), driver: None }
+            }
+            _ => Source::Local,
+        }
     }
 }
 

@@ -142,6 +142,7 @@ impl Investigator {
     /// Answers without a running agent's history.
     pub fn answer_once(mut self, question: &Question) -> Answer {
         self.prime();
+        self.gatherer.ask_about(question.subject.as_ref());
         self.gatherer.await_cluster(CLUSTER_PATIENCE);
         self.gatherer.look_closely();
         let (snapshot, _) = self.look();
@@ -189,6 +190,7 @@ impl Investigator {
             }
             match requests.recv_timeout((next - kernel::now()).max(SHORTEST_GAP / 4)) {
                 Ok(Request::Ask(question, reply)) => {
+                    self.gatherer.ask_about(question.subject.as_ref());
                     self.gatherer.look_closely();
                     asked = Some((question, reply));
                 }
@@ -220,6 +222,7 @@ impl Investigator {
             status,
             looked_at: overview.scope,
             subject_known: overview.subject_known || !asked.is_empty(),
+            volume_mounted: overview.volume_mounted,
             other_incidents: others.len(),
             incidents: asked
                 .iter()

@@ -1,7 +1,7 @@
 //! Names pods and volumes from kubelet's files and from what the API server has said so far. It waits for neither.
 
 use crate::{
-    cluster::{Cluster, Fact, PersistentVolume, PodFacts, SOON, Source},
+    cluster::{Cluster, Csi, Fact, Migrated, PersistentVolume, PodFacts, SOON, Source},
     host::KubeletFiles,
     model::{Pod, Subject, Text, Use, Volume, cgroup, kubelet::VolumePath, redact},
     sha256_hex,
@@ -18,24 +18,29 @@ pub struct Names {
 }
 
 /// Fills in what a PersistentVolume says. What the node has said stands.
-pub fn describe(volume: &mut Volume, name: &str, object: &PersistentVolume) {
-    let plugin = [
-        (object.csi.is_some(), "csi"),
-        (object.nfs.is_some(), "nfs"),
-        (object.local.is_some(), "local-volume"),
-    ];
-    let plugin = plugin.into_iter().find_map(|(is_it, plugin)| is_it.then(|| plugin.into()));
-    let (csi, claim, known) = (object.csi.as_ref(), object.claim_ref.as_ref(), std::mem::take(volume));
+pub fn describe(volume: &mut Volume, object: &PersistentVolume) {
+    let name = object.name.as_str();
+    let (csi, claim, known) = (object.csi.as_ref(), object.claim.as_ref(), std::mem::take(volume));
     *volume = Volume {
         name: known.name.or(Some(name.into())),
-        plugin: known.plugin.or(plugin),
+        plugin: known.plugin.or(object.plugin.clone()),
         driver: known.driver.or(csi.map(|csi| csi.driver.as_str().into())),
         handle: known.handle.or(csi.map(|csi| redact::source(csi.volume_handle.as_bytes()))),
         pv: Some(name.into()),
         pvc: claim.map(|claim| claim.name.as_str().into()).or(known.pvc),
         pvc_namespace: claim.map(|claim| claim.namespace.as_str().into()).or(known.pvc_namespace),
-        storage_class: object.storage_class_name.as_deref().filter(|class| !class.is_empty()).map(Text::from),
+        storage_class: object.storage_class.as_deref().map(Text::from),
     };
+}
+
+pub fn describe_migrated(Migrated { directory, csi, .. }: &Migrated) -> Volume {
+    Volume {
+        name: Some(directory.as_str().into()),
+        plugin: Some("csi".into()),
+        driver: Some(csi.driver.as_str().into()),
+        handle: Some(redact::source(csi.volume_handle.as_bytes())),
+        ..Volume::default()
+    }
 }
 
 impl Names {
@@ -71,6 +76,11 @@ impl Names {
         self.cluster.as_ref().is_some_and(|cluster| !cluster.pods.select(has_it).is_empty())
     }
 
+    /// Whether its staging directory would be recognised. If not yet, it is asked for.
+    pub fn knows_volume(&self, name: &str) -> bool {
+        self.cluster.as_ref().is_some_and(|cluster| cluster.lookups.volume(name).known().is_some())
+    }
+
     /// Whether a starting pod has this volume.
     pub fn is_awaited(&self, subject: &Subject) -> bool {
         !self.starting_with(|name, _| *subject == Subject::Volume(name.to_owned())).is_empty()
@@ -89,7 +99,7 @@ impl Names {
             return uses;
         }
         // A pod gets its directory only after the volume is staged.
-        let is_this_volume = |name: &str, object: &PersistentVolume| match (&object.csi, &path.handle_hash) {
+        let is_this_volume = |name: &str, csi: Option<&Csi>| match (csi, &path.handle_hash) {
             (Some(csi), Some(hash)) => {
                 path.driver.as_ref().is_some_and(|driver| *driver == *csi.driver)
                     && *hash == *sha256_hex(&csi.volume_handle)
@@ -115,7 +125,7 @@ impl Names {
     }
 
     /// The starting pods' volumes that pass a test.
-    fn starting_with(&self, test: impl Fn(&str, &PersistentVolume) -> bool) -> Vec<(Pod, Volume)> {
+    fn starting_with(&self, test: impl Fn(&str, Option<&Csi>) -> bool) -> Vec<(Pod, Volume)> {
         let Some(cluster) = &self.cluster else { return Vec::new() };
         let mut found = Vec::new();
         for facts in cluster.pods.select(PodFacts::is_starting).into_iter().map(|known| known.facts) {
@@ -124,13 +134,15 @@ impl Names {
                 .filter_map(|claim| cluster.lookups.volume_of(facts.namespace(), claim, SOON).known())
             {
                 if let Fact::Known(object) = cluster.lookups.volume(&name)
-                    && test(&name, &object.spec)
+                    && test(&name, object.csi.as_ref())
                 {
                     let mut volume = Volume::default();
-                    describe(&mut volume, &name, &object.spec);
+                    describe(&mut volume, &object);
                     found.push((facts.pod.clone(), volume));
                 }
             }
+            let own = facts.migrated().filter(|own| test(&own.directory, Some(&own.csi)));
+            found.extend(own.map(|own| (facts.pod.clone(), describe_migrated(own))));
         }
         found.sort();
         found
@@ -141,7 +153,20 @@ impl Names {
         let facts = place.pod.as_ref().and_then(|pod| cluster.pods.get(&pod.uid));
         place.pod = facts.as_ref().map(|facts| facts.pod.clone()).or(place.pod);
         let volume = &mut place.volume;
-        let Some(name) = volume.name.clone() else { return place };
+        let Some(name) = volume.name.clone() else {
+            // A staging directory has no name, and after its last pod only the API can give it one.
+            let staged = VolumePath::parse(&place.path)
+                .and_then(|path| cluster.lookups.staged_at(&path.driver?, &path.handle_hash?));
+            if let Some(object) = staged.and_then(|name| cluster.lookups.volume(&name).known()) {
+                describe(volume, &object);
+            }
+            return place;
+        };
+        if let Some(own) = facts.iter().flat_map(|facts| facts.migrated()).find(|own| name == *own.directory)
+        {
+            *volume = describe_migrated(own);
+            return place;
+        }
         // A directory is named after the pod's own volume, or else after a PersistentVolume.
         let own = facts.iter().flat_map(|facts| &facts.volumes).find(|own| name == *own.name);
         let is_local = volume.plugin.as_ref().is_some_and(|plugin| LOCAL_PLUGINS.contains(&plugin.as_str()));
@@ -149,11 +174,11 @@ impl Names {
             Some(Source::Inline { driver, .. }) => {
                 volume.driver = volume.driver.take().or(driver.as_deref().map(Text::from));
             }
-            Some(Source::Local) => {}
+            Some(Source::Local | Source::Migrated(_)) => {}
             _ if is_local || (facts.is_none() && volume.pv.is_none()) => {}
             _ => {
                 if let Fact::Known(object) = cluster.lookups.volume(name.as_str()) {
-                    describe(volume, name.as_str(), &object.spec);
+                    describe(volume, &object);
                 }
             }
         }

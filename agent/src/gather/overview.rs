@@ -12,9 +12,17 @@ pub struct Overview {
     pub fuse: Vec<Traffic>,
     pub node_pid: u32,
     pub subject_known: bool,
+    pub volume_mounted: Option<bool>,
 }
 
 impl Gatherer {
+    /// Has the API server asked for what it takes to recognise the subject. It does not wait.
+    pub fn ask_about(&self, subject: Option<&Subject>) {
+        if let Some(Subject::Volume(name)) = subject {
+            self.names.knows_volume(name);
+        }
+    }
+
     /// Has the next snapshot look at every thread and every filesystem's health, whatever the last one found.
     pub fn look_closely(&mut self) {
         self.troubled = true;
@@ -31,6 +39,15 @@ impl Gatherer {
             .filter_map(|mount| VolumePath::parse(&mount.point))
             .collect();
         let fuse = self.fuse_on_node(&mounts, usize::MAX);
+        let volume_mounted = match subject {
+            Some(subject @ Subject::Volume(name)) => {
+                let can_tell = self.names.knows_volume(name);
+                let is_mounted =
+                    volumes.iter().any(|path| subject.is_volume(&self.names.of_path(path).volume));
+                (is_mounted || (can_tell && !mounts.all().is_empty())).then_some(is_mounted)
+            }
+            _ => None,
+        };
         let subject_known = match subject {
             None | Some(Subject::Path(_)) => true,
             Some(Subject::Pid(pid)) => self.node.has_process(*pid),
@@ -42,8 +59,7 @@ impl Gatherer {
                 self.names.named_pods().iter().any(|pod| subject.is_pod(pod))
             }
             Some(subject @ Subject::Volume(_)) => {
-                volumes.iter().any(|path| subject.is_volume(&self.names.of_path(path).volume))
-                    || self.names.is_awaited(subject)
+                volume_mounted == Some(true) || self.names.is_awaited(subject)
             }
             Some(Subject::Claim { namespace, name }) => self.names.has_claim(namespace.as_deref(), name),
         };
@@ -57,6 +73,7 @@ impl Gatherer {
             fuse,
             node_pid: self.node.pid(),
             subject_known,
+            volume_mounted,
         }
     }
 

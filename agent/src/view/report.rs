@@ -41,6 +41,9 @@ pub fn report(report: &Report, subject: Option<&Subject>) -> String {
         }
         _ => {}
     }
+    if report.volume_mounted == Some(false) {
+        parts.push("It is not mounted on this node.".to_owned());
+    }
     if report.other_incidents > 0 {
         parts.push(format!(
             "The node has {}: run `mountwatch why` alone.",

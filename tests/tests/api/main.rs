@@ -1,6 +1,8 @@
 //! The agent with a real API server and the chart's own rights, on a staged node that has no kubelet.
 
+mod attaches;
 mod load;
 mod names;
 mod outages;
+mod races;
 mod site;

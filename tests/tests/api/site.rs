@@ -37,37 +37,45 @@ impl Site {
         Ok(Site { kubeconfig: control_plane.agents_kubeconfig()?, control_plane, node, namespace })
     }
 
+    pub fn launch(&self) -> Launch<'_> {
+        Launch::new(&self.node, &["run", "--node-name", NODE, "--kubeconfig"]).argument(&self.kubeconfig)
+    }
+
     pub fn start_agent(&self) -> Result<Agent> {
-        Launch::new(&self.node, &["run", "--node-name", NODE, "--kubeconfig"])
-            .argument(&self.kubeconfig)
-            .start()
+        self.launch().start()
+    }
+
+    /// Writes a PersistentVolume, and a claim that is bound to it.
+    pub fn add_volume(&self, metadata: Value, source: Value, claim: &str, class: &str) -> Result<()> {
+        let (api, size) = (&self.control_plane.api, json!({"storage": "1Gi"}));
+        let common = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": class});
+        let claim = json!({"namespace": self.namespace, "name": claim});
+        let own = with(json!({"capacity": size, "claimRef": claim}), source);
+        let spec = with(common.clone(), own);
+        api.apply(
+            &json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}),
+        )?;
+        let spec = with(common, json!({"resources": {"requests": size}, "volumeName": metadata["name"]}));
+        api.apply(
+            &json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": claim, "spec": spec}),
+        )
+        .map(drop)
     }
 
     /// Writes the objects of a running pod of a Deployment, with `shape` applied to the pod's.
     pub fn add_tenant(&self, shape: impl FnOnce(&mut Value)) -> Result<Tenant> {
         let (api, volume) = (&self.control_plane.api, Volume::random());
         let [claim, class, workload] = ["data", "class", "shop"].map(names::random);
-        let common = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": class});
-        let (size, csi) =
-            (json!({"storage": "1Gi"}), json!({"driver": volume.driver, "volumeHandle": volume.handle}));
-        api.apply(&json!({
-            "apiVersion": "v1",
-            "kind": "PersistentVolume",
-            "metadata": {"name": volume.name},
-            "spec": with(common.clone(), json!({
-                "capacity": size,
-                "csi": csi,
-                "claimRef": {"namespace": self.namespace, "name": claim},
-            })),
-        }))?;
-        api.apply(&json!({
-            "apiVersion": "v1",
-            "kind": "PersistentVolumeClaim",
-            "metadata": {"namespace": self.namespace, "name": claim},
-            "spec": with(common, json!({"resources": {"requests": size}, "volumeName": volume.name})),
-        }))?;
+        let source = json!({"csi": {"driver": volume.driver, "volumeHandle": volume.handle}});
+        self.add_volume(json!({"name": volume.name}), source, &claim, &class)?;
 
-        let mut object = self.pod_object(&workload, &claim);
+        let mut object = self.pod_object(&workload, json!({"persistentVolumeClaim": {"claimName": claim}}));
+        let hash = names::hex(10);
+        let name = format!("{workload}-{hash}");
+        object["metadata"]["labels"] = json!({"pod-template-hash": hash});
+        object["metadata"]["ownerReferences"] = json!([
+            {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": name, "uid": names::uuid(), "controller": true}
+        ]);
         shape(&mut object);
         let pod = Pod::from_object(&api.apply(&object)?);
         let path = pod.mount_point(&self.node, &volume)?;
@@ -76,32 +84,26 @@ impl Site {
         Ok(Tenant { site: PodVolume { pod, volume, path }, claim, class, workload })
     }
 
-    /// Replaces the tenant's volume with one whose FUSE daemon is stopped, and has a process hang on it.
-    pub fn hang(&self, tenant: &Tenant) -> Result<Hang> {
+    pub fn put_on_fuse(&self, tenant: &Tenant) -> Result<Fuse> {
         self.node.init().run(call::umount(&tenant.site.path, 0))?;
-        let fuse = Fuse::mount(&self.node, &tenant.site.path)?;
-        Hang::stopped_on(&self.node, tenant.site.clone(), fuse)
+        Fuse::mount(&self.node, &tenant.site.path)
     }
 
-    fn pod_object(&self, workload: &str, claim: &str) -> Value {
-        let hash = names::hex(10);
-        let replica_set = format!("{workload}-{hash}");
-        let owner =
-            json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": replica_set, "uid": names::uuid()});
+    /// Replaces the tenant's volume with one whose FUSE daemon is stopped, and has a process hang on it.
+    pub fn hang(&self, tenant: &Tenant) -> Result<Hang> {
+        Hang::stopped_on(&self.node, tenant.site.clone(), self.put_on_fuse(tenant)?)
+    }
+
+    pub fn pod_object(&self, prefix: &str, volume: Value) -> Value {
         let mounts = json!([{"name": "data", "mountPath": "/data"}]);
         json!({
             "apiVersion": "v1",
             "kind": "Pod",
-            "metadata": {
-                "namespace": self.namespace,
-                "name": names::random(&replica_set),
-                "labels": {"pod-template-hash": hash},
-                "ownerReferences": [with(owner, json!({"controller": true}))],
-            },
+            "metadata": {"namespace": self.namespace, "name": names::random(prefix)},
             "spec": {
                 "nodeName": NODE,
                 "containers": [{"name": "app", "image": "localhost/app:1", "volumeMounts": mounts}],
-                "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": claim}}],
+                "volumes": [with(json!({"name": "data"}), volume)],
             },
         })
     }

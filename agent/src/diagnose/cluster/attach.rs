@@ -7,7 +7,7 @@ use super::{
 use crate::{
     diagnose::{Explanation, remedies},
     model::{
-        Cause, Culprit, Note, Remedy, Snapshot, Text,
+        Cause, Culprit, Note, Remedy, Snapshot, Text, Volume,
         cluster::{AwaitedVolume, Elsewhere, Usage},
     },
 };
@@ -27,7 +27,7 @@ pub fn draft<'a>(snapshot: &Snapshot, subject: Text, waits: &[&'a AwaitedVolume]
     let common = [Note::new("attachment", state)];
     let common = error.chain(common).chain(messages(waits));
     let (cause, mut explanation) = match &attach.elsewhere {
-        Some(other) => (Cause::AttachedElsewhere, elsewhere(other, &volume.pv.clone().unwrap_or_default())),
+        Some(other) => (Cause::AttachedElsewhere, elsewhere(other, volume)),
         None => {
             let has_failed = attach.error.is_some();
             let explanation = Explanation {
@@ -71,7 +71,7 @@ fn describe(attachment: &Text) -> Remedy {
 }
 
 /// The summary is a clause about the volume.
-fn elsewhere(other: &Elsewhere, volume: &Text) -> Explanation {
+fn elsewhere(other: &Elsewhere, volume: &Volume) -> Explanation {
     let node = other.node.as_ref().map_or("another node".to_owned(), |node| format!("node {node}"));
     let (kind, short, long) = match other.usage {
         Usage::InUse => ("in-use-there", "is in use there", "reports the volume as in use"),
@@ -94,7 +94,14 @@ fn elsewhere(other: &Elsewhere, volume: &Text) -> Explanation {
         None => "only the attach error tells of it: the API has no VolumeAttachment for it".to_owned(),
     };
     let detach_error = other.detach_error.iter().map(|error| Note::new("detach-error", error.to_string()));
-    let subject = Text::from(format!("pv/{volume}")).quoted();
+    let name = volume.pv.clone().or(volume.name.clone()).unwrap_or_default();
+    let subject = Text::from(format!("pv/{name}")).quoted();
+    // The error may give the cloud's ID of a machine.
+    let find = other.node.as_ref().filter(|_| other.usage == Usage::NoSuchNode).map(|machine| {
+        let nodes = "kubectl get nodes --output=custom-columns=NAME:.metadata.name,ID:.spec.providerID";
+        let command = format!("{nodes} | grep -i -F -e {}", machine.quoted());
+        remedies::anywhere(command, "None. It shows which node that machine is, if any.")
+    });
     let ask = (other.usage != Usage::NoSuchNode).then(|| Remedy {
         command: format!("mountwatch why {subject}"),
         place: other.node.clone().unwrap_or_default().to_string(),
@@ -109,10 +116,11 @@ fn elsewhere(other: &Elsewhere, volume: &Text) -> Explanation {
             "Detaches all that node's volumes by force. Power it off first: two writers corrupt a disk.",
         )
     });
-    let by_hand = (other.attachment.is_none() && other.usage != Usage::InUse).then(|| {
+    let is_unknown_to_api = other.attachment.is_none() && other.usage != Usage::InUse;
+    let by_hand = volume.pv.as_ref().filter(|_| is_unknown_to_api).map(|volume| {
         remedies::anywhere(
-            format!("kubectl get pv --output=jsonpath='{{.spec.csi.volumeHandle}}' -- {}", volume.quoted()),
-            "None. Detach that disk with the provider's own tools, once you know that nothing has it mounted.",
+            format!("kubectl describe pv -- {}", volume.quoted()),
+            "None. Detach the disk under `Source` with the provider's own tools, once you know that nothing has it mounted.",
         )
     });
     Explanation {
@@ -125,6 +133,7 @@ fn elsewhere(other: &Elsewhere, volume: &Text) -> Explanation {
             .collect(),
         remedy: ask
             .into_iter()
+            .chain(find)
             .chain(other.attachment.iter().map(describe))
             .chain(taint)
             .chain(by_hand)

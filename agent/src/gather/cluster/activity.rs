@@ -101,3 +101,22 @@ impl Activity {
         self.latest.get(directory).copied()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wait_that_is_older_than_the_agent_outlasts_kubelets_backoff_before_it_counts() {
+        let at = |seconds| Moment(0) + Duration::from_secs(seconds);
+        let deadline = |began: Option<u64>, since, touched: Option<u64>| {
+            let activity = Activity { began: began.map(at), ..Activity::default() };
+            activity.deadline(at(since), touched.map(at), Duration::from_secs(60))
+        };
+        assert_eq!(deadline(Some(1000), 1010, None), at(1070));
+        assert_eq!(deadline(Some(1000), 10, None), at(1130));
+        assert_eq!(deadline(Some(1000), 10, Some(1020)), at(1080));
+        // A command that has one look cannot wait.
+        assert_eq!(deadline(None, 10, None), at(70));
+    }
+}

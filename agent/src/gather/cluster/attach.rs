@@ -1,23 +1,20 @@
 //! Finds out whether a volume still has to be attached to this node, and which other node has it.
 
-use super::{Look, attach_error, awaited::redacted};
+use super::{
+    Disk, Look,
+    attach_error::{self, Holder},
+    awaited::redacted,
+};
 use crate::{
-    cluster::{Attachment, Csi, Fact, PersistentVolume},
+    cluster::{Attachment, Csi, Fact},
     model::cluster::{AttachWait, Elsewhere, Usage},
     sha256_hex,
 };
 use std::time::Duration;
 
 /// `Absent` if it is attached, or needs no attach.
-pub fn wait(
-    look: &Look,
-    name: &str,
-    volume: &PersistentVolume,
-    is_overdue: bool,
-    max_age: Duration,
-) -> Fact<AttachWait> {
-    let (lookups, node) = (&look.cluster.lookups, look.node_name.as_str());
-    let Some(csi) = &volume.csi else { return Fact::Absent };
+pub fn wait(look: &Look, disk: &Disk, is_overdue: bool, max_age: Duration) -> Fact<AttachWait> {
+    let (lookups, node, csi) = (&look.cluster.lookups, look.node_name.as_str(), disk.csi);
     let (needs_attach, own_node) = match lookups.needs_attach(&csi.driver) {
         Fact::Known(false) => return Fact::Absent,
         Fact::Pending => return Fact::Pending,
@@ -37,8 +34,8 @@ pub fn wait(
     };
     let error =
         own.as_ref().and_then(|own| Some(own.status.as_ref()?.attach_error.as_ref()?.message.as_str()));
-    let listed =
-        if is_overdue && !volume.is_shared() { look.cluster.attachments.of_volume(name) } else { Vec::new() };
+    let listed = disk.listed_as.as_ref().filter(|_| is_overdue);
+    let listed = listed.map(|volume| look.cluster.attachments.of_volume(volume)).unwrap_or_default();
     let mut others = listed
         .iter()
         .filter(|each| **each != own_name)
@@ -81,10 +78,16 @@ fn by_attachment(look: &Look, volume: &Csi, other: &Attachment, max_age: Duratio
 }
 
 fn by_error(look: &Look, volume: &Csi, error: &str, max_age: Duration) -> Option<Elsewhere> {
-    let node = attach_error::holder(error)?.filter(|node| *look.node_name != **node);
-    let usage = match &node {
-        Some(node) => usage(look, node, volume, max_age)?,
-        None => Usage::NoSuchNode,
+    let holder = attach_error::holder(error)?;
+    let (node, usage) = match &holder {
+        Holder::Unnamed => (None, Usage::NoSuchNode),
+        // Providers also refuse an attach that has in fact been made.
+        Holder::Word(name) | Holder::Named(name) if is_this_node(look, name, max_age) => return None,
+        Holder::Named(name) => (Some(name.as_str()), usage(look, name, volume, max_age)?),
+        Holder::Word(word) => match usage(look, word, volume, max_age)? {
+            Usage::NoSuchNode | Usage::Unreadable => (None, Usage::NoSuchNode),
+            usage => (Some(word.as_str()), usage),
+        },
     };
     Some(Elsewhere {
         node: node.map(Into::into),
@@ -93,4 +96,9 @@ fn by_error(look: &Look, volume: &Csi, error: &str, max_age: Duration) -> Option
         detach_error: None,
         usage,
     })
+}
+
+fn is_this_node(look: &Look, name: &str, max_age: Duration) -> bool {
+    let own = look.cluster.lookups.node(look.node_name.as_str(), max_age).known();
+    *look.node_name == *name || own.is_some_and(|own| own.spec.is_machine(name))
 }

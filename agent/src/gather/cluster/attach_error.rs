@@ -1,29 +1,52 @@
 //! Reads the other node out of a cloud's refusal to attach a disk. No field of the API holds it.
 
 /// What drivers say just before the name, in lower case.
-const LEADS: [&str; 6] = [
+const LEADS: [&str; 8] = [
     "already attached to",
+    "currently attached to",
     "already being used by",
     "attached to a different",
     "attached to different",
     "attached to another",
+    "attached to the wrong",
     "already published to",
 ];
+/// Hetzner's driver says no more than this.
+const BARE: &str = "volume is attached";
 const FILLERS: [&str; 11] =
     ["a", "an", "the", "another", "different", "node", "instance", "server", "vm", "droplet", "host"];
 
-/// `None` if the error is about something else, and `Some(None)` if it does not say who has the disk.
-pub fn holder(error: &str) -> Option<Option<String>> {
+/// Who has the disk, from the vaguest to the surest.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Holder {
+    Unnamed,
+    /// A plain word, which is a node's name if the cluster has such a node, and else prose.
+    Word(String),
+    Named(String),
+}
+
+/// `None` if the error is about something else.
+pub fn holder(error: &str) -> Option<Holder> {
     let error = error.to_ascii_lowercase();
-    let rest = LEADS.iter().find_map(|lead| Some(error.split_once(lead)?.1))?;
+    let told = LEADS.iter().filter_map(|lead| named_in(error.split_once(lead)?.1));
+    told.chain(error.trim_end().ends_with(BARE).then_some(Holder::Unnamed)).max()
+}
+
+/// `None` if it speaks of the node that asked.
+fn named_in(rest: &str) -> Option<Holder> {
     let clause = rest.split([',', ';', '\n']).next()?.split(". ").next()?;
     let words =
         clause.split([' ', '(', ')', '\'', '"', '\\', ':', '[', ']']).map(|word| word.trim_end_matches('.'));
-    let name = words.filter(|word| !word.is_empty()).find(|word| !FILLERS.contains(word));
+    let word = words.filter(|word| !word.is_empty()).find(|word| !FILLERS.contains(word));
     // Prose has no digit, slash or hyphen, and nearly every machine's name has one.
     let is_name =
-        |word: &&str| word.contains(|each: char| each.is_ascii_digit() || each == '/' || each == '-');
-    Some(name.filter(is_name).and_then(node_name))
+        |word: &str| word.contains(|each: char| each.is_ascii_digit() || each == '/' || each == '-');
+    match word.zip(word.and_then(node_name)) {
+        Some(("this" | "same", _)) => None,
+        Some((word, name)) if is_name(word) => Some(Holder::Named(name)),
+        Some((_, name)) => Some(Holder::Word(name)),
+        None => Some(Holder::Unnamed),
+    }
 }
 
 /// The last part of a cloud's path. Azure numbers a scale set's machines, and their nodes have that in base 36.
@@ -47,36 +70,44 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_clouds_wording_gives_the_other_node() {
+    fn each_providers_wording_gives_the_other_node() {
         const COMPUTE: &str = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute";
+        let azure = |machine| format!("disk(d) already attached to node({COMPUTE}/{machine}), could not be");
+        const IN_USE: &str = "VolumeInUse: vol-1 is already attached to an instance\n\tstatus code: 400";
         for (error, node) in [
+            (azure("virtualMachines/aks-Pool-1"), "aks-pool-1"),
+            (azure("virtualMachineScaleSets/aks-a-vmss/virtualMachines/aks-a-vmss_37"), "aks-a-vmss000011"),
+            ("'d' is already being used by 'projects/p/zones/z/instances/gke-x1'".into(), "gke-x1"),
+            (format!("{IN_USE:?}. The volume is currently attached to instance \"i-0e8a\""), "i-0e8a"),
+            ("disk 12 is attached to a different instance (7c1e-44)".into(), "7c1e-44"),
+            ("volume \"v\" is attached to the wrong droplet (4711), detach".into(), "4711"),
             (
-                format!(
-                    "disk({COMPUTE}/disks/d) already attached to node({COMPUTE}/virtualMachines/aks-pool-1), could not be attached to node(aks-pool-2)"
-                ),
-                Some("aks-pool-1"),
+                "failed to attach to node w-1: the volume is currently attached to different node w-2".into(),
+                "w-2",
             ),
             (
-                format!(
-                    "disk(d) already attached to node({COMPUTE}/virtualMachineScaleSets/aks-a-vmss/virtualMachines/aks-a-vmss_37), could"
-                ),
-                Some("aks-a-vmss000011"),
+                "cannot be attached to the node w-1 since it is already attached to the node w-2.".into(),
+                "w-2",
             ),
-            (
-                "The disk resource 'd' is already being used by 'projects/p/zones/z/instances/gke-x1'".into(),
-                Some("gke-x1"),
-            ),
-            ("disk 12 is attached to a different instance (7c1e-44)".into(), Some("7c1e-44")),
-            ("the volume is currently attached to different node worker-2.".into(), Some("worker-2")),
-            ("VolumeInUse: vol-1 is already attached to an instance\n\tstatus code: 400".into(), None),
-            ("vol-1 is already attached to an instance status code: 400".into(), None),
         ] {
-            assert_eq!(holder(&error), Some(node.map(str::to_owned)), "{error}");
+            assert_eq!(holder(&error), Some(Holder::Named(node.to_owned())), "{error}");
         }
+        for error in [IN_USE, "already attached to a server, please", "to publish volume: volume is attached"]
+        {
+            assert_eq!(holder(error), Some(Holder::Unnamed), "{error}");
+        }
+        assert_eq!(holder("currently attached to different node alpha"), Some(Holder::Word("alpha".into())));
     }
 
     #[test]
     fn other_errors_blame_no_node() {
-        assert_eq!(holder("could not be attached to node(a-1): quota exceeded"), None);
+        for error in [
+            "could not be attached to node(a-1): quota exceeded",
+            "422 Instance is already attached to this volume",
+            "Attachment point /dev/xvdb is already in use",
+            "timed out waiting until the volume is attached to node a-1",
+        ] {
+            assert_eq!(holder(error), None, "{error}");
+        }
     }
 }

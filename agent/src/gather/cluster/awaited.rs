@@ -1,17 +1,16 @@
 //! Finds the volumes that starting pods wait for.
 
-use super::{Look, activity::Activity, attach};
+use super::{Disk, Look, activity::Activity, attach, overlap::Sightings};
 use crate::{
-    cluster::{Csi, Fact, KnownPod, MIGRATED_DISKS, PodFacts, Source, Stage},
-    gather::names::describe,
+    cluster::{Fact, KnownPod, Migrated, PodFacts, Source, Stage, directory_of},
+    gather::names::{describe, describe_migrated},
     model::{
         Moment, Text, Use, Volume,
-        cluster::{AttachWait, AwaitedVolume, Message, Overlap},
+        cluster::{AwaitedVolume, Message},
         kubelet::VolumePath,
         redact,
         snapshot::Age,
     },
-    sha256_hex,
 };
 use std::{collections::HashMap, time::Duration};
 
@@ -28,8 +27,7 @@ struct Arrival {
     since: Moment,
     /// It has had all its volumes, and waits for something else.
     is_served: bool,
-    /// By volume: whether the staging directory of its last use was still there when the pod had arrived.
-    met_old_staging: HashMap<Text, bool>,
+    old_stagings: Sightings,
 }
 
 /// A volume of a starting pod, while it is being looked into.
@@ -45,16 +43,6 @@ enum Verdict {
     /// It is too early to say, or an answer is outstanding.
     Open,
     Awaited(Box<AwaitedVolume>),
-}
-
-impl Verdict {
-    /// What cannot be ruled out is taken for an attach, which has more time before it is a fault.
-    fn maybe_attaching(mut self, is_disk: bool) -> Self {
-        if let Self::Awaited(found) = &mut self {
-            found.attach = is_disk.then(|| AttachWait { is_unverified: true, ..AttachWait::default() });
-        }
-        self
-    }
 }
 
 impl Arrivals {
@@ -94,12 +82,11 @@ impl Candidate<'_> {
             let verdict = match &volume.source {
                 Source::Local => Verdict::Served,
                 Source::Claim(claim) => self.claim(claim, arrival, activity),
+                Source::Migrated(own) => self.migrated(&volume.name, own, arrival, activity),
                 Source::Inline { plugin, driver } => {
-                    let is_disk = MIGRATED_DISKS.contains(&plugin.as_str());
                     let (name, plugin) = (Some(volume.name.as_str().into()), Some(plugin.as_str().into()));
                     let driver = driver.as_deref().map(Text::from);
                     self.unless_mounted(Volume { name, plugin, driver, ..Volume::default() }, None, activity)
-                        .maybe_attaching(is_disk)
                 }
             };
             is_served &= matches!(verdict, Verdict::Served);
@@ -126,39 +113,57 @@ impl Candidate<'_> {
             Fact::Pending | Fact::Unavailable => return Verdict::Open,
         };
         let Fact::Known(object) = lookups.volume(&name) else { return Verdict::Open };
-        if object.spec.host_path.is_some() {
+        if object.is_host_path {
             return Verdict::Served;
         }
-        describe(&mut volume, &name, &object.spec);
-        let Some(csi) = &object.spec.csi else {
-            return self
-                .unless_mounted(volume, None, activity)
-                .maybe_attaching(object.spec.is_migrated_disk());
-        };
-        let (name, hash) = (Text::from(name), Text::from(sha256_hex(&csi.volume_handle)));
-        let overlap = self.overlap(&name, csi, &hash, arrival, activity);
-        let mut found = match self.unless_mounted(volume, Some(&hash), activity) {
+        describe(&mut volume, &object);
+        let Some(csi) = &object.csi else { return self.unless_mounted(volume, None, activity) };
+        self.disk(
+            volume,
+            &Disk::new(&name, csi, (!object.is_shared).then(|| name.clone())),
+            arrival,
+            activity,
+        )
+    }
+
+    fn migrated(
+        &self,
+        name: &str,
+        own: &Migrated,
+        arrival: &mut Arrival,
+        activity: &mut Activity,
+    ) -> Verdict {
+        // A kubelet that still has the in-tree plugin names the directory after the pod's volume.
+        let mounted = self.look.is_ripe(self.pod.since).then(|| self.look.mounted()).flatten();
+        if mounted.is_some_and(|mounted| mounted.fstype(&self.pod.facts.pod.uid, &name.into()).is_some()) {
+            return Verdict::Served;
+        }
+        let disk = Disk::new(&own.directory, &own.csi, (!own.is_shared).then(|| own.csi.unique_name()));
+        self.disk(describe_migrated(own), &disk, arrival, activity)
+    }
+
+    fn disk(&self, volume: Volume, disk: &Disk, arrival: &mut Arrival, activity: &mut Activity) -> Verdict {
+        let (look, pod) = (self.look, self.pod);
+        let overlap = arrival.old_stagings.overlap(look, pod, disk, activity);
+        let mut found = match self.unless_mounted(volume, Some(&disk.hash), activity) {
             Verdict::Awaited(found) => found,
             other => return other,
         };
         // The mount's own deadline keeps moving for as long as the attach lasts.
-        let due_from_arrival =
-            self.pod.since + self.look.timeouts.of_cluster(found.place.volume.driver.as_ref());
+        let due_from_arrival = pod.since + look.timeouts.of_cluster(found.place.volume.driver.as_ref());
         if !found.is_staged {
-            let is_overdue = self.look.clock.now >= due_from_arrival;
-            match attach::wait(self.look, name.as_str(), &object.spec, is_overdue, self.max_age) {
+            match attach::wait(look, disk, look.clock.now >= due_from_arrival, self.max_age) {
                 Fact::Pending => return Verdict::Open,
                 wait => found.attach = wait.known(),
             }
         }
         if found.attach.is_some() {
             // The mount gets its whole timeout once the attach is done.
-            activity.touch((Some(facts.pod.uid.clone()), name), self.look.clock.now);
-        } else if let Some(overlap) = overlap {
-            found.overlap = Some(overlap);
+            activity.touch((Some(pod.facts.pod.uid.clone()), disk.name.clone()), look.clock.now);
+        } else {
+            found.overlap = overlap;
         }
-        let is_overdue_already = found.attach.is_some() || found.overlap.is_some();
-        if is_overdue_already {
+        if found.attach.is_some() || found.overlap.is_some() {
             found.age.deadline = due_from_arrival;
         }
         Verdict::Awaited(found)
@@ -177,7 +182,8 @@ impl Candidate<'_> {
         let directories =
             staging().map(|name| (None, name.clone())).chain([(Some(pod.uid.clone()), name.clone())]);
         let is_staged = staging().any(|name| mounted.staged.contains(name));
-        let device_work = activity.device_work_after(since).filter(|_| !is_staged && volume.pv.is_some());
+        let device_work =
+            activity.device_work_after(since).filter(|_| !is_staged && staging().next().is_some());
         let touched = directories
             .filter_map(|each| activity.latest(&each))
             .chain(device_work)
@@ -203,52 +209,6 @@ impl Candidate<'_> {
         }))
     }
 
-    /// Kubelet starts to unstage a volume as soon as its last pod has let go of it, and is done when it has removed
-    /// the staging directory. The driver's unmount can come at any time between, or never.
-    fn overlap(
-        &self,
-        name: &Text,
-        csi: &Csi,
-        hash: &Text,
-        arrival: &mut Arrival,
-        activity: &Activity,
-    ) -> Option<Overlap> {
-        let (look, arrived) = (self.look, self.pod.since);
-        let unpublish = activity.unpublished.get(name).filter(|call| call.started <= arrived)?;
-        let earlier = unpublish.volume_path()?;
-        let earlier_uid = earlier.pod_uid.as_ref().filter(|uid| **uid != self.pod.facts.pod.uid)?;
-        let met_old_staging = *arrival.met_old_staging.entry(name.clone()).or_insert_with(|| {
-            let below = format!("plugins/kubernetes.io/csi/{}/{hash}/globalmount", csi.driver);
-            let staging = VolumePath::parse(&Text::path([earlier.root.as_bytes(), below.as_bytes()]));
-            let set_up = staging.and_then(|staging| look.names.files.set_up_at(&staging));
-            let is_in_use = |mounted: &super::Mounted| {
-                mounted.by_pod.keys().any(|uid| mounted.fstype(uid, name).is_some())
-            };
-            set_up.is_some_and(|time| look.clock.moment(time) < unpublish.started)
-                && !look.mounted().is_some_and(is_in_use)
-        });
-        let unstage = [hash, name].into_iter().find_map(|each| activity.unstaged.get(each));
-        let restaged = [hash, name]
-            .into_iter()
-            .find_map(|each| activity.staged.get(each))
-            .filter(|time| **time > unpublish.started);
-        // An unmount that follows a new try to stage it only cleans that up.
-        let unstage = unstage.filter(|call| {
-            call.started >= unpublish.started && restaged.is_none_or(|time| *time > call.started)
-        });
-        // Once the new staging is under way or done, the overlap has passed without harm.
-        let is_restaged =
-            restaged.is_some() && look.mounted().is_some_and(|mounted| mounted.staged.contains(hash));
-        if is_restaged || activity.device_work_after(arrived).is_some() {
-            return None;
-        }
-        (met_old_staging || unstage.is_some_and(|call| call.ended >= Some(arrived))).then(|| Overlap {
-            earlier_pod: look.names.pod(earlier_uid),
-            unpublish: unpublish.clone(),
-            unstage: unstage.cloned(),
-        })
-    }
-
     /// The outer `None` while the answer is outstanding, since it can clear the node of blame.
     fn message(&self, volume: &Volume, name_in_pod: &str) -> Option<Option<Message>> {
         let events = match self.look.cluster.lookups.warnings(&self.pod.facts.pod, self.max_age) {
@@ -257,8 +217,10 @@ impl Candidate<'_> {
         };
         let names = [volume.name.as_ref(), volume.pvc.as_ref()].into_iter().flatten().map(Text::as_str);
         let names: Vec<_> = names.chain([name_in_pod]).collect();
-        let is_about_it =
-            |text: &str| text.split(['"', '[', ']', ' ', '/', ':']).any(|word| names.contains(&word));
+        let is_about_it = |text: &str| {
+            text.split(['"', '[', ']', ' ', '/', ':']).any(|word| names.contains(&word))
+                || text.split('"').any(|quoted| names.contains(&directory_of(quoted).as_str()))
+        };
         let about_it = (events.iter().flat_map(|list| &list.items))
             .filter(|event| REASONS.contains(&event.reason.as_str()) && is_about_it(&event.message));
         // Every two minutes kubelet also says that it is still waiting, which says least.

@@ -7,10 +7,11 @@ mod attach;
 mod attach_error;
 mod awaited;
 mod leftovers;
+mod overlap;
 
 use super::{Census, Gatherer, Names};
 use crate::{
-    cluster::Cluster,
+    cluster::{Cluster, Csi},
     host::{MountTable, Node},
     kernel,
     model::{
@@ -18,6 +19,7 @@ use crate::{
         cluster::{ClusterFacts, Kubelet},
         kubelet::VolumePath,
     },
+    sha256_hex,
     track::Symptoms,
 };
 use std::{
@@ -63,6 +65,23 @@ struct Mounted {
     by_pod: HashMap<String, Vec<(VolumePath, Text)>>,
     staged: HashSet<Text>,
     roots: Vec<Text>,
+}
+
+/// A CSI volume that may have to be attached and staged.
+struct Disk<'a> {
+    /// Of its directory in a pod.
+    name: Text,
+    /// The name of its staging directory.
+    hash: Text,
+    csi: &'a Csi,
+    /// How a list of VolumeAttachments gives it. `None` if another node's having it is no obstacle.
+    listed_as: Option<String>,
+}
+
+impl<'a> Disk<'a> {
+    fn new(name: &str, csi: &'a Csi, listed_as: Option<String>) -> Self {
+        Self { name: name.into(), hash: sha256_hex(&csi.volume_handle).into(), csi, listed_as }
+    }
 }
 
 /// What tells a volume's directory from others of its pod, or from other staging directories.

@@ -1,0 +1,65 @@
+//! Tells whether a pod arrived while its volume was being unstaged.
+//!
+//! Kubelet starts to unstage a volume as soon as its last pod has let go of it, and is done when it has removed the
+//! staging directory. The driver's unmount can come at any time between, or never.
+
+use super::{Disk, Look, Mounted, activity::Activity};
+use crate::{
+    cluster::KnownPod,
+    model::{Operation, Text, cluster::Overlap, kubelet::VolumePath},
+};
+use std::collections::HashSet;
+
+/// The volumes whose old staging directory was seen after one pod's arrival.
+#[derive(Default)]
+pub struct Sightings(HashSet<Text>);
+
+impl Sightings {
+    pub fn overlap(
+        &mut self,
+        look: &Look,
+        pod: &KnownPod,
+        disk: &Disk,
+        activity: &Activity,
+    ) -> Option<Overlap> {
+        let unpublish = activity.unpublished.get(&disk.name).filter(|call| call.started <= pod.since)?;
+        let earlier = unpublish.volume_path()?;
+        let earlier_uid = earlier.pod_uid.as_ref().filter(|uid| **uid != pod.facts.pod.uid)?;
+        // Only a sighting is remembered. A miss may come from a table or a history that is a moment behind.
+        if !self.0.contains(&disk.name) && has_old_staging(look, disk, &earlier.root, unpublish) {
+            self.0.insert(disk.name.clone());
+        }
+        let directories = [&disk.hash, &disk.name];
+        let restaged = (directories.into_iter().find_map(|each| activity.staged.get(each)))
+            .filter(|time| **time > unpublish.started);
+        // An unmount that follows a new try to stage it only cleans that up.
+        let unstage = directories.into_iter().find_map(|each| activity.unstaged.get(each)).filter(|call| {
+            call.started >= unpublish.started && restaged.is_none_or(|time| *time > call.started)
+        });
+        if !self.0.contains(&disk.name) && unstage.is_none_or(|call| call.ended < Some(pod.since)) {
+            return None;
+        }
+        // Once the new staging is under way or done, the overlap has passed without harm. While the old one is still
+        // mounted, a check of some device is another volume's.
+        let has_passed = match look.mounted().is_some_and(|mounted| mounted.staged.contains(&disk.hash)) {
+            true => restaged.is_some(),
+            false => activity.device_work_after(pod.since).is_some(),
+        };
+        (!has_passed).then(|| Overlap {
+            earlier_pod: look.names.pod(earlier_uid),
+            unpublish: unpublish.clone(),
+            unstage: unstage.cloned(),
+        })
+    }
+}
+
+/// Whether the directory from before `unpublish` is still there, with no pod to keep it.
+fn has_old_staging(look: &Look, disk: &Disk, root: &Text, unpublish: &Operation) -> bool {
+    let below = format!("plugins/kubernetes.io/csi/{}/{}/globalmount", disk.csi.driver, disk.hash);
+    let staging = VolumePath::parse(&Text::path([root.as_bytes(), below.as_bytes()]));
+    let set_up = staging.and_then(|staging| look.names.files.set_up_at(&staging));
+    let is_in_use =
+        |mounted: &Mounted| mounted.by_pod.keys().any(|uid| mounted.fstype(uid, &disk.name).is_some());
+    set_up.is_some_and(|time| look.clock.moment(time) < unpublish.started)
+        && !look.mounted().is_some_and(is_in_use)
+}

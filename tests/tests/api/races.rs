@@ -1,0 +1,48 @@
+//! A pod arrives so soon after the last one that the agent's mount table still has that one's mount.
+
+use anyhow::Result;
+use mountwatch_tests::{Pod, call};
+use serde_json::json;
+
+use crate::site::Site;
+
+/// A table this large takes long to read, and so is read seldom.
+const DOUBLINGS: usize = 14;
+
+#[test]
+fn a_race_is_recognised_though_the_mount_table_was_behind_when_the_pod_arrived() -> Result<()> {
+    let site = Site::start("race")?;
+    let (api, node, driver) = (&site.control_plane.api, &site.node, site.node.actor("csi-driver")?);
+    let (racing, twin) = (site.add_tenant(|_| ())?, site.add_tenant(|_| ())?);
+    let mut stagings = Vec::new();
+    for volume in [&racing.site.volume, &twin.site.volume] {
+        let (metadata, spec) = (json!({"name": volume.driver}), json!({"attachRequired": false}));
+        api.apply(&json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": metadata, "spec": spec}))?;
+        let staging = volume.staging_point(node)?;
+        driver.run(call::mount_tmpfs(&staging))?;
+        stagings.push(staging);
+    }
+    let crowd = node.directory("crowd")?;
+    driver.run(call::mount_tmpfs(&crowd))?;
+    for level in 0..DOUBLINGS {
+        driver.run(call::bind_recursively(&crowd, &node.mkdir(crowd.join(level.to_string()))?))?;
+    }
+    let agent = site.launch().argument("--cluster-timeout=4s").start()?;
+
+    // The twin's unstaging is over before its successor comes.
+    driver.run(call::umount(&twin.site.path, 0))?;
+    driver.run(call::umount(&stagings[1], 0))?;
+    std::fs::remove_dir_all(node.outside(stagings[1].with_file_name("")))?;
+    agent.why(node).finish()?;
+    driver.run(call::umount(&racing.site.path, 0))?;
+    let mut waits = Vec::new();
+    for (tenant, cause) in [(&racing, "unmount-mount-race"), (&twin, "mount-not-attempted")] {
+        let source = json!({"persistentVolumeClaim": {"claimName": tenant.claim}});
+        waits.push((Pod::from_object(&api.apply(&site.pod_object("next", source))?), cause));
+    }
+
+    for (pod, cause) in &waits {
+        agent.expect_incident(json!({"cause": cause, "pods": [pod.json()]}))?;
+    }
+    agent.expect_none(json!({"cause": "unmount-mount-race", "pods": [waits[1].0.json()]}))
+}
