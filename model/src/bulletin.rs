@@ -1,6 +1,6 @@
 //! What an agent publishes about its node, on a Lease, so that the plugin needs neither exec nor kubelet.
 
-use super::{Degraded, Incident, Text};
+use super::{Cause, Degraded, Diagnosis, Incident, Role, Severity, Text};
 use serde::{Deserialize, Serialize};
 
 /// Selects the agents' Leases.
@@ -13,6 +13,26 @@ pub const REPORTER: &str = "mountwatch";
 pub const INCIDENT_ANNOTATION: &str = "mountwatch/incident";
 /// The reason of the Event that says an incident is over.
 pub const RECOVERED: &str = "VolumeRecovered";
+/// How the reason of a degraded `cluster` begins if the agent cannot read the API, and not only cannot write to it.
+pub const CAUSES_MAY_BE_MISSING: &str = "names from the API and cluster causes may be missing";
+
+/// Who gets a Warning about an incident.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Alarm {
+    pub cause: Cause,
+    pub pod_uids: Vec<String>,
+    pub blocks_node: bool,
+}
+
+impl Alarm {
+    pub fn of(diagnosis: &Diagnosis) -> Option<Self> {
+        (diagnosis.severity > Severity::Info).then(|| Self {
+            cause: diagnosis.cause,
+            pod_uids: diagnosis.pods.iter().map(|pod| pod.uid.clone()).collect(),
+            blocks_node: diagnosis.blocked.iter().any(|role| *role != Role::Driver),
+        })
+    }
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Bulletin {

@@ -93,6 +93,10 @@ impl Pipeline {
             (Some(agent.stories), agent.exporter, agent.socket, agent.listener)
         });
         let (health, cluster) = (Arc::new(Health::default()), names.cluster.clone().filter(|_| is_agent));
+        if let Some(cluster) = &cluster {
+            let health = Arc::clone(&health);
+            cluster.board.depend_on(move || health.stalled(kernel::now()).is_some());
+        }
         let (inbox, lines, telemetry) = (
             Arc::new(Queue::new(QUEUE_CAPACITY)),
             Arc::new(Queue::new(QUEUE_CAPACITY)),

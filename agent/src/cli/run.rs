@@ -6,10 +6,11 @@ use super::{
     start::start,
 };
 use crate::{
-    cluster::Voice,
+    cluster::{Legacy, Voice},
     daemon::{Audience, control::Socket},
     export::{Exporter, Sampler, Stories},
     host::on_worker,
+    incidents::{Carried, MAX_OPEN},
     journal::Journal,
 };
 use anyhow::{Context, Result, ensure};
@@ -52,8 +53,15 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
         .transpose()?;
     if let Some(journal) = &journal {
         let state_dir = options.state_dir.clone();
-        let inheritance = on_worker("state-dir", b"", move || Journal::inheritance(&state_dir));
-        started.investigator.keep_in(journal.clone(), inheritance.unwrap_or_default());
+        let inheritance =
+            on_worker("state-dir", b"", move || Journal::inheritance(&state_dir)).unwrap_or_default();
+        let legacy = |carried: &Carried| {
+            Some(Legacy { id: carried.id.clone(), alarm: carried.alarm.clone()?, patience: carried.patience })
+        };
+        if let Some(cluster) = &started.names.cluster {
+            cluster.board.inherit(inheritance.iter().take(MAX_OPEN).filter_map(legacy).collect());
+        }
+        started.investigator.keep_in(journal.clone(), inheritance);
     }
     log::set_max_level(options.log_level.unwrap_or(log::LevelFilter::Info));
     let stories = Stories::new(

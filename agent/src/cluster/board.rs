@@ -3,11 +3,11 @@
 
 use crate::{
     lock,
-    model::{ClosedReason, Degraded, Incident, State as Life},
+    model::{ClosedReason, Degraded, Incident, State as Life, bulletin::Alarm},
 };
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, MutexGuard, OnceLock},
     time::{Duration, Instant},
 };
 use tokio::sync::Notify;
@@ -20,9 +20,19 @@ pub(super) struct Contents {
     pub is_stopping: bool,
 }
 
+/// An incident of which the agent before this one has warned.
+pub struct Legacy {
+    pub id: String,
+    pub alarm: Alarm,
+    /// If it has not been found again after this long, it is over.
+    pub patience: Duration,
+}
+
 #[derive(Default)]
 pub struct Board {
     contents: Mutex<Contents>,
+    legacies: Mutex<Vec<Legacy>>,
+    stall_check: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
     lost_events: Mutex<u64>,
     has_said_goodbye: Mutex<bool>,
     pub(super) for_events: Notify,
@@ -51,6 +61,16 @@ impl Board {
         self.change(|contents| contents.degraded = degraded.to_vec());
     }
 
+    pub fn inherit(&self, legacies: Vec<Legacy>) {
+        *lock(&self.legacies) = legacies;
+        self.for_events.notify_one();
+    }
+
+    /// `has_stalled` tells whether those who post here have stopped coming round, so that the contents may be old.
+    pub fn depend_on(&self, has_stalled: impl Fn() -> bool + Send + Sync + 'static) {
+        self.stall_check.get_or_init(|| Box::new(has_stalled));
+    }
+
     /// Says that the agent stops, and waits up to `limit` for the API to have it.
     pub fn sign_off(&self, limit: Duration) {
         self.change(|contents| contents.is_stopping = true);
@@ -67,6 +87,14 @@ impl Board {
 
     pub(super) fn contents(&self) -> Contents {
         lock(&self.contents).clone()
+    }
+
+    pub(super) fn legacies(&self) -> MutexGuard<'_, Vec<Legacy>> {
+        lock(&self.legacies)
+    }
+
+    pub(super) fn is_stale(&self) -> bool {
+        self.stall_check.get().is_some_and(|has_stalled| has_stalled())
     }
 
     pub(super) fn count_lost(&self, count: usize) {

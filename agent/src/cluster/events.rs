@@ -9,9 +9,9 @@ use super::{
     note,
 };
 use crate::model::{
-    Cause, Incident, Pod, Role, Severity,
+    Cause, Incident, Pod, Severity,
     bounded::Cache,
-    bulletin::{INCIDENT_ANNOTATION, RECOVERED, REPORTER},
+    bulletin::{Alarm, INCIDENT_ANNOTATION, RECOVERED, REPORTER},
 };
 use http::Method;
 use serde_json::json;
@@ -28,18 +28,37 @@ const INTERVAL: Duration = Duration::from_secs(2);
 const BURST: u32 = 25;
 /// The least time between a Warning and the next Event on one object, so that a flapping fault cannot flood it.
 const GAP_PER_OBJECT: Duration = Duration::from_secs(10);
-/// Events expire after an hour.
+/// The API server's default.
+const EXPIRY: Duration = Duration::from_secs(3600);
 const REPEAT_AFTER: Duration = Duration::from_secs(1200);
 const MAX_POSTED: usize = 4096;
 
 /// An incident's ID, and a pod or, for `None`, the Node.
 type Key = (String, Option<Pod>);
 
-struct Posted {
-    verdict: (Cause, String),
-    path: String,
-    count: u32,
-    time: Instant,
+enum Posted {
+    Own {
+        verdict: (Cause, String),
+        path: String,
+        count: u32,
+        time: Instant,
+    },
+    /// By the agent before this one. Its incident may be found again until then.
+    Inherited {
+        cause: Cause,
+        until: Instant,
+    },
+}
+
+impl Posted {
+    fn cause(&self) -> Cause {
+        let (Self::Own { verdict: (cause, _), .. } | Self::Inherited { cause, .. }) = self;
+        *cause
+    }
+
+    fn says(&self, latest: &(Cause, String)) -> bool {
+        matches!(self, Self::Own { verdict, .. } if verdict == latest)
+    }
 }
 
 struct Poster<'a> {
@@ -64,7 +83,9 @@ pub async fn post(api: &Api<'_>, cluster: &Cluster) {
     let (mut pace, mut backoff) = (Pace::new(INTERVAL, BURST), Backoff::default());
     loop {
         let Some(step) = poster.next_step() else {
-            let is_idle = poster.posted.is_empty() && cluster.board.contents().open.is_empty();
+            let board = &cluster.board;
+            let is_idle =
+                poster.posted.is_empty() && board.contents().open.is_empty() && board.legacies().is_empty();
             let _ =
                 timeout(if is_idle { Duration::MAX } else { INTERVAL }, cluster.board.for_events.notified())
                     .await;
@@ -92,12 +113,26 @@ fn verdict(incident: &Incident) -> (Cause, String) {
 }
 
 impl Poster<'_> {
-    fn targets(&self, incident: &Incident) -> Vec<Option<Pod>> {
-        let diagnosis = &incident.diagnosis;
-        let blocks_node = diagnosis.blocked.iter().any(|role| *role != Role::Driver);
-        let live = diagnosis.pods.iter().filter(|pod| self.cluster.pods.is_live(&pod.uid));
-        let pods = live.filter_map(|pod| Some(self.cluster.pods.get(&pod.uid)?.pod.clone()));
-        blocks_node.then_some(None).into_iter().chain(pods.map(Some)).collect()
+    fn keys(&self, id: &str, alarm: &Alarm) -> Vec<Key> {
+        let live = alarm.pod_uids.iter().filter(|uid| self.cluster.pods.is_live(uid));
+        let pods = live.filter_map(|uid| Some(self.cluster.pods.get(uid)?.pod.clone()));
+        let targets = alarm.blocks_node.then_some(None).into_iter().chain(pods.map(Some));
+        targets.map(|target| (id.to_owned(), target)).collect()
+    }
+
+    /// Takes over the last agent's Warnings, once it is known which of their pods are still there.
+    fn inherit(&mut self) {
+        if !self.cluster.pods.is_current() {
+            return;
+        }
+        let legacies = std::mem::take(&mut *self.cluster.board.legacies());
+        for legacy in legacies {
+            let (cause, until) = (legacy.alarm.cause, Instant::now() + legacy.patience.min(EXPIRY));
+            let room = MAX_POSTED.saturating_sub(self.posted.len());
+            for key in self.keys(&legacy.id, &legacy.alarm).into_iter().take(room / 2) {
+                self.posted.entry(key).or_insert(Posted::Inherited { cause, until });
+            }
+        }
     }
 
     fn has_rested(&self, key: &Key) -> bool {
@@ -106,6 +141,7 @@ impl Poster<'_> {
 
     /// The most pressing thing to do now.
     fn next_step(&mut self) -> Option<Step> {
+        self.inherit();
         let board = &self.cluster.board;
         let open = board.contents().open;
         let mut alarms: Vec<_> =
@@ -114,8 +150,9 @@ impl Poster<'_> {
         let mut due = Vec::new();
         for &incident in &alarms {
             let verdict = verdict(incident);
-            let keys = self.targets(incident).into_iter().map(|target| (incident.id.clone(), target));
-            let is_due = |key: &Key| self.posted.get(key).is_none_or(|posted| posted.verdict != verdict);
+            let keys =
+                Alarm::of(&incident.diagnosis).into_iter().flat_map(|alarm| self.keys(&incident.id, &alarm));
+            let is_due = |key: &Key| self.posted.get(key).is_none_or(|posted| !posted.says(&verdict));
             due.extend(keys.filter(is_due).map(|key| (key, incident)));
         }
         board.count_lost(self.owed.iter().filter(|(id, _)| !open.contains_key(id)).count());
@@ -133,10 +170,13 @@ impl Poster<'_> {
             pod.as_ref().is_none_or(|pod| incident.diagnosis.pods.iter().any(|each| each.uid == pod.uid))
         };
         self.posted.iter().filter(|(key, _)| self.has_rested(key)).find_map(|(key @ (id, pod), posted)| {
-            match open.get(id) {
-                Some(incident) if affects(incident, pod) => {
-                    (posted.time.elapsed() >= REPEAT_AFTER).then(|| Step::Repeat(key.clone()))
+            let holds =
+                open.get(id).is_some_and(|own| own.diagnosis.severity > Severity::Info && affects(own, pod));
+            match posted {
+                Posted::Own { time, .. } if holds => {
+                    (time.elapsed() >= REPEAT_AFTER).then(|| Step::Repeat(key.clone()))
                 }
+                Posted::Inherited { until, .. } if holds || Instant::now() < *until => None,
                 // It is not well while another incident has it.
                 _ if pod.is_some() && alarms.iter().any(|other| affects(other, pod)) => None,
                 _ => Some(Step::Recover(key.clone())),
@@ -152,22 +192,23 @@ impl Poster<'_> {
                 let path = self.create(&key, "Warning", &note::reason(verdict.0), &note).await?;
                 self.resting.insert(uid(&key), time + GAP_PER_OBJECT);
                 self.owed.remove(&key);
-                self.posted.insert(key, Posted { verdict, path, count: 1, time });
+                self.posted.insert(key, Posted::Own { verdict, path, count: 1, time });
             }
             Step::Repeat(key) => {
-                let Some(posted) = self.posted.get_mut(&key) else { return Ok(()) };
-                let series = json!({"series": {"count": posted.count + 1, "lastObservedTime": now()}});
+                let Some(Posted::Own { path, count, time, .. }) = self.posted.get_mut(&key) else {
+                    return Ok(());
+                };
+                let series = json!({"series": {"count": *count + 1, "lastObservedTime": now()}});
                 let patch = (Method::PATCH, "application/merge-patch+json");
-                match self.api.write(JOB, patch, &posted.path, &series).await? {
-                    Some(_) => (posted.count, posted.time) = (posted.count + 1, Instant::now()),
+                match self.api.write(JOB, patch, path, &series).await? {
+                    Some(_) => (*count, *time) = (*count + 1, Instant::now()),
                     // It has expired all the same, and is posted anew.
                     None => drop(self.posted.remove(&key)),
                 }
             }
             Step::Recover(key) => {
                 let Some(posted) = self.posted.get(&key) else { return Ok(()) };
-                self.create(&key, "Normal", RECOVERED, &format!("{}: this is over.", posted.verdict.0))
-                    .await?;
+                self.create(&key, "Normal", RECOVERED, &format!("{}: this is over.", posted.cause())).await?;
                 self.posted.remove(&key);
             }
         }

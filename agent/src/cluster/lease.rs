@@ -41,8 +41,10 @@ pub async fn renew(api: &Api<'_>, cluster: &Cluster, pod_name: Option<&str>) {
     board.for_lease.notified().await;
     loop {
         let contents = board.contents();
-        // The Lease goes when the Node does, so it waits for the Node to be found.
-        let Some(node_uid) = cluster.pods.node_uid() else {
+        // The Lease goes when the Node does, so it waits for the Node to be found. An agent that has stalled lets it
+        // expire, since a renewal would vouch for old news.
+        let Some(node_uid) = cluster.pods.node_uid().filter(|_| contents.is_stopping || !board.is_stale())
+        else {
             sleep(NEWS_GAP).await;
             continue;
         };

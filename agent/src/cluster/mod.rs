@@ -15,8 +15,10 @@ mod note;
 mod objects;
 mod pod;
 mod pods;
+mod screen;
 mod volume;
 
+pub use board::Legacy;
 pub use connect::Connection;
 pub use lookups::{Fact, SOON};
 pub use migration::{Migrated, directory_of};
@@ -25,7 +27,7 @@ pub use pod::{PodFacts, Source, Stage};
 pub use pods::KnownPod;
 pub use volume::PersistentVolume;
 
-use crate::model::Text;
+use crate::model::{Text, bulletin::CAUSES_MAY_BE_MISSING};
 use anyhow::Result;
 use std::{
     sync::{Arc, Mutex},
@@ -94,7 +96,7 @@ impl Cluster {
     /// What is missing, why, and what to do.
     pub fn trouble(&self) -> Option<String> {
         let reason = crate::lock(&self.health).trouble().or_else(|| self.pods.trouble(&self.node_name))?;
-        Some(format!("names from the API and cluster causes may be missing, because {reason}"))
+        Some(format!("{CAUSES_MAY_BE_MISSING}, because {reason}"))
     }
 
     /// Why the plugin and Events may be silent.

@@ -1,10 +1,10 @@
 //! The words of an Event. Whoever may read a namespace reads its Events, so one on a pod names nothing of another.
 
-use crate::model::{Cause, Culprit, Diagnosis, Incident, Pod, Text, plural, view};
+use super::screen::Screen;
+use crate::model::{Cause, Culprit, Incident, Pod, plural, view};
 
 const MAX_BYTES: usize = 1024;
 const MAX_CULPRIT_BYTES: usize = 400;
-const HIDDEN: &str = "<hidden>";
 
 /// `FuseDaemonStopped`.
 pub fn reason(cause: Cause) -> String {
@@ -25,6 +25,8 @@ pub fn warning(incident: &Incident, pod: Option<&Pod>) -> String {
         Some(culprit) => view::culprit(&culprit),
         None => "not known".to_owned(),
     };
+    let screen = Screen::new(diagnosis, namespace);
+    let culprit = screen.pass(&culprit);
     let ask = match pod.and_then(|pod| pod.name.as_ref().zip(namespace)) {
         Some((name, namespace)) => format!("pod/{namespace}/{name}"),
         None => format!("node/{}", incident.node),
@@ -41,33 +43,8 @@ pub fn warning(incident: &Incident, pod: Option<&Pod>) -> String {
         " Culprit: {}.{blocked} More: kubectl mountwatch why {ask}",
         cut(&culprit, MAX_CULPRIT_BYTES)
     );
-    let start = format!("{}: {}", diagnosis.cause, without_foreign(diagnosis, namespace));
+    let start = format!("{}: {}", diagnosis.cause, screen.pass(&diagnosis.summary));
     cut(&(cut(&start, MAX_BYTES.saturating_sub(end.len())) + &end), MAX_BYTES)
-}
-
-/// The summary, without the pods and claims of other namespaces. A pod is also in it by its UID, as part of a path.
-fn without_foreign(diagnosis: &Diagnosis, namespace: Option<&Text>) -> String {
-    let is_own = |other: &Option<Text>| namespace.is_some() && other.as_ref() == namespace;
-    let pods = || {
-        (diagnosis.pods.iter())
-            .chain(diagnosis.culprit.iter().flat_map(|culprit| &culprit.pod))
-            .chain(diagnosis.holders.iter().flat_map(|holder| &holder.pod))
-            .chain(diagnosis.victims.iter().flat_map(|victim| &victim.pod))
-    };
-    let foreign =
-        pods().filter(|pod| !is_own(&pod.namespace)).flat_map(|pod| [pod.to_string(), pod.uid.clone()]);
-    let claims = diagnosis.volumes.iter().filter(|volume| !is_own(&volume.pvc_namespace));
-    let mut names: Vec<_> = foreign.chain(claims.filter_map(|volume| volume.claim())).collect();
-    // `a/web` must not leave the end of `a/web-1` behind.
-    names.sort_by_key(|name| std::cmp::Reverse(name.len()));
-    let text = names.iter().fold(diagnosis.summary.clone(), |text, name| text.replace(name, HIDDEN));
-    let mut parts = text.split("/pods/");
-    let first = parts.next().unwrap_or_default().to_owned();
-    parts.fold(first, |text, part| {
-        let (uid, rest) = part.split_at(part.find(['/', ' ']).unwrap_or(part.len()));
-        let is_known = pods().any(|pod| pod.uid == uid);
-        format!("{text}/pods/{}{rest}", if is_known { uid } else { HIDDEN })
-    })
 }
 
 fn cut(text: &str, most: usize) -> String {
@@ -104,11 +81,29 @@ mod tests {
         );
         assert_eq!(
             warning(&incident, incident.diagnosis.pods.first()),
-            "fuse-daemon-stopped: shop/web and <hidden> wait for <hidden> at /k/pods/<hidden>/x, /k/pods/<hidden>/x and \
+            "fuse-daemon-stopped: shop/web and <hidden> wait for <hidden> at <hidden>, <hidden> and \
              /k/pods/uid-web/x. Culprit: juicefs (pid 7) in a pod of another namespace. More: kubectl mountwatch why pod/shop/web"
         );
         let on_node = warning(&incident, None);
         assert!(on_node.contains("Blocked: kubelet; 3 pods") && !on_node.contains("web"), "{on_node}");
+    }
+
+    #[test]
+    fn paths_and_sources_are_shown_only_where_they_cannot_be_another_tenants() {
+        const PLACES: &str = "nfs from srv:/bank-vault, //srv/bank, /mnt/bank, /dev/sda and I/O";
+        let mut incident = incident(&format!("{PLACES} (else/web, uid-ledger, /k/pods/uid-else/x)."));
+        let own = incident.diagnosis.pods[0].clone();
+        incident.diagnosis.culprit = Some(Culprit { server: Some("srv:/bank".into()), ..Culprit::default() });
+        let note = warning(&incident, Some(&own));
+        assert!(
+            note.contains("srv:<hidden>, //srv/<hidden>, <hidden>, /dev/sda and I/O (<hidden>, <hidden>, <hidden>). Culprit: server srv:<hidden>."),
+            "{note}"
+        );
+
+        incident.diagnosis.pods.truncate(1);
+        incident.diagnosis.volumes.clear();
+        let note = warning(&incident, Some(&own));
+        assert!(note.contains(PLACES) && !note.contains("else"), "{note}");
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Recognises the faults that the agent before this one had open.
 
-use crate::model::{Cause, Finding, Moment, Root, Text};
+use crate::model::{Cause, Finding, Moment, Root, Text, bulletin::Alarm};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -19,9 +19,15 @@ pub struct Carried {
     pub is_lower_bound: bool,
     root: Root,
     /// How long a new agent may take to find it again.
-    patience: Duration,
+    pub patience: Duration,
     tids: Vec<u32>,
     paths: Vec<Text>,
+    /// For calling its Warnings off, if it is not found again.
+    #[serde(default)]
+    pub alarm: Option<Alarm>,
+    /// Its numbers and times mean nothing now, so it is never found again.
+    #[serde(default)]
+    pub is_of_earlier_boot: bool,
 }
 
 impl Carried {
@@ -37,6 +43,8 @@ impl Carried {
                 + if is_loop { RETRIES_NEED } else { SLACK },
             tids: finding.diagnosis.victims.iter().map(|victim| victim.tid).collect(),
             paths: finding.paths.iter().take(MAX_KEPT).cloned().collect(),
+            alarm: Alarm::of(&finding.diagnosis),
+            is_of_earlier_boot: false,
         }
     }
 
@@ -49,6 +57,7 @@ impl Carried {
         let has_a_victim = self.tids.iter().any(|tid| finding.ids.contains(tid));
         let has_a_path = self.paths.iter().any(|path| finding.paths.contains(path));
         match (&self.root, &finding.root) {
+            _ if self.is_of_earlier_boot => false,
             (Root::Lock(_), Root::Lock(_)) => has_a_victim,
             (before, now) => before == now && (has_a_victim || has_a_path || self.paths.is_empty()),
         }

@@ -23,7 +23,7 @@ fn boot() -> io::Result<String> {
     Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
 }
 
-/// It need not survive a power cut, which ends the boot too.
+/// It is not synced: after a power cut, Warnings merely expire instead of being called off.
 pub fn save(directory: &Path, open: &[Carried]) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
     let (boot, partial) = (boot()?, directory.join(format!("{NAME}.partial")));
@@ -38,8 +38,9 @@ pub fn save(directory: &Path, open: &[Carried]) -> io::Result<()> {
 pub fn load(directory: &Path) -> io::Result<Vec<Carried>> {
     let (boot, mut open) = (boot()?, Vec::new());
     let file = BufReader::new(File::open(directory.join(NAME))?.take(MAX_BYTES));
-    frame::read_all(file, |entry: Entry<Carried>| {
-        open.extend((entry.boot == boot).then_some(entry.incident))
+    frame::read_all(file, |mut entry: Entry<Carried>| {
+        entry.incident.is_of_earlier_boot |= entry.boot != boot;
+        open.push(entry.incident);
     })?;
     Ok(open)
 }

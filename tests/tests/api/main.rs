@@ -6,3 +6,4 @@ mod names;
 mod outages;
 mod races;
 mod site;
+mod warnings;

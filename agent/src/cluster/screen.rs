@@ -1,0 +1,62 @@
+//! Takes out of a text whatever could name another tenant's pod or claim.
+
+use crate::model::{Diagnosis, Pod, Text};
+
+const HIDDEN: &str = "<hidden>";
+const PUNCTUATION: [char; 8] = ['(', ')', ',', '.', ':', ';', '"', '\''];
+
+pub struct Screen<'a> {
+    /// `None` if every pod is another's.
+    namespace: Option<&'a Text>,
+    own_uids: Vec<&'a str>,
+    foreign_uids: Vec<&'a str>,
+    /// Others are involved, so any directory or export may be theirs, and provisioners name those after claims.
+    is_shared: bool,
+}
+
+impl<'a> Screen<'a> {
+    pub fn new(diagnosis: &'a Diagnosis, namespace: Option<&'a Text>) -> Self {
+        let is_own = |other: &Option<Text>| namespace.is_some() && other.as_ref() == namespace;
+        let (own, foreign): (Vec<_>, Vec<_>) = (diagnosis.pods.iter())
+            .chain(diagnosis.culprit.iter().flat_map(|culprit| &culprit.pod))
+            .chain(diagnosis.holders.iter().flat_map(|holder| &holder.pod))
+            .chain(diagnosis.victims.iter().flat_map(|victim| &victim.pod))
+            .partition(|pod| is_own(&pod.namespace));
+        let uids = |pods: Vec<&'a Pod>| pods.into_iter().map(|pod| pod.uid.as_str()).collect();
+        let is_shared = namespace.is_none()
+            || diagnosis.pods.iter().any(|pod| !is_own(&pod.namespace))
+            || diagnosis.volumes.iter().any(|volume| volume.pvc.is_some() && !is_own(&volume.pvc_namespace));
+        Self { namespace, own_uids: uids(own), foreign_uids: uids(foreign), is_shared }
+    }
+
+    pub fn pass(&self, text: &str) -> String {
+        let pass_word = |word: &str| {
+            let bare = word.trim_matches(PUNCTUATION);
+            match self.harmless_start(bare) {
+                Some(start) => word.replacen(bare, &format!("{start}{HIDDEN}"), 1),
+                None => word.to_owned(),
+            }
+        };
+        text.split(' ').map(pass_word).collect::<Vec<_>>().join(" ")
+    }
+
+    /// `None` if all of it may be shown.
+    fn harmless_start<'w>(&self, word: &'w str) -> Option<&'w str> {
+        if word.contains("/pods/") {
+            let mut uids = word.split("/pods/").skip(1).filter_map(|rest| rest.split('/').next());
+            return uids.any(|uid| !self.own_uids.contains(&uid)).then_some("");
+        }
+        if let Some(host_end) = word.find(":/").or_else(|| Some(word.strip_prefix("//")?.find('/')? + 2)) {
+            return self.is_shared.then(|| &word[..=host_end]);
+        }
+        let is_foreign = match word.split_once('/') {
+            Some(("", _)) => self.is_shared && !word.starts_with("/dev/"),
+            // `NAMESPACE/NAME`, whether or not the incident lists it.
+            Some((namespace, _)) => {
+                !namespace.contains(char::is_uppercase) && self.namespace.is_none_or(|own| own != namespace)
+            }
+            None => self.foreign_uids.contains(&word),
+        };
+        is_foreign.then_some("")
+    }
+}
