@@ -28,7 +28,17 @@ pub enum Access<T> {
     Forbidden,
 }
 
-pub trait Kubectl {
+impl<T> Access<T> {
+    /// `action` completes "you may not".
+    pub fn granted(self, action: &str) -> Result<T> {
+        match self {
+            Self::Granted(value) => Ok(value),
+            Self::Forbidden => bail!("you may not {action}"),
+        }
+    }
+}
+
+pub trait Kubectl: Sync {
     fn run(&self, arguments: &[&str]) -> Result<Output>;
 }
 

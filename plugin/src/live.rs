@@ -3,15 +3,15 @@
 use crate::{
     agents::{Agent, Agents},
     answer::Answer,
-    kubectl::{Access, Kubectl},
+    kubectl::Kubectl,
     scope::Scope,
     target::Name,
 };
-use anyhow::{Context, Result, anyhow, bail};
-use mountwatch_model::{Cause, Incident, Report, Text, Way, plural};
+use anyhow::{Context, Result, anyhow};
+use mountwatch_model::{Cause, Incident, Report, Source, Text, Way, plural};
 use serde::Serialize;
 use serde_json::Value;
-use std::{collections::BTreeSet, time::SystemTime};
+use std::{collections::BTreeSet, thread, time::SystemTime};
 
 /// How many of the subject's nodes are asked, and how many other nodes.
 const MOST_NODES: usize = 8;
@@ -48,35 +48,62 @@ pub fn refresh(kubectl: &dyn Kubectl, scope: &Scope, agents: &mut Agents, answer
             "no agent has an incident or a pod of this, so none was asked: name a node",
         );
     }
-    for agent in concerned.into_iter().take(MOST_NODES) {
-        match look(kubectl, &agents.namespace, agent, scope.argument.as_deref(), answer) {
-            Some(fresh) => *agent = fresh,
+    concerned.truncate(MOST_NODES);
+    let outcomes =
+        all_at_once(&concerned, |agent| exec(kubectl, &agents.namespace, agent, scope.argument.as_deref()));
+    for (agent, outcome) in concerned.into_iter().zip(outcomes) {
+        match record(&agent.node, outcome, answer) {
+            Some(fresh) => *agent = completed(fresh, agent, scope),
             None => agent.doubts.push("it could not be asked live, so the answer is from its Lease".into()),
         }
     }
+}
+
+/// Adds from the Lease what a live answer leaves out: the incidents that the subject's lead to, and, if the look
+/// was incomplete, those that it may have missed.
+fn completed(mut fresh: Agent, lease: &Agent, scope: &Scope) -> Agent {
+    let is_missing = |old: &&Incident| {
+        let is_same = |new: &Incident| {
+            new.id == old.id
+                || (new.diagnosis.cause, &new.diagnosis.pods) == (old.diagnosis.cause, &old.diagnosis.pods)
+        };
+        let is_wanted = fresh.incidents.iter().any(|new| new.related.contains(&old.id))
+            || (!fresh.doubts.is_empty() && scope.includes(old));
+        lease.is_current && is_wanted && !fresh.incidents.iter().any(is_same)
+    };
+    let missing: Vec<_> = lease.incidents.iter().filter(is_missing).cloned().collect();
+    fresh.incidents.extend(missing);
+    fresh
+}
+
+/// A kubelet that hangs takes the whole timeout, and those of several nodes often hang together.
+fn all_at_once<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> Result<U> + Sync) -> Vec<Result<U>> {
+    thread::scope(|scope| {
+        let running: Vec<_> = items.iter().map(|item| scope.spawn(|| work(item))).collect();
+        running
+            .into_iter()
+            .map(|each| each.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
 }
 
 /// Asks each node that holds a volume which is wanted elsewhere.
 pub fn ask_holders(kubectl: &dyn Kubectl, namespace: &Name, answer: &mut Answer, now: SystemTime) {
     let held: BTreeSet<_> = answer.incidents.iter().flat_map(|found| held_volumes(&found.incident)).collect();
     say_unasked(held.len(), answer);
-    for (node, volume) in held.into_iter().take(MOST_NODES) {
-        let agent = Agents::read(kubectl, namespace, Some(&node), now).and_then(|read| match read {
-            Access::Granted(mut agents) => agents.all.pop().context("it has no agent"),
-            Access::Forbidden => bail!("you may not read its Lease"),
-        });
-        match agent {
-            Ok(agent) => {
-                let fresh = look(kubectl, namespace, &agent, Some(&format!("pv/{volume}")), answer);
-                fresh
-                    .into_iter()
-                    .flat_map(|fresh| fresh.incidents)
-                    .for_each(|each| answer.add_related(each, true));
-            }
-            Err(error) => {
-                answer.live.push(Look { node: (*node).into(), outcome: Outcome::Error(format!("{error:#}")) })
-            }
-        }
+    let held: Vec<_> = held.into_iter().take(MOST_NODES).collect();
+    let outcomes = all_at_once(&held, |(node, volume)| {
+        let agents = Agents::read(kubectl, namespace, Some(node), now)?.granted("read its Lease")?;
+        exec(
+            kubectl,
+            namespace,
+            agents.all.first().context("it has no agent")?,
+            Some(&format!("pv/{volume}")),
+        )
+    });
+    for ((node, _), outcome) in held.iter().zip(outcomes) {
+        let fresh = record(&Text::from(&**node), outcome, answer);
+        fresh.into_iter().flat_map(|fresh| fresh.incidents).for_each(|each| answer.add_related(each, true));
     }
 }
 
@@ -95,18 +122,12 @@ fn held_volumes(incident: &Incident) -> Vec<(Name, Name)> {
 }
 
 /// Records the look in the answer, and returns what it showed.
-fn look(
-    kubectl: &dyn Kubectl,
-    namespace: &Name,
-    agent: &Agent,
-    subject: Option<&str>,
-    answer: &mut Answer,
-) -> Option<Agent> {
-    let (outcome, fresh) = match exec(kubectl, namespace, agent, subject) {
+fn record(node: &Text, outcome: Result<(Value, Agent)>, answer: &mut Answer) -> Option<Agent> {
+    let (outcome, fresh) = match outcome {
         Ok((report, fresh)) => (Outcome::Report(report), Some(fresh)),
         Err(error) => (Outcome::Error(format!("{error:#}")), None),
     };
-    answer.live.push(Look { node: agent.node.clone(), outcome });
+    answer.live.push(Look { node: node.clone(), outcome });
     fresh
 }
 
@@ -135,9 +156,14 @@ fn exec(
     };
     let mut rest = json.clone();
     let report = fresh.take_incidents(&mut rest).and_then(|()| Ok(serde_json::from_value::<Report>(rest)?));
-    let status = report.context("its answer cannot be read")?.status;
+    let Report { status, source, .. } = report.context("its answer cannot be read")?;
     if status.probes.calls == Way::Off && status.probes.sweep == Way::Off {
         fresh.doubts.push(crate::agents::BLIND.into());
+    }
+    if source != Source::Agent {
+        fresh
+            .doubts
+            .push("the agent did not answer, and a look without it sees no call that keeps failing".into());
     }
     fresh.degraded = status.degraded;
     Ok((json, fresh))

@@ -25,6 +25,8 @@ pub struct Scope {
     pub pods: Vec<Pod>,
     /// Why it would mean little to find no incident.
     pub doubt: Option<String>,
+    /// Why the pods of a claim are not known.
+    pub unlisted_users: Option<String>,
 }
 
 impl Scope {
@@ -46,8 +48,19 @@ impl Scope {
     }
 
     pub fn includes(&self, incident: &Incident) -> bool {
+        let diagnosis = &incident.diagnosis;
+        // A volume that an agent knows only by its directory may be any pod's own of that name.
+        let is_namesake = |subject: &Subject| {
+            let is_foreign = |pod: &mountwatch_model::Pod| {
+                pod.namespace.as_ref().zip(self.namespace.as_ref()).is_some_and(|(its, own)| *its != **own)
+            };
+            matches!(subject, Subject::Volume(_))
+                && diagnosis.volumes.iter().all(|volume| volume.pv.is_none() || !subject.is_volume(volume))
+                && !diagnosis.pods.is_empty()
+                && diagnosis.pods.iter().all(is_foreign)
+        };
         self.subjects.is_empty()
-            || self.subjects.iter().any(|subject| subject.is_involved(&incident.diagnosis))
+            || self.subjects.iter().any(|subject| subject.is_involved(diagnosis) && !is_namesake(subject))
     }
 
     fn of(subject: Subject, argument: String) -> Self {
@@ -92,7 +105,7 @@ impl Scope {
             Some(None) => scope.doubt = Some(format!("{} is bound to no volume yet", scope.subjects[0])),
             None => {}
         }
-        scope.with_users(kubectl, namespace, name)
+        Ok(scope.with_users(kubectl, namespace, name))
     }
 
     fn of_volume(kubectl: &dyn Kubectl, name: &Name) -> Result<Self> {
@@ -100,17 +113,19 @@ impl Scope {
         let volume = scope.found::<Volume>(kubectl.get(&["persistentvolumes", name])?);
         let claim = volume.and_then(|volume| volume.spec.claim_ref);
         match claim.and_then(|claim| Some((claim.namespace.parse().ok()?, claim.name))) {
-            Some((namespace, claim)) => scope.with_users(kubectl, namespace, &claim),
+            Some((namespace, claim)) => Ok(scope.with_users(kubectl, namespace, &claim)),
             None => Ok(scope),
         }
     }
 
-    fn with_users(mut self, kubectl: &dyn Kubectl, namespace: Name, claim: &str) -> Result<Self> {
-        if let Access::Granted(pods) = kubectl.list::<Pod>(&["pods", "--namespace", &namespace])? {
-            self.pods.extend(pods.into_iter().filter(|pod| pod.uses(claim)));
-            self.nodes.extend(self.pods.iter().filter_map(|pod| pod.spec.node_name.clone()));
+    fn with_users(mut self, kubectl: &dyn Kubectl, namespace: Name, claim: &str) -> Self {
+        let listed = kubectl.list::<Pod>(&["pods", "--namespace", &namespace]);
+        match listed.and_then(|read| read.granted(&format!("list the pods in {namespace}"))) {
+            Ok(pods) => self.pods.extend(pods.into_iter().filter(|pod| pod.uses(claim))),
+            Err(error) => self.unlisted_users = Some(format!("{error:#}")),
         }
-        Ok(Self { namespace: Some(namespace), ..self })
+        self.nodes.extend(self.pods.iter().filter_map(|pod| pod.spec.node_name.clone()));
+        Self { namespace: Some(namespace), ..self }
     }
 
     fn found<T>(&mut self, read: Access<Option<T>>) -> Option<T> {

@@ -76,8 +76,13 @@ fn look(Look { node, outcome }: &Look) -> String {
         Outcome::Report(report) => {
             let count = |what, noun| plural(report["looked_at"][what].as_u64().unwrap_or_default(), noun);
             let incidents = plural(report["incidents"].as_array().map_or(0, Vec::len), "incident");
+            let volume = match report["volume_mounted"].as_bool() {
+                Some(true) => "the volume is mounted there; ",
+                Some(false) => "the volume is not mounted there; ",
+                None => "",
+            };
             format!(
-                "Live on {node}: {incidents} among {} and {}.",
+                "Live on {node}: {volume}{incidents} among {} and {}.",
                 count("threads", "thread"),
                 count("mounts", "mount")
             )

@@ -10,7 +10,7 @@ use crate::{
     target::{Name, Target},
 };
 use anyhow::Result;
-use mountwatch_model::{Text, plural};
+use mountwatch_model::{Degraded, Text, bulletin, plural};
 use std::{collections::BTreeSet, time::SystemTime};
 
 pub struct Question {
@@ -27,7 +27,7 @@ pub fn ask(kubectl: &dyn Kubectl, question: &Question, now: SystemTime) -> Resul
         match Agents::find(kubectl, question.agent_namespace.as_ref(), only_node, now)? {
             Access::Granted(mut agents) => {
                 if question.target == Target::Cluster {
-                    compare_with_nodes(kubectl, &mut agents, &mut answer)?;
+                    compare_with_nodes(kubectl, &mut agents, &mut answer);
                 }
                 if question.live {
                     live::refresh(kubectl, &scope, &mut agents, &mut answer);
@@ -51,20 +51,28 @@ pub fn ask(kubectl: &dyn Kubectl, question: &Question, now: SystemTime) -> Resul
     if let Some(doubt) = scope.doubt {
         answer.doubt("subject", None, doubt);
     }
+    if let Some(why) = scope.unlisted_users {
+        answer.note(
+            "subject",
+            None,
+            format!("{why}, so a node of its pods that has no agent goes unnoticed"),
+        );
+    }
     answer.sort();
     Ok(answer)
 }
 
 /// A node may be left without an agent on purpose, and a Lease may outlive its node.
-fn compare_with_nodes(kubectl: &dyn Kubectl, agents: &mut Agents, answer: &mut Answer) -> Result<()> {
-    let Access::Granted(nodes) = kubectl.first_column(&["nodes"])? else {
-        answer.note("nodes", None, "you may not list nodes, so any that have no agent go unnoticed");
-        return Ok(());
+fn compare_with_nodes(kubectl: &dyn Kubectl, agents: &mut Agents, answer: &mut Answer) {
+    let nodes = match kubectl.first_column(&["nodes"]).and_then(|read| read.granted("list nodes")) {
+        Ok(nodes) => nodes,
+        Err(error) => {
+            return answer.note("nodes", None, format!("{error:#}, so any that have no agent go unnoticed"));
+        }
     };
     let mut unwatched: BTreeSet<_> = nodes.into_iter().map(Text::from).collect();
     agents.all.retain(|agent| unwatched.remove(&agent.node) || agent.is_current);
     unwatched.iter().for_each(|node| answer.note("agent", Some(node), no_agent(agents)));
-    Ok(())
 }
 
 fn no_agent(agents: &Agents) -> String {
@@ -76,7 +84,11 @@ fn collect(scope: &Scope, agents: &Agents, answer: &mut Answer) {
         let has_news = collect_incidents(scope, agent, answer);
         if has_news || scope.nodes.is_empty() || scope.nodes.iter().any(|node| agent.node == **node) {
             agent.doubts.iter().for_each(|doubt| answer.doubt("agent", Some(&agent.node), doubt));
-            agent.degraded.iter().for_each(|each| answer.note(&each.sense, Some(&agent.node), &each.reason));
+            for Degraded { sense, reason } in &agent.degraded {
+                let blinds = reason.starts_with(bulletin::CAUSES_MAY_BE_MISSING);
+                let say = if blinds { Answer::doubt } else { Answer::note };
+                say(answer, sense, Some(&agent.node), reason);
+            }
         }
     }
     for node in scope.nodes.iter().filter(|node| agents.on(node).is_none()) {

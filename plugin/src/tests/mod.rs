@@ -1,6 +1,7 @@
 //! Whole questions, put to a kubectl that answers from a script.
 
 mod bundle;
+mod live;
 
 use crate::{
     answer::Answer,
@@ -34,6 +35,12 @@ impl Script {
 
     fn with_pod() -> Self {
         Self::default().on(POD, pod("web", "a"))
+    }
+
+    fn with_claim() -> Self {
+        Self::default()
+            .on("get persistentvolumeclaims data", json!({"metadata": {}, "spec": {"volumeName": "pv-web"}}))
+            .on("get pods --namespace shop", list([pod("web", "a")]))
     }
 
     fn try_ask(&self, subject: Option<&str>, live: bool) -> Result<Answer> {
@@ -137,6 +144,8 @@ fn info_and_a_neighbours_incident_are_no_failure() {
 #[test]
 fn no_news_is_not_good_news() {
     let blind = json!([{"sense": "calls", "reason": "x"}, {"sense": "sweep", "reason": "x"}]);
+    let unread =
+        json!([{"sense": "cluster", "reason": format!("{}, because", bulletin::CAUSES_MAY_BE_MISSING)}]);
     let newer = with(incident("new", "critical", "web"), json!({"cause": "not-invented-yet"}));
     for (reply, words) in [
         (String::new(), "no agent has reported"),
@@ -145,6 +154,7 @@ fn no_news_is_not_good_news() {
         (lease_with("a", json!({"omitted": 2})).to_string(), "2 incidents had no room"),
         (lease_with("a", json!({"schema": 2})).to_string(), "upgrade this plugin"),
         (lease_with("a", json!({"degraded": blind})).to_string(), "sees neither"),
+        (lease_with("a", json!({"degraded": unread})).to_string(), "cluster causes may be missing"),
         (lease("a", &[newer]).to_string(), "1 incident cannot be read"),
         (json!({"metadata": {"name": "mountwatch.a"}}).to_string(), "has no bulletin"),
     ] {
@@ -182,16 +192,32 @@ fn a_deleted_pod_is_sought_on_every_node_and_an_unscheduled_one_on_none() {
 
 #[test]
 fn a_claim_is_found_by_its_volume_anywhere_and_needs_the_agents_of_its_pods() {
-    let script = |leases| {
-        Script::default()
-            .on("get persistentvolumeclaims data", json!({"metadata": {}, "spec": {"volumeName": "pv-web"}}))
-            .on("get pods --namespace shop", list([pod("web", "a")]))
-            .on(LEASES, list(leases))
-    };
+    let script = |leases| Script::with_claim().on(LEASES, list(leases));
     let lingering = lease("b", &[incident("left", "warning", "web")]);
     expect(&script([lease("a", &[]), lingering]).ask("pvc/shop/data"), 1, &["left"], "claim shop/data");
     expect(&script([lease("a", &[]), stale(lease("b", &[]))]).ask("pvc/shop/data"), 0, &[], "Nothing");
     expect(&script([lease("b", &[]), lease("c", &[])]).ask("pvc/shop/data"), 2, &[], "on a: no agent");
+}
+
+#[test]
+fn a_volume_is_not_taken_for_another_tenants_of_the_same_name() {
+    let ask = |namespace: &str| {
+        let place = json!({"pods": [{"uid": "u", "namespace": namespace, "name": "x"}], "volumes": [{"name": "pv-web"}]});
+        let leases = list([lease("a", &[with(incident("1", "critical", "x"), place)])]);
+        Script::with_claim().on(LEASES, leases).ask("pvc/shop/data")
+    };
+    expect(&ask("shop"), 1, &["1"], "1 incident");
+    expect(&ask("bank"), 0, &[], "Nothing is stuck");
+}
+
+#[test]
+fn a_list_that_fails_does_not_cost_the_incidents() {
+    for failure in [FORBIDDEN, "Error from server (Timeout): slow"] {
+        let leases = list([lease("a", &[incident("1", "critical", "web")])]);
+        let script = Script::with_claim().on(LEASES, leases).on("get nodes", failure).on("get pods", failure);
+        expect(&script.ask(""), 1, &["1"], "go unnoticed");
+        expect(&script.ask("pvc/shop/data"), 1, &["1"], "goes unnoticed");
+    }
 }
 
 #[test]
@@ -260,33 +286,6 @@ fn a_tenant_gets_the_latest_warnings_of_this_very_pod_that_are_not_over() {
     let answer = tenant().on("get events --namespace shop", events).ask("pod/shop/web");
     expect(&answer, 1, &[], "ago: note of StaleMount\n1 open warning");
     expect(&tenant().on("get events", "").ask("pod/shop/web"), 2, &[], "Cannot tell");
-}
-
-#[test]
-fn live_replaces_the_lease_and_asks_the_node_that_holds_the_volume() {
-    let elsewhere = json!({"cause": "attached-elsewhere", "culprit": {"node": "b"}});
-    let here = "exec agent-a --namespace mountwatch --container=mountwatch -- mountwatch why --output=json pod/shop/web";
-    let there = "exec agent-b --namespace mountwatch --container=mountwatch -- mountwatch why --output=json pv/pv-web";
-    let script = Script::with_pod()
-        .on(LEASE, stale(lease("a", &[incident("old", "critical", "web")])))
-        .on("get leases mountwatch.b", lease("b", &[]))
-        .on(here, report("a", &[with(incident("waits", "critical", "web"), elsewhere)]))
-        .on(there, report("b", &[with(incident("holds", "critical", "db"), json!({"node": "b"}))]));
-    let answer = script.try_ask(Some("pod/shop/web"), true).unwrap();
-    expect(&answer, 1, &["waits", "holds"], "Related, on node b");
-    assert!(!answer.is_blind());
-    assert_eq!(serde_json::to_value(&answer).unwrap()["live"][1]["report"]["node"], "b");
-}
-
-#[test]
-fn without_kubelet_live_falls_back_on_the_lease() {
-    let ask = |incidents: &[Value]| {
-        let script =
-            Script::with_pod().on(LEASE, lease("a", incidents)).on("exec", "Error: connection refused");
-        script.try_ask(Some("pod/shop/web"), true).unwrap()
-    };
-    expect(&ask(&[incident("1", "critical", "web")]), 1, &["1"], "no answer: Error: connection refused");
-    expect(&ask(&[]), 2, &[], "could not be asked live");
 }
 
 #[test]
