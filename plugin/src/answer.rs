@@ -1,6 +1,6 @@
 //! What was found, what could not be seen, and the exit code that follows.
 
-use crate::{events::Warning, live::Look};
+use crate::{events::Warning, kubectl::Forbidden, live::Look};
 use mountwatch_model::{Incident, Severity, Text};
 use serde::Serialize;
 use std::cmp::Reverse;
@@ -62,6 +62,12 @@ impl Answer {
             reason: reason.into(),
             blinds: true,
         });
+    }
+
+    /// Someone may lack the right to a list on purpose, and still wants to hear that all is well.
+    pub fn unlisted(&mut self, sense: &str, error: &anyhow::Error, consequence: &str) {
+        let say = if error.is::<Forbidden>() { Self::note } else { Self::doubt };
+        say(self, sense, None, format!("{error:#}, so {consequence}"));
     }
 
     pub fn add_related(&mut self, incident: Incident, current: bool) {

@@ -10,7 +10,7 @@ use mountwatch_model::{Subject, bulletin};
 use serde::Serialize;
 use std::{collections::BTreeMap, time::SystemTime};
 
-/// The latest Warning of an incident, if no Event has said that it is over.
+/// The latest Warning of an incident, if no Event has said since that the pod is well.
 #[derive(Serialize)]
 pub struct Warning {
     pub pod: String,
@@ -37,13 +37,18 @@ pub fn warnings(kubectl: &dyn Kubectl, scope: &Scope, now: SystemTime) -> Result
     let mut timeline: Vec<_> =
         events.iter().filter(|event| concerns(scope, event)).map(|e| (last_seen(e), e)).collect();
     timeline.sort_by_key(|(time, _)| *time);
-    let mut latest = BTreeMap::new();
+    let mut latest = BTreeMap::<_, BTreeMap<_, _>>::new();
     for (time, event) in timeline {
         let incident = event.metadata.annotations.get(bulletin::INCIDENT_ANNOTATION);
-        latest.insert((&event.involved_object.name, incident), (time, event));
+        let of_pod = latest.entry(&event.involved_object.name).or_default();
+        match event.reason == bulletin::RECOVERED {
+            // An agent says so only while no incident has the pod, and a restart can cost the word on one of them.
+            true => of_pod.clear(),
+            false => drop(of_pod.insert(incident, (time, event))),
+        }
     }
-    latest.retain(|_, (_, event)| event.reason != bulletin::RECOVERED);
-    let warnings = latest.into_iter().map(|((pod, incident), (time, event))| Warning {
+    let latest = latest.into_iter().flat_map(|(pod, all)| all.into_iter().map(move |each| (pod, each)));
+    let warnings = latest.map(|(pod, (incident, (time, event)))| Warning {
         pod: format!("{namespace}/{pod}"),
         incident: incident.cloned(),
         reason: event.reason.clone(),

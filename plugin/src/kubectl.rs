@@ -4,6 +4,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, de::DeserializeOwned};
 use std::{
     ffi::OsString,
+    fmt,
     io::{self, Read},
     process::{Child, Command, Stdio},
     sync::mpsc::{self, Receiver},
@@ -28,12 +29,21 @@ pub enum Access<T> {
     Forbidden,
 }
 
+/// What the user may not do.
+#[derive(Debug)]
+pub struct Forbidden(String);
+
+impl fmt::Display for Forbidden {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "you may not {}", self.0)
+    }
+}
+
 impl<T> Access<T> {
-    /// `action` completes "you may not".
     pub fn granted(self, action: &str) -> Result<T> {
         match self {
             Self::Granted(value) => Ok(value),
-            Self::Forbidden => bail!("you may not {action}"),
+            Self::Forbidden => Err(anyhow!(Forbidden(action.to_owned()))),
         }
     }
 }

@@ -26,7 +26,7 @@ pub struct Scope {
     /// Why it would mean little to find no incident.
     pub doubt: Option<String>,
     /// Why the pods of a claim are not known.
-    pub unlisted_users: Option<String>,
+    pub unlisted_users: Option<anyhow::Error>,
 }
 
 impl Scope {
@@ -122,7 +122,7 @@ impl Scope {
         let listed = kubectl.list::<Pod>(&["pods", "--namespace", &namespace]);
         match listed.and_then(|read| read.granted(&format!("list the pods in {namespace}"))) {
             Ok(pods) => self.pods.extend(pods.into_iter().filter(|pod| pod.uses(claim))),
-            Err(error) => self.unlisted_users = Some(format!("{error:#}")),
+            Err(error) => self.unlisted_users = Some(error),
         }
         self.nodes.extend(self.pods.iter().filter_map(|pod| pod.spec.node_name.clone()));
         Self { namespace: Some(namespace), ..self }

@@ -51,12 +51,8 @@ pub fn ask(kubectl: &dyn Kubectl, question: &Question, now: SystemTime) -> Resul
     if let Some(doubt) = scope.doubt {
         answer.doubt("subject", None, doubt);
     }
-    if let Some(why) = scope.unlisted_users {
-        answer.note(
-            "subject",
-            None,
-            format!("{why}, so a node of its pods that has no agent goes unnoticed"),
-        );
+    if let Some(error) = scope.unlisted_users {
+        answer.unlisted("subject", &error, "a node of its pods that has no agent goes unnoticed");
     }
     answer.sort();
     Ok(answer)
@@ -66,9 +62,7 @@ pub fn ask(kubectl: &dyn Kubectl, question: &Question, now: SystemTime) -> Resul
 fn compare_with_nodes(kubectl: &dyn Kubectl, agents: &mut Agents, answer: &mut Answer) {
     let nodes = match kubectl.first_column(&["nodes"]).and_then(|read| read.granted("list nodes")) {
         Ok(nodes) => nodes,
-        Err(error) => {
-            return answer.note("nodes", None, format!("{error:#}, so any that have no agent go unnoticed"));
-        }
+        Err(error) => return answer.unlisted("nodes", &error, "any that have no agent go unnoticed"),
     };
     let mut unwatched: BTreeSet<_> = nodes.into_iter().map(Text::from).collect();
     agents.all.retain(|agent| unwatched.remove(&agent.node) || agent.is_current);

@@ -212,11 +212,13 @@ fn a_volume_is_not_taken_for_another_tenants_of_the_same_name() {
 
 #[test]
 fn a_list_that_fails_does_not_cost_the_incidents() {
-    for failure in [FORBIDDEN, "Error from server (Timeout): slow"] {
+    for (failure, code) in [(FORBIDDEN, 0), ("Error from server (Timeout): slow", 2)] {
         let leases = list([lease("a", &[incident("1", "critical", "web")])]);
         let script = Script::with_claim().on(LEASES, leases).on("get nodes", failure).on("get pods", failure);
         expect(&script.ask(""), 1, &["1"], "go unnoticed");
         expect(&script.ask("pvc/shop/data"), 1, &["1"], "goes unnoticed");
+        let quiet = script.on(LEASES, list([lease("a", &[])]));
+        ["", "pvc/shop/data"].iter().for_each(|subject| expect(&quiet.ask(subject), code, &[], "unnoticed"));
     }
 }
 
@@ -278,6 +280,7 @@ fn a_tenant_gets_the_latest_warnings_of_this_very_pod_that_are_not_over() {
     let events = list([
         event("uid-web", "over", bulletin::RECOVERED, A_MINUTE_AGO),
         event("uid-web", "over", "TargetBusy", AN_HOUR_AGO),
+        event("uid-web", "merged", "Unknown", AN_HOUR_AGO),
         with(event("uid-web", "open", "StaleMount", AN_HOUR_AGO), repeated),
         event("uid-web", "open", "Unknown", A_MINUTE_AGO),
         event("uid-predecessor", "old", "DeviceStalled", A_MINUTE_AGO),
