@@ -69,6 +69,8 @@ struct Poster<'a> {
     owed: BTreeSet<Key>,
     /// By the pod's UID: until when nothing is posted on it.
     resting: Cache<Option<String>, Instant>,
+    /// By incident and the pod's UID.
+    called_off: Cache<(String, Option<String>), ()>,
 }
 
 enum Step {
@@ -78,8 +80,9 @@ enum Step {
 }
 
 pub async fn post(api: &Api<'_>, cluster: &Cluster) {
-    let resting = Cache::new(MAX_POSTED);
-    let mut poster = Poster { api, cluster, posted: BTreeMap::new(), owed: BTreeSet::new(), resting };
+    let (resting, called_off) = (Cache::new(MAX_POSTED), Cache::new(MAX_POSTED));
+    let mut poster =
+        Poster { api, cluster, posted: BTreeMap::new(), owed: BTreeSet::new(), resting, called_off };
     let (mut pace, mut backoff) = (Pace::new(INTERVAL, BURST), Backoff::default());
     loop {
         let Some(step) = poster.next_step() else {
@@ -147,13 +150,16 @@ impl Poster<'_> {
         let mut alarms: Vec<_> =
             open.values().filter(|each| each.diagnosis.severity > Severity::Info).collect();
         alarms.sort_by_key(|incident| Reverse(incident.diagnosis.severity));
-        let mut due = Vec::new();
+        let (mut due, mut holding) = (Vec::new(), BTreeSet::new());
         for &incident in &alarms {
             let verdict = verdict(incident);
-            let keys =
-                Alarm::of(&incident.diagnosis).into_iter().flat_map(|alarm| self.keys(&incident.id, &alarm));
-            let is_due = |key: &Key| self.posted.get(key).is_none_or(|posted| !posted.says(&verdict));
-            due.extend(keys.filter(is_due).map(|key| (key, incident)));
+            let alarm = Alarm::of(&incident.diagnosis);
+            for key in alarm.iter().flat_map(|alarm| self.keys(&incident.id, alarm)) {
+                if self.posted.get(&key).is_none_or(|posted| !posted.says(&verdict)) {
+                    due.push((key.clone(), incident));
+                }
+                holding.insert(key);
+            }
         }
         board.count_lost(self.owed.iter().filter(|(id, _)| !open.contains_key(id)).count());
         self.owed = due.iter().map(|(key, _)| key.clone()).collect();
@@ -166,19 +172,19 @@ impl Poster<'_> {
             return Some(Step::Warn(key, Arc::clone(incident)));
         }
         self.posted.retain(|(_, pod), _| pod.as_ref().is_none_or(|pod| self.cluster.pods.is_live(&pod.uid)));
-        let affects = |incident: &Incident, pod: &Option<Pod>| {
-            pod.as_ref().is_none_or(|pod| incident.diagnosis.pods.iter().any(|each| each.uid == pod.uid))
-        };
-        self.posted.iter().filter(|(key, _)| self.has_rested(key)).find_map(|(key @ (id, pod), posted)| {
-            let holds =
-                open.get(id).is_some_and(|own| own.diagnosis.severity > Severity::Info && affects(own, pod));
+        let troubled: BTreeSet<_> = holding.iter().map(uid).collect();
+        self.posted.iter().filter(|(key, _)| self.has_rested(key)).find_map(|(key @ (id, _), posted)| {
+            let has_relapsed =
+                || open.contains_key(id) && self.called_off.get(&(id.clone(), uid(key))).is_some();
             match posted {
-                Posted::Own { time, .. } if holds => {
+                Posted::Own { time, .. } if holding.contains(key) => {
                     (time.elapsed() >= REPEAT_AFTER).then(|| Step::Repeat(key.clone()))
                 }
-                Posted::Inherited { until, .. } if holds || Instant::now() < *until => None,
                 // It is not well while another incident has it.
-                _ if pod.is_some() && alarms.iter().any(|other| affects(other, pod)) => None,
+                _ if troubled.contains(&uid(key)) => None,
+                Posted::Inherited { until, .. } if Instant::now() < *until => None,
+                // One that swings between slow and stuck is not called off at every swing.
+                Posted::Own { time, .. } if has_relapsed() && time.elapsed() < REPEAT_AFTER => None,
                 _ => Some(Step::Recover(key.clone())),
             }
         })
@@ -210,6 +216,7 @@ impl Poster<'_> {
                 let Some(posted) = self.posted.get(&key) else { return Ok(()) };
                 self.create(&key, "Normal", RECOVERED, &format!("{}: this is over.", posted.cause())).await?;
                 self.posted.remove(&key);
+                self.called_off.insert((key.0.clone(), uid(&key)), ());
             }
         }
         Ok(())

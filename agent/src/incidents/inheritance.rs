@@ -32,7 +32,9 @@ pub struct Carried {
 
 impl Carried {
     pub fn new(id: &str, finding: &Finding) -> Self {
+        // A loop can also be how a dead server or mount shows: calls that fail on it, or waiters that are killed.
         let is_loop = matches!(finding.root, Root::Retry(..) | Root::Path(Cause::HelperFailed, _))
+            || finding.diagnosis.evidence.iter().any(|note| note.kind == "retries")
             || finding.diagnosis.cause.is_of_cluster();
         Self {
             id: id.to_owned(),

@@ -1,7 +1,7 @@
 //! Drives the ledger with made-up findings.
 
 use super::*;
-use crate::model::{Cause, Severity, Stack, Victim, snapshot::Age};
+use crate::model::{Cause, Note, Severity, Stack, Victim, snapshot::Age};
 
 fn at(millis: u64) -> Moment {
     Moment(millis * 1_000_000)
@@ -88,4 +88,26 @@ fn findings_without_room_are_counted_once() {
     assert_eq!(ledger.update(flood(), at(1)).len(), MAX_OPEN);
     ledger.update(flood(), at(2));
     assert_eq!(ledger.take_lost(), 3);
+}
+
+#[test]
+fn a_fault_that_shows_as_a_loop_is_awaited_for_kubelets_backoff_after_a_restart() {
+    let (hang, mut probe) =
+        (finding(1, Cause::ServerUnreachable, 0, 5), finding(2, Cause::ServerUnreachable, 0, 6));
+    probe.diagnosis.evidence.push(Note::new("retries", "3 waiters were killed"));
+    let mut ledger = Ledger::default();
+    ledger.inherit(vec![Carried::new("hang", &hang), Carried::new("probe", &probe)], at(0));
+    ledger.update(Vec::new(), at(300_000));
+    let ids: Vec<_> =
+        ledger.update(vec![hang, probe], at(301_000)).into_iter().map(|change| change.id).collect();
+    assert!(ids[0] != "hang" && ids[1] == "probe", "{ids:?}");
+}
+
+#[test]
+fn a_fault_of_an_earlier_boot_lends_no_id() {
+    let found = finding(1, Cause::Unknown, 0, 5);
+    let (mut ledger, mut carried) = (Ledger::default(), Carried::new("old", &found));
+    carried.is_of_earlier_boot = true;
+    ledger.inherit(vec![carried], at(0));
+    assert_ne!(ledger.update(vec![found], at(1))[0].id, "old");
 }

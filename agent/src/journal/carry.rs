@@ -44,3 +44,18 @@ pub fn load(directory: &Path) -> io::Result<Vec<Carried>> {
     })?;
     Ok(open)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_an_earlier_boot_left_stays_marked_when_it_is_handed_on() {
+        let stored =
+            load(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/v1/journal"))).unwrap();
+        assert!(matches!(&stored[..], [only] if only.id == "a4c56bef21126c82" && only.is_of_earlier_boot));
+        let directory = tempfile::tempdir().unwrap();
+        save(directory.path(), &stored).unwrap();
+        assert_eq!(load(directory.path()).unwrap(), stored);
+    }
+}
