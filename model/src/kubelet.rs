@@ -82,6 +82,11 @@ impl VolumePath {
                 },
                 _ => return None,
             },
+            [b"plugins", plugin @ b"kubernetes.io~local-volume", b"volumeDevices", pv, uid, ..]
+                if is_pod_uid(uid) =>
+            {
+                new(Role::RawBlock, 5, Some(uid), Some(pv), Some(plugin))
+            }
             // In-tree block plugins, such as iscsi and rbd, stage here.
             [b"plugins", b"kubernetes.io", plugin, b"mounts", name, ..] => {
                 new(Role::Staging, 5, None, Some(name), Some(plugin))
@@ -151,6 +156,7 @@ mod tests {
             ("plugins/kubernetes.io/csi/volumeDevices/staging/pv1", "RawBlock - pv1 csi []"),
             ("plugins/kubernetes.io/csi/volumeDevices/publish/pv1/u-1", "RawBlock u-1 pv1 csi []"),
             ("plugins/kubernetes.io/csi/volumeDevices/pv1/dev/u-1", "RawBlock u-1 pv1 csi []"),
+            ("plugins/kubernetes.io~local-volume/volumeDevices/pv1/u-1", "RawBlock u-1 pv1 local-volume []"),
             (
                 "pods/u-1/volumes/a~b/outer/pods/u-2/volumes/a~b/x",
                 "Publish u-1 outer a~b [/pods/u-2/volumes/a~b/x]",

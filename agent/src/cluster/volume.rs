@@ -17,8 +17,8 @@ pub struct PersistentVolume {
     pub csi: Option<Csi>,
     /// As in the name of its directory, where that is known.
     pub plugin: Option<Text>,
-    /// Kubelet mounts nothing for it.
-    pub is_host_path: bool,
+    /// Kubelet mounts nothing for it, or nothing that bears its name.
+    pub is_invisible: bool,
     /// Another node's having it is no obstacle.
     pub is_shared: bool,
 }
@@ -55,6 +55,7 @@ struct Spec {
     claim_ref: Option<Metadata>,
     storage_class_name: Option<String>,
     access_modes: Vec<String>,
+    volume_mode: Option<String>,
     csi: Option<Csi>,
     host_path: Option<IgnoredAny>,
     nfs: Option<IgnoredAny>,
@@ -75,13 +76,15 @@ impl From<Wire> for PersistentVolume {
         let csi = spec.csi.or_else(|| spec.in_tree.csi(&origin));
         let plugins =
             [(csi.is_some(), "csi"), (spec.nfs.is_some(), "nfs"), (spec.local.is_some(), "local-volume")];
+        let is_other_device =
+            spec.volume_mode.as_deref() == Some("Block") && csi.is_none() && spec.local.is_none();
         Self {
             name: metadata.name,
             claim: spec.claim_ref,
             storage_class: spec.storage_class_name.filter(|class| !class.is_empty()),
             csi,
             plugin: plugins.into_iter().find_map(|(is_it, plugin)| is_it.then(|| plugin.into())),
-            is_host_path: spec.host_path.is_some(),
+            is_invisible: spec.host_path.is_some() || is_other_device,
             is_shared: spec.access_modes.iter().any(|mode| mode.ends_with("Many")),
         }
     }

@@ -1,7 +1,7 @@
 //! Names pods and volumes from kubelet's files and from what the API server has said so far. It waits for neither.
 
 use crate::{
-    cluster::{Cluster, Csi, Fact, Migrated, PersistentVolume, PodFacts, SOON, Source},
+    cluster::{Cluster, Csi, Fact, Migrated, PersistentVolume, PodFacts, SOON, Source, Stage},
     host::KubeletFiles,
     model::{Pod, Subject, Text, Use, Volume, cgroup, kubelet::VolumePath, redact},
     sha256_hex,
@@ -76,9 +76,19 @@ impl Names {
         self.cluster.as_ref().is_some_and(|cluster| !cluster.pods.select(has_it).is_empty())
     }
 
-    /// Whether its staging directory would be recognised. If not yet, it is asked for.
-    pub fn knows_volume(&self, name: &str) -> bool {
-        self.cluster.as_ref().is_some_and(|cluster| cluster.lookups.volume(name).known().is_some())
+    /// `None` until it has been fetched, which this sets off.
+    pub fn persistent_volume(&self, name: &str) -> Option<Arc<PersistentVolume>> {
+        self.cluster.as_ref()?.lookups.volume(name).known()
+    }
+
+    /// Whether a pod runs with it here. Some drivers provide a volume with no mount.
+    pub fn is_in_use(&self, volume: &PersistentVolume) -> bool {
+        let uses_it = |pod: &PodFacts| {
+            let claim = volume.claim.as_ref().filter(|claim| claim.namespace == pod.namespace());
+            matches!(pod.stage, Stage::Running | Stage::Stopping)
+                && claim.is_some_and(|claim| pod.claims().any(|name| name == claim.name))
+        };
+        self.cluster.as_ref().is_some_and(|cluster| !cluster.pods.select(uses_it).is_empty())
     }
 
     /// Whether a starting pod has this volume.

@@ -4,7 +4,8 @@ use super::Gatherer;
 use crate::{
     host::MountTable,
     kernel,
-    model::{Device, Scope, Subject, Volume, fuse::Traffic, kubelet::VolumePath},
+    model::{Device, Scope, Subject, Text, Volume, fuse::Traffic, kubelet::VolumePath},
+    sha256_hex,
 };
 
 pub struct Overview {
@@ -19,7 +20,7 @@ impl Gatherer {
     /// Has the API server asked for what it takes to recognise the subject. It does not wait.
     pub fn ask_about(&self, subject: Option<&Subject>) {
         if let Some(Subject::Volume(name)) = subject {
-            self.names.knows_volume(name);
+            self.names.persistent_volume(name);
         }
     }
 
@@ -40,12 +41,7 @@ impl Gatherer {
             .collect();
         let fuse = self.fuse_on_node(&mounts, usize::MAX);
         let volume_mounted = match subject {
-            Some(subject @ Subject::Volume(name)) => {
-                let can_tell = self.names.knows_volume(name);
-                let is_mounted =
-                    volumes.iter().any(|path| subject.is_volume(&self.names.of_path(path).volume));
-                (is_mounted || (can_tell && !mounts.all().is_empty())).then_some(is_mounted)
-            }
+            Some(Subject::Volume(name)) if !mounts.all().is_empty() => self.is_mounted(name, &volumes),
             _ => None,
         };
         let subject_known = match subject {
@@ -74,6 +70,24 @@ impl Gatherer {
             node_pid: self.node.pid(),
             subject_known,
             volume_mounted,
+        }
+    }
+
+    /// `None` if its absence from the table says nothing.
+    fn is_mounted(&self, name: &str, mounted: &[VolumePath]) -> Option<bool> {
+        let (subject, object) = (Subject::Volume(name.to_owned()), self.names.persistent_volume(name));
+        let hash = object
+            .as_ref()
+            .and_then(|object| Some(Text::from(sha256_hex(&object.csi.as_ref()?.volume_handle))));
+        let is_its = |path: &VolumePath| {
+            (hash.is_some() && path.handle_hash == hash)
+                || subject.is_volume(&self.names.of_path(path).volume)
+        };
+        match mounted.iter().any(is_its) {
+            true => Some(true),
+            false => {
+                object.filter(|object| !object.is_invisible && !self.names.is_in_use(object)).map(|_| false)
+            }
         }
     }
 

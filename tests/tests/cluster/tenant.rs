@@ -109,12 +109,14 @@ impl Tenant {
     pub fn claim(&self, source: impl FnOnce(&str) -> Value) -> Result<Claim> {
         let (name, class) = (names::random("data"), names::random("class"));
         let (volume, size) = (format!("pvc-{}", names::uuid()), json!({"storage": "1Gi"}));
-        let common = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": class});
+        let source = source(&volume);
+        let mode = source["volumeMode"].as_str().unwrap_or("Filesystem");
+        let common = json!({"accessModes": ["ReadWriteOnce"], "storageClassName": class, "volumeMode": mode});
         self.cluster.api.apply(&json!({
             "apiVersion": "v1",
             "kind": "PersistentVolume",
             "metadata": {"name": volume},
-            "spec": with(with(common.clone(), json!({"capacity": size})), source(&volume)),
+            "spec": with(with(common.clone(), json!({"capacity": size})), source),
         }))?;
         let spec = with(common, json!({"resources": {"requests": size}}));
         self.create("PersistentVolumeClaim", &name, json!({"spec": spec}))?;

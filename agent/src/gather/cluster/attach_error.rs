@@ -28,6 +28,10 @@ pub enum Holder {
 /// `None` if the error is about something else.
 pub fn holder(error: &str) -> Option<Holder> {
     let error = error.to_ascii_lowercase();
+    // Then it counts the volumes that are attached to this node.
+    if error.contains("code = resourceexhausted") {
+        return None;
+    }
     let told = LEADS.iter().filter_map(|lead| named_in(error.split_once(lead)?.1));
     told.chain(error.trim_end().ends_with(BARE).then_some(Holder::Unnamed)).max()
 }
@@ -103,6 +107,7 @@ mod tests {
     fn other_errors_blame_no_node() {
         for error in [
             "could not be attached to node(a-1): quota exceeded",
+            "rpc error: code = ResourceExhausted desc = max number of volumes (8) already attached to instance",
             "422 Instance is already attached to this volume",
             "Attachment point /dev/xvdb is already in use",
             "timed out waiting until the volume is attached to node a-1",

@@ -113,7 +113,7 @@ impl Candidate<'_> {
             Fact::Pending | Fact::Unavailable => return Verdict::Open,
         };
         let Fact::Known(object) = lookups.volume(&name) else { return Verdict::Open };
-        if object.is_host_path {
+        if object.is_invisible {
             return Verdict::Served;
         }
         describe(&mut volume, &object);
