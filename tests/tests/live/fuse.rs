@@ -105,12 +105,15 @@ fn a_staged_volume_leads_to_every_pod_that_uses_it() -> Result<()> {
     kubelet.run(call::bind(&fuse.path, &first.path))?;
     kubelet.run(call::bind(&fuse.path.join("dir"), &second.path))?;
     kubelet.run(call::bind(&fuse.path, &departed.path).then(call::umount(&departed.path, 0)))?;
+    // Kubelet makes a pod's directory just before the volume is mounted there, and removes it after the unmount.
+    std::fs::remove_dir_all(node.outside(departed.path.with_file_name("")))?;
+    let arriving = PodVolume::of(&node, &first.volume)?;
 
     fuse.daemon.stop()?;
     kubelet.hang(call::statfs(&fuse.path), Fuse::WAIT)?;
 
     let incident = agent.expect_incident(json!({
-        "pods": [first.pod.json(), second.pod.json()],
+        "pods": [first.pod.json(), second.pod.json(), arriving.pod.json()],
         "volumes": [first.volume.json()],
         "culprit": fuse.daemon.json(),
         "blocked": ["kubelet"],
