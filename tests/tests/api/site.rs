@@ -38,7 +38,9 @@ impl Site {
     }
 
     pub fn launch(&self) -> Launch<'_> {
-        Launch::new(&self.node, &["run", "--node-name", NODE, "--kubeconfig"]).argument(&self.kubeconfig)
+        // The tests run side by side, and agents that use fentry disturb each other.
+        Launch::new(&self.node, &["run", "--calls=tracepoint", "--node-name", NODE, "--kubeconfig"])
+            .argument(&self.kubeconfig)
     }
 
     pub fn start_agent(&self) -> Result<Agent> {

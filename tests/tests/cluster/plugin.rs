@@ -60,7 +60,11 @@ impl Cluster {
             let wanted = json!({"id": incident["id"], "state": "closed"});
             Ok(self.incident_records()?.into_iter().find(|record| matches(record, &wanted)))
         })?;
-        require(&closed, json!({"closed_reason": "recovered"}))
+        // On a slow node the mount that ends a wait can itself be overdue, and takes the incident over.
+        match closed["merged_into"].as_str() {
+            Some(id) => self.expect_recovery(&json!({"id": id, "cause": closed["cause"]})),
+            None => require(&closed, json!({"closed_reason": "recovered"})),
+        }
     }
 
     /// Fetches the bundle of the subject's node, and gives what `why` on this machine makes of it.

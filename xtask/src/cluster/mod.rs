@@ -46,14 +46,15 @@ impl Stage {
         ensure!(has_api || has_cluster, "no test matches `{}`", filter.join(" "));
         let mut outcome = Ok(());
         if has_api {
-            // Each has an agent of its own, and agents that use fentry disturb each other.
-            outcome = self.run(Command::new(api).args(filter).env("RUST_TEST_THREADS", "1"));
+            // They wait about half the time, and each starts an API server.
+            outcome = self.run(Command::new(api).args(filter).env("RUST_TEST_THREADS", "2"));
         }
         if has_cluster {
-            // The scenarios mostly wait for timeouts, so all run at once.
-            let all_at_once = ("RUST_TEST_THREADS", "32");
-            outcome = outcome
-                .and(self.beside_cluster(Command::new(cluster).args(filter).envs([all_at_once]), limit));
+            // The scenarios mostly wait for timeouts, so all run at once. A failure is printed when it happens,
+            // since a run that meets its limit prints no summary.
+            let harness = [("RUST_TEST_THREADS", "32"), ("RUST_TEST_NOCAPTURE", "1")];
+            outcome =
+                outcome.and(self.beside_cluster(Command::new(cluster).args(filter).envs(harness), limit));
         }
         outcome
     }
