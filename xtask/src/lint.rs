@@ -7,6 +7,8 @@ use anyhow::{Result, ensure};
 use crate::process::{Run, cargo};
 use crate::{build, chart, paths, setup};
 
+const LAPTOPS: [&str; 2] = ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"];
+
 pub fn all() -> Result<()> {
     set_up()?;
     cargo().args(["fmt", "--all", "--check"]).run()?;
@@ -39,10 +41,23 @@ fn shellcheck() -> Result<()> {
     Command::new("shellcheck").args(scripts.split_terminator('\0')).current_dir(paths::workspace()).run()
 }
 
-/// The plugin runs on laptops. Nothing here can link for them, so this looks at what it would link.
+/// Takes a minute, since it builds their standard libraries.
+pub fn plugin_compiles_for_laptops() -> Result<()> {
+    setup::toolchain::for_probes()?;
+    LAPTOPS.iter().try_for_each(|triple| {
+        cargo()
+            .args(["check", "--locked", "--package", build::PLUGIN, "--target", triple, "-Zbuild-std=std"])
+            .arg("--target-dir")
+            .arg(paths::target().join("laptops"))
+            .env("RUSTC_BOOTSTRAP", "1")
+            .run()
+    })
+}
+
+/// Nothing here can link for laptops, so this looks at what the plugin would link.
 fn plugin_is_portable() -> Result<()> {
     const TIED_TO_A_SYSTEM: [&str; 5] = ["aya", "linux-raw-sys", "mountwatch", "nix", "syscalls"];
-    for triple in ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"] {
+    for triple in LAPTOPS {
         for dependency in build::dependencies(build::PLUGIN, triple)? {
             let is_tied = dependency.split(' ').next().is_some_and(|name| TIED_TO_A_SYSTEM.contains(&name));
             ensure!(!is_tied, "the plugin depends on {dependency} for {triple}");

@@ -74,6 +74,8 @@ pub fn long() -> Result<()> {
     let agent = stages.require("release build", || build::agent(Target::Host))?;
     let tests = stages.require("test build", || build::tests(Target::Host))?;
     stages.attempt("slow faults", || live::run(&agent, &tests, &["--ignored".into()]));
+    stages.attempt("slow API", || cluster::Stage::build()?.test(&["--ignored".into()], vm::DEFAULT_LIMIT));
+    stages.attempt("laptops", lint::plugin_compiles_for_laptops);
     stages.attempt("fuzzing", || fuzz::run(&[], FUZZ_EACH));
     let everything = |guest| Ok((guest, Job::tests(&agent, &tests, &[])?));
     stages.run_guests(
