@@ -3,6 +3,7 @@
 //! It has a thread of its own. Everybody else only reads what is known and leaves word of what is wanted, so no
 //! state of the API server can delay them.
 
+mod agenda;
 mod api;
 mod attachments;
 mod board;

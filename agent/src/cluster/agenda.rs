@@ -1,0 +1,195 @@
+//! Keeps track of the Warnings that stand, and says which Event is due next.
+//!
+//! An Event's note cannot be changed. So a new verdict is a new Event, and one that still holds only gets its
+//! series counted up, which keeps it from expiring.
+
+use super::Cluster;
+use crate::model::{Cause, Incident, Pod, Severity, bounded::Cache, bulletin::Alarm};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+/// The least time between a Warning and the next Event on one object, so that a flapping fault cannot flood it.
+const GAP_PER_OBJECT: Duration = Duration::from_secs(10);
+/// The API server's default.
+const EXPIRY: Duration = Duration::from_secs(3600);
+const REPEAT_AFTER: Duration = Duration::from_secs(1200);
+const MAX_POSTED: usize = 4096;
+
+/// An incident's ID, and a pod or, for `None`, the Node.
+pub type Key = (String, Option<Pod>);
+
+enum Posted {
+    Own {
+        verdict: (Cause, String),
+        path: String,
+        count: u32,
+        time: Instant,
+    },
+    /// By the agent before this one. Its incident may be found again until then.
+    Inherited {
+        cause: Cause,
+        until: Instant,
+    },
+}
+
+impl Posted {
+    fn cause(&self) -> Cause {
+        let (Self::Own { verdict: (cause, _), .. } | Self::Inherited { cause, .. }) = self;
+        *cause
+    }
+
+    fn says(&self, latest: &(Cause, String)) -> bool {
+        matches!(self, Self::Own { verdict, .. } if verdict == latest)
+    }
+}
+
+pub struct Agenda<'a> {
+    cluster: &'a Cluster,
+    posted: BTreeMap<Key, Posted>,
+    /// Those that are due and have not been posted.
+    owed: BTreeSet<Key>,
+    /// By the pod's UID: until when nothing is posted on it.
+    resting: Cache<Option<String>, Instant>,
+    /// By incident and the pod's UID.
+    called_off: Cache<(String, Option<String>), ()>,
+}
+
+pub enum Step {
+    Warn(Arc<Incident>),
+    /// The Event at `path` has now been seen `count` times.
+    Repeat {
+        path: String,
+        count: u32,
+    },
+    Recover(Cause),
+}
+
+/// What makes an Event out of date. Each try of a retry loop may be a new process of the same program.
+fn verdict(incident: &Incident) -> (Cause, String) {
+    let culprit =
+        incident.diagnosis.culprit.clone().map(|culprit| crate::model::Culprit { pid: None, ..culprit });
+    (incident.diagnosis.cause, format!("{culprit:?}"))
+}
+
+impl<'a> Agenda<'a> {
+    pub fn new(cluster: &'a Cluster) -> Self {
+        let (resting, called_off) = (Cache::new(MAX_POSTED), Cache::new(MAX_POSTED));
+        Self { cluster, posted: BTreeMap::new(), owed: BTreeSet::new(), resting, called_off }
+    }
+
+    /// Whether nothing can become due until the board changes.
+    pub fn is_idle(&self) -> bool {
+        let board = &self.cluster.board;
+        self.posted.is_empty() && board.contents().open.is_empty() && board.legacies().is_empty()
+    }
+
+    fn keys(&self, id: &str, alarm: &Alarm) -> Vec<Key> {
+        let live = alarm.pod_uids.iter().filter(|uid| self.cluster.pods.is_live(uid));
+        let pods = live.filter_map(|uid| Some(self.cluster.pods.get(uid)?.pod.clone()));
+        let targets = alarm.blocks_node.then_some(None).into_iter().chain(pods.map(Some));
+        targets.map(|target| (id.to_owned(), target)).collect()
+    }
+
+    /// Takes over the last agent's Warnings, once it is known which of their pods are still there.
+    fn inherit(&mut self) {
+        if !self.cluster.pods.is_current() {
+            return;
+        }
+        let legacies = std::mem::take(&mut *self.cluster.board.legacies());
+        for legacy in legacies {
+            let (cause, until) = (legacy.alarm.cause, Instant::now() + legacy.patience.min(EXPIRY));
+            let room = MAX_POSTED.saturating_sub(self.posted.len());
+            for key in self.keys(&legacy.id, &legacy.alarm).into_iter().take(room / 2) {
+                self.posted.entry(key).or_insert(Posted::Inherited { cause, until });
+            }
+        }
+    }
+
+    fn has_rested(&self, key: &Key) -> bool {
+        self.resting.get(&uid(key)).is_none_or(|until| Instant::now() >= *until)
+    }
+
+    /// The most pressing thing to do now.
+    pub fn next_step(&mut self) -> Option<(Key, Step)> {
+        self.inherit();
+        let board = &self.cluster.board;
+        let open = board.contents().open;
+        let mut alarms: Vec<_> =
+            open.values().filter(|each| each.diagnosis.severity > Severity::Info).collect();
+        alarms.sort_by_key(|incident| Reverse(incident.diagnosis.severity));
+        let (mut due, mut holding) = (Vec::new(), BTreeSet::new());
+        for &incident in &alarms {
+            let verdict = verdict(incident);
+            let alarm = Alarm::of(&incident.diagnosis);
+            for key in alarm.iter().flat_map(|alarm| self.keys(&incident.id, alarm)) {
+                if self.posted.get(&key).is_none_or(|posted| !posted.says(&verdict)) {
+                    due.push((key.clone(), incident));
+                }
+                holding.insert(key);
+            }
+        }
+        board.count_lost(self.owed.iter().filter(|(id, _)| !open.contains_key(id)).count());
+        self.owed = due.iter().map(|(key, _)| key.clone()).collect();
+
+        let may_warn = |key: &Key| {
+            (self.posted.len() < MAX_POSTED || self.posted.contains_key(key)) && self.has_rested(key)
+        };
+        let may_go = due.into_iter().filter(|(key, _)| may_warn(key));
+        if let Some((key, incident)) = may_go.min_by_key(|(key, _)| self.resting.get(&uid(key))) {
+            return Some((key, Step::Warn(Arc::clone(incident))));
+        }
+        self.posted.retain(|(_, pod), _| pod.as_ref().is_none_or(|pod| self.cluster.pods.is_live(&pod.uid)));
+        let troubled: BTreeSet<_> = holding.iter().map(uid).collect();
+        self.posted.iter().filter(|(key, _)| self.has_rested(key)).find_map(|(key @ (id, _), posted)| {
+            let has_relapsed =
+                || open.contains_key(id) && self.called_off.get(&(id.clone(), uid(key))).is_some();
+            match posted {
+                Posted::Own { time, path, count, .. } if holding.contains(key) => (time.elapsed()
+                    >= REPEAT_AFTER)
+                    .then(|| (key.clone(), Step::Repeat { path: path.clone(), count: count + 1 })),
+                // It is not well while another incident has it.
+                _ if troubled.contains(&uid(key)) => None,
+                Posted::Inherited { until, .. } if Instant::now() < *until => None,
+                // One that swings between slow and stuck is not called off at every swing.
+                Posted::Own { time, .. } if has_relapsed() && time.elapsed() < REPEAT_AFTER => None,
+                _ => Some((key.clone(), Step::Recover(posted.cause()))),
+            }
+        })
+    }
+
+    /// Has nothing posted on the key's object for a while.
+    pub fn rest(&mut self, key: &Key) {
+        self.resting.insert(uid(key), Instant::now() + GAP_PER_OBJECT);
+    }
+
+    pub fn warned(&mut self, key: &Key, incident: &Incident, path: String) {
+        self.rest(key);
+        self.owed.remove(key);
+        let posted = Posted::Own { verdict: verdict(incident), path, count: 1, time: Instant::now() };
+        self.posted.insert(key.clone(), posted);
+    }
+
+    pub fn repeated(&mut self, key: &Key) {
+        if let Some(Posted::Own { count, time, .. }) = self.posted.get_mut(key) {
+            (*count, *time) = (*count + 1, Instant::now());
+        }
+    }
+
+    /// Its Warning is gone all the same, and will be posted anew.
+    pub fn expired(&mut self, key: &Key) {
+        self.posted.remove(key);
+    }
+
+    pub fn recovered(&mut self, key: &Key) {
+        self.posted.remove(key);
+        self.called_off.insert((key.0.clone(), uid(key)), ());
+    }
+}
+
+fn uid((_, pod): &Key) -> Option<String> {
+    pod.as_ref().map(|pod| pod.uid.clone())
+}
