@@ -107,6 +107,15 @@ mod tests {
     }
 
     #[test]
+    fn a_foreign_culprits_uid_is_hidden_inside_any_word() {
+        let mut incident = incident("It is frozen with /kubepods/poduid-mounter/1.");
+        incident.diagnosis.pods.truncate(1);
+        incident.diagnosis.volumes.clear();
+        let note = warning(&incident, incident.diagnosis.pods.first());
+        assert!(note.contains("frozen with <hidden>. Culprit"), "{note}");
+    }
+
+    #[test]
     fn a_long_summary_gives_way_to_the_culprit() {
         let incident = incident(&"é".repeat(2000));
         let note = warning(&incident, incident.diagnosis.pods.first());

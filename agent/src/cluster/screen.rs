@@ -42,6 +42,9 @@ impl<'a> Screen<'a> {
 
     /// `None` if all of it may be shown.
     fn harmless_start<'w>(&self, word: &'w str) -> Option<&'w str> {
+        if self.foreign_uids.iter().any(|uid| word.contains(uid)) {
+            return Some("");
+        }
         if word.contains("/pods/") {
             let mut uids = word.split("/pods/").skip(1).filter_map(|rest| rest.split('/').next());
             return uids.any(|uid| !self.own_uids.contains(&uid)).then_some("");
@@ -55,7 +58,7 @@ impl<'a> Screen<'a> {
             Some((namespace, _)) => {
                 !namespace.contains(char::is_uppercase) && self.namespace.is_none_or(|own| own != namespace)
             }
-            None => self.foreign_uids.contains(&word),
+            None => false,
         };
         is_foreign.then_some("")
     }
