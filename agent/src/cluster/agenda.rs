@@ -4,7 +4,7 @@
 //! series counted up, which keeps it from expiring.
 
 use super::Cluster;
-use crate::model::{Cause, Incident, Pod, Severity, bounded::Cache, bulletin::Alarm};
+use crate::model::{Cause, Incident, Pod, bounded::Cache, bulletin::Alarm};
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
@@ -119,13 +119,12 @@ impl<'a> Agenda<'a> {
         let board = &self.cluster.board;
         let open = board.contents().open;
         let mut alarms: Vec<_> =
-            open.values().filter(|each| each.diagnosis.severity > Severity::Info).collect();
-        alarms.sort_by_key(|incident| Reverse(incident.diagnosis.severity));
+            open.values().filter_map(|each| Some((each, Alarm::of(&each.diagnosis)?))).collect();
+        alarms.sort_by_key(|(incident, _)| Reverse(incident.diagnosis.severity));
         let (mut due, mut holding) = (Vec::new(), BTreeSet::new());
-        for &incident in &alarms {
+        for (incident, alarm) in alarms {
             let verdict = verdict(incident);
-            let alarm = Alarm::of(&incident.diagnosis);
-            for key in alarm.iter().flat_map(|alarm| self.keys(&incident.id, alarm)) {
+            for key in self.keys(&incident.id, &alarm) {
                 if self.posted.get(&key).is_none_or(|posted| !posted.says(&verdict)) {
                     due.push((key.clone(), incident));
                 }

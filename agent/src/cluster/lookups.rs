@@ -8,7 +8,6 @@ use super::{
 use crate::{
     lock,
     model::{Pod, Text, bounded::Cache},
-    sha256_hex,
 };
 use serde::de::DeserializeOwned;
 use std::{
@@ -222,8 +221,9 @@ impl Lookups {
                     value.as_ref().and_then(|value| value.downcast_ref::<PersistentVolume>())
                     && let Some(csi) = &volume.csi
                 {
-                    let directory = (csi.driver.as_str().into(), sha256_hex(&csi.volume_handle).into());
-                    state.staged_as.insert(directory, volume.name.clone());
+                    state
+                        .staged_as
+                        .insert((csi.driver.as_str().into(), csi.handle_hash()), volume.name.clone());
                 }
                 state.answers.insert(path, (value, Instant::now()));
             }

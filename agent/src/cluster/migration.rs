@@ -6,7 +6,6 @@ use serde::Deserialize;
 
 /// What stands in a GCE disk's handle for a part that the object does not give.
 const UNSPECIFIED: &str = "UNSPECIFIED";
-const AZURE_DISK: &str = "disk.csi.azure.com";
 
 /// The part that a PersistentVolume and a pod's own volume have in common.
 #[derive(Default, Deserialize)]
@@ -65,7 +64,7 @@ impl InTree {
         let id = |disk: &Option<Disk>| disk.as_ref().map(|disk| disk.id.clone());
         let handles = [
             ("ebs.csi.aws.com", id(&self.aws_elastic_block_store).map(ebs_handle)),
-            (AZURE_DISK, id(&self.azure_disk)),
+            ("disk.csi.azure.com", id(&self.azure_disk)),
             ("file.csi.azure.com", self.azure_file.as_ref().map(|share| share.handle(origin))),
             ("cinder.csi.openstack.org", id(&self.cinder)),
             ("pd.csi.storage.gke.io", id(&self.gce_persistent_disk).map(|id| gce_handle(&id, origin.zones))),
@@ -82,7 +81,7 @@ impl InTree {
         let is_read_only_gce = self.gce_persistent_disk.as_ref().is_some_and(|disk| disk.read_only);
         let name = match &self.gce_persistent_disk {
             Some(disk) => format!("{}-{}", csi.driver, disk.id),
-            None if csi.driver == AZURE_DISK || self.azure_file.is_some() => csi.volume_handle.clone(),
+            None if self.azure_disk.is_some() || self.azure_file.is_some() => csi.volume_handle.clone(),
             None => format!("{}-{}", csi.driver, csi.volume_handle),
         };
         let is_shared = is_read_only_gce || self.azure_file.is_some();

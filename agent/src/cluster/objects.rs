@@ -1,5 +1,6 @@
 //! The few fields that the agent reads of the objects that it fetches on demand.
 
+use crate::{model::Text, sha256_hex};
 use serde::{Deserialize, de::IgnoredAny};
 
 #[derive(Default, Deserialize)]
@@ -43,6 +44,11 @@ pub struct Csi {
 }
 
 impl Csi {
+    /// The name of its staging directory.
+    pub fn handle_hash(&self) -> Text {
+        sha256_hex(&self.volume_handle).into()
+    }
+
     /// How a node's status lists it.
     pub fn unique_name(&self) -> String {
         format!("kubernetes.io/csi/{}^{}", self.driver, self.volume_handle)

@@ -1,10 +1,9 @@
 //! Names pods and volumes from kubelet's files and from what the API server has said so far. It waits for neither.
 
 use crate::{
-    cluster::{Cluster, Csi, Fact, Migrated, PersistentVolume, PodFacts, SOON, Source, Stage},
+    cluster::{Cluster, Csi, Fact, KnownPod, Migrated, PersistentVolume, PodFacts, SOON, Source, Stage},
     host::KubeletFiles,
     model::{Pod, Subject, Text, Use, Volume, cgroup, kubelet::VolumePath, redact},
-    sha256_hex,
 };
 use std::sync::Arc;
 
@@ -67,13 +66,18 @@ impl Names {
         in_api.map(|known| known.facts.pod.clone()).chain(self.files.named_pods()).collect()
     }
 
-    /// Whether a pod on this node has it.
-    pub fn has_claim(&self, namespace: Option<&str>, name: &str) -> bool {
+    /// The pods on this node that have a claim.
+    fn claimants(&self, namespace: Option<&str>, name: &str) -> Vec<KnownPod> {
         let has_it = |pod: &PodFacts| {
             namespace.is_none_or(|namespace| namespace == pod.namespace())
                 && pod.claims().any(|claim| claim == name)
         };
-        self.cluster.as_ref().is_some_and(|cluster| !cluster.pods.select(has_it).is_empty())
+        self.cluster.as_ref().map(|cluster| cluster.pods.select(has_it)).unwrap_or_default()
+    }
+
+    /// Whether a pod on this node has it.
+    pub fn has_claim(&self, namespace: Option<&str>, name: &str) -> bool {
+        !self.claimants(namespace, name).is_empty()
     }
 
     /// `None` until it has been fetched, which this sets off.
@@ -83,12 +87,9 @@ impl Names {
 
     /// Whether a pod runs with it here. Some drivers provide a volume with no mount.
     pub fn is_in_use(&self, volume: &PersistentVolume) -> bool {
-        let uses_it = |pod: &PodFacts| {
-            let claim = volume.claim.as_ref().filter(|claim| claim.namespace == pod.namespace());
-            matches!(pod.stage, Stage::Running | Stage::Stopping)
-                && claim.is_some_and(|claim| pod.claims().any(|name| name == claim.name))
-        };
-        self.cluster.as_ref().is_some_and(|cluster| !cluster.pods.select(uses_it).is_empty())
+        let mut pods =
+            volume.claim.iter().flat_map(|claim| self.claimants(Some(&claim.namespace), &claim.name));
+        pods.any(|pod| matches!(pod.facts.stage, Stage::Running | Stage::Stopping))
     }
 
     /// Whether a starting pod has this volume.
@@ -112,7 +113,7 @@ impl Names {
         let is_this_volume = |name: &str, csi: Option<&Csi>| match (csi, &path.handle_hash) {
             (Some(csi), Some(hash)) => {
                 path.driver.as_ref().is_some_and(|driver| *driver == *csi.driver)
-                    && *hash == *sha256_hex(&csi.volume_handle)
+                    && *hash == csi.handle_hash()
             }
             _ => path.name.as_ref().is_some_and(|own| own == name),
         };

@@ -4,8 +4,7 @@ use super::Gatherer;
 use crate::{
     host::MountTable,
     kernel,
-    model::{Device, Scope, Subject, Text, Volume, fuse::Traffic, kubelet::VolumePath},
-    sha256_hex,
+    model::{Device, Scope, Subject, Volume, fuse::Traffic, kubelet::VolumePath},
 };
 
 pub struct Overview {
@@ -76,9 +75,7 @@ impl Gatherer {
     /// `None` if its absence from the table says nothing.
     fn is_mounted(&self, name: &str, mounted: &[VolumePath]) -> Option<bool> {
         let (subject, object) = (Subject::Volume(name.to_owned()), self.names.persistent_volume(name));
-        let hash = object
-            .as_ref()
-            .and_then(|object| Some(Text::from(sha256_hex(&object.csi.as_ref()?.volume_handle))));
+        let hash = object.as_ref().and_then(|object| Some(object.csi.as_ref()?.handle_hash()));
         let is_its = |path: &VolumePath| {
             (hash.is_some() && path.handle_hash == hash)
                 || subject.is_volume(&self.names.of_path(path).volume)

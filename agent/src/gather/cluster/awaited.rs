@@ -1,6 +1,6 @@
 //! Finds the volumes that starting pods wait for.
 
-use super::{Disk, Look, activity::Activity, attach, overlap::Sightings};
+use super::{Disk, Look, Mounted, activity::Activity, attach, overlap::Sightings};
 use crate::{
     cluster::{Fact, KnownPod, Migrated, PodFacts, Source, Stage, directory_of},
     gather::names::{describe, describe_migrated},
@@ -134,8 +134,10 @@ impl Candidate<'_> {
         activity: &mut Activity,
     ) -> Verdict {
         // A kubelet that still has the in-tree plugin names the directory after the pod's volume.
-        let mounted = self.look.is_ripe(self.pod.since).then(|| self.look.mounted()).flatten();
-        if mounted.is_some_and(|mounted| mounted.fstype(&self.pod.facts.pod.uid, &name.into()).is_some()) {
+        if self
+            .mounted()
+            .is_some_and(|mounted| mounted.fstype(&self.pod.facts.pod.uid, &name.into()).is_some())
+        {
             return Verdict::Served;
         }
         let disk = Disk::new(&own.directory, &own.csi, (!own.is_shared).then(|| own.csi.unique_name()));
@@ -169,9 +171,14 @@ impl Candidate<'_> {
         Verdict::Awaited(found)
     }
 
+    /// `None` while the pod has not waited long enough to be worth a read of the table.
+    fn mounted(&self) -> Option<&Mounted> {
+        self.look.is_ripe(self.pod.since).then(|| self.look.mounted()).flatten()
+    }
+
     fn unless_mounted(&self, volume: Volume, handle_hash: Option<&Text>, activity: &Activity) -> Verdict {
         let (look, since, pod) = (self.look, self.pod.since, &self.pod.facts.pod);
-        let Some(mounted) = look.is_ripe(since).then(|| look.mounted()).flatten() else {
+        let Some(mounted) = self.mounted() else {
             return Verdict::Open;
         };
         let name = volume.name.clone().or(volume.pvc.clone()).unwrap_or_default();

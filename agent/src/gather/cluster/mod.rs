@@ -19,7 +19,6 @@ use crate::{
         cluster::{ClusterFacts, Kubelet},
         kubelet::VolumePath,
     },
-    sha256_hex,
     track::Symptoms,
 };
 use std::{
@@ -80,7 +79,7 @@ struct Disk<'a> {
 
 impl<'a> Disk<'a> {
     fn new(name: &str, csi: &'a Csi, listed_as: Option<String>) -> Self {
-        Self { name: name.into(), hash: sha256_hex(&csi.volume_handle).into(), csi, listed_as }
+        Self { name: name.into(), hash: csi.handle_hash(), csi, listed_as }
     }
 }
 
