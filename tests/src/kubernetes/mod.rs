@@ -2,6 +2,7 @@
 
 mod api;
 mod control_plane;
+pub mod paths;
 mod tools;
 
 pub use api::{Api, path_of};

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use mountwatch_tests::kubernetes::NODE;
+use mountwatch_tests::kubernetes::paths::{ATTACHMENTS, attachment_path};
 use mountwatch_tests::pattern::{require_mention, with};
 use mountwatch_tests::{Agent, Pod, call, names, wait};
 use serde_json::{Value, json};
 
 use crate::site::Site;
 
-const ATTACHMENTS: &str = "/apis/storage.k8s.io/v1/volumeattachments";
 const DRIVER: &str = "disk.csi.example.com";
 const OWN_MACHINE: &str = "i-0a1";
 /// With no digit or hyphen, it could be a word of the error's prose.
@@ -45,10 +45,6 @@ fn claim(site: &Site, source: Value, metadata: Value) -> Result<Value> {
     Ok(json!({"persistentVolumeClaim": {"claimName": name}}))
 }
 
-fn add_pod(site: &Site, source: Value) -> Result<Pod> {
-    Ok(Pod::from_object(&site.control_plane.api.apply(&site.pod_object("db", source))?))
-}
-
 /// Starts the controllers, and answers the VolumeAttachments that they make with errors.
 fn refuse(site: &Site, count: usize, error: impl Fn(&Value) -> String) -> Result<()> {
     let api = &site.control_plane.api;
@@ -58,11 +54,7 @@ fn refuse(site: &Site, count: usize, error: impl Fn(&Value) -> String) -> Result
     })?;
     attachments.iter().try_for_each(|attachment| {
         let status = json!({"status": {"attachError": {"message": error(attachment)}}});
-        api.patch(
-            &format!("{ATTACHMENTS}/{}/status", attachment["metadata"]["name"].as_str().unwrap_or_default()),
-            status,
-        )
-        .map(drop)
+        api.patch(&format!("{}/status", attachment_path(attachment)), status).map(drop)
     })
 }
 
@@ -101,7 +93,7 @@ fn every_in_tree_kind_is_followed_under_the_names_that_kubernetes_gives_it() -> 
     for (persistent, inline) in in_tree_kinds().into_iter().zip(in_tree_kinds()) {
         sources.extend([claim(&site, persistent, in_zones("us-east1-b"))?, inline]);
     }
-    let pods = sources.into_iter().map(|source| add_pod(&site, source)).collect::<Result<Vec<_>>>()?;
+    let pods = sources.into_iter().map(|source| site.add_waiting_pod(source)).collect::<Result<Vec<_>>>()?;
     refuse(&site, pods.len(), |_| {
         format!("the volume is currently attached to different node {OTHER_NODE}")
     })?;
@@ -133,7 +125,7 @@ fn an_attach_error_blames_only_another_machine() -> Result<()> {
         let volume = names::random("pv");
         errors.insert(json!(volume), format!("vol-1 is already attached to {holder}"));
         let source = json!({"csi": {"driver": DRIVER, "volumeHandle": volume}});
-        add_pod(&site, claim(&site, source, json!({"name": volume}))?)
+        site.add_waiting_pod(claim(&site, source, json!({"name": volume}))?)
     };
     let own = [stage(&format!("node({NODE})"))?, stage(&format!("instance \"{OWN_MACHINE}\""))?];
     let (prose, machine) = (stage("an instance status code: 400")?, stage("instance \"i-0b2\"")?);

@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use mountwatch_tests::kubernetes::{NODE, RELEASE};
+use mountwatch_tests::kubernetes::paths::agents_lease;
 use mountwatch_tests::{syscall, wait};
 
 use crate::site::Site;
@@ -17,8 +17,8 @@ const LONGEST_HEARTBEAT: Duration = Duration::from_secs(165);
 fn an_agent_that_has_stalled_stops_renewing_it() -> Result<()> {
     let site = Site::start("stalled")?;
     let (node, agent) = (&site.node, site.start_agent()?);
-    let path = format!("/apis/coordination.k8s.io/v1/namespaces/{RELEASE}/leases/mountwatch.{NODE}");
-    let renewed = || Ok(site.control_plane.api.find(&path)?.map(|lease| lease["spec"]["renewTime"].clone()));
+    let renewed =
+        || Ok(site.control_plane.api.find(&agents_lease())?.map(|lease| lease["spec"]["renewTime"].clone()));
     wait::slowly("the agent has a Lease", renewed)?;
 
     let is_investigator =

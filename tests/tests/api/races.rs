@@ -1,7 +1,7 @@
 //! A pod arrives so soon after the last one that the agent's mount table still has that one's mount.
 
 use anyhow::Result;
-use mountwatch_tests::{Pod, call};
+use mountwatch_tests::call;
 use serde_json::json;
 
 use crate::site::Site;
@@ -38,7 +38,7 @@ fn a_race_is_recognised_though_the_mount_table_was_behind_when_the_pod_arrived()
     let mut waits = Vec::new();
     for (tenant, cause) in [(&racing, "unmount-mount-race"), (&twin, "mount-not-attempted")] {
         let source = json!({"persistentVolumeClaim": {"claimName": tenant.claim}});
-        waits.push((Pod::from_object(&api.apply(&site.pod_object("next", source))?), cause));
+        waits.push((site.add_waiting_pod(source)?, cause));
     }
 
     for (pod, cause) in &waits {

@@ -96,7 +96,12 @@ impl Site {
         Hang::stopped_on(&self.node, tenant.site.clone(), self.put_on_fuse(tenant)?)
     }
 
-    pub fn pod_object(&self, prefix: &str, volume: Value) -> Value {
+    /// Writes a pod that has this volume, and that no kubelet starts.
+    pub fn add_waiting_pod(&self, volume: Value) -> Result<Pod> {
+        Ok(Pod::from_object(&self.control_plane.api.apply(&self.pod_object("next", volume))?))
+    }
+
+    fn pod_object(&self, prefix: &str, volume: Value) -> Value {
         let mounts = json!([{"name": "data", "mountPath": "/data"}]);
         json!({
             "apiVersion": "v1",

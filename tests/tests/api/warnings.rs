@@ -1,13 +1,12 @@
 //! A Warning on a pod is called off when its fault is over, however that comes about.
 
 use anyhow::{Result, ensure};
+use mountwatch_tests::kubernetes::paths::AGENTS_EVENTS;
 use mountwatch_tests::pattern::with;
 use mountwatch_tests::{Fuse, Opcode, Reaction, call, settings};
 use serde_json::{Value, json};
 
 use crate::site::{Site, Tenant};
-
-const EVENTS: &str = "/apis/events.k8s.io/v1/events?fieldSelector=reportingController=mountwatch";
 
 fn event(tenant: &Tenant, incident: &Value, reason: &str) -> Value {
     let metadata = json!({"annotations": {"mountwatch/incident": incident["id"]}});
@@ -22,20 +21,20 @@ fn a_fault_that_ends_between_two_agents_is_called_off_and_one_that_lasts_is_not(
         let tenant = site.add_tenant(|_| ())?;
         let hang = site.hang(&tenant)?;
         let incident = first.expect_incident(with(hang.diagnosis(), tenant.names()))?;
-        api.expect(EVENTS, event(&tenant, &incident, "FuseDaemonStopped"))?;
+        api.expect(AGENTS_EVENTS, event(&tenant, &incident, "FuseDaemonStopped"))?;
         anyhow::Ok((hang, event(&tenant, &incident, "VolumeRecovered")))
     };
     let ((ending, has_ended), (lasting, lasts_no_more)) = (stage()?, stage()?);
 
     first.terminate()?;
     ending.release()?;
-    ensure!(api.list(EVENTS, &has_ended)?.is_empty(), "the first agent has called it off");
+    ensure!(api.list(AGENTS_EVENTS, &has_ended)?.is_empty(), "the first agent has called it off");
     let _second = site.launch().state_dir(&first.state_dir).start()?;
-    api.expect(EVENTS, has_ended)?;
-    ensure!(api.list(EVENTS, &lasts_no_more)?.is_empty(), "a fault that lasts is called off");
+    api.expect(AGENTS_EVENTS, has_ended)?;
+    ensure!(api.list(AGENTS_EVENTS, &lasts_no_more)?.is_empty(), "a fault that lasts is called off");
 
     lasting.release()?;
-    api.expect(EVENTS, lasts_no_more).map(drop)
+    api.expect(AGENTS_EVENTS, lasts_no_more).map(drop)
 }
 
 #[test]
@@ -49,11 +48,11 @@ fn a_fault_that_turns_into_slow_work_is_called_off() -> Result<()> {
 
     fuse.daemon.stop()?;
     let incident = agent.expect_incident(with(tenant.names(), json!({"cause": "fuse-daemon-stopped"})))?;
-    api.expect(EVENTS, event(&tenant, &incident, "FuseDaemonStopped"))?;
+    api.expect(AGENTS_EVENTS, event(&tenant, &incident, "FuseDaemonStopped"))?;
     agent.skip_seen();
 
     fuse.daemon.resume()?;
     agent.expect_incident(json!({"id": incident["id"], "severity": "info"}))?;
-    api.expect(EVENTS, event(&tenant, &incident, "VolumeRecovered"))?;
+    api.expect(AGENTS_EVENTS, event(&tenant, &incident, "VolumeRecovered"))?;
     agent.expect_none(json!({"id": incident["id"], "state": "closed"}))
 }

@@ -2,11 +2,12 @@
 
 use anyhow::{Result, ensure};
 use mountwatch_tests::kubernetes::NODE;
+use mountwatch_tests::kubernetes::paths::{ATTACHMENTS, attachment_path};
 use mountwatch_tests::pattern::{elements, require, require_mention, with};
 use mountwatch_tests::{Pod, names};
 use serde_json::{Value, json};
 
-use crate::drivers::{self, ATTACHMENTS, DISK, Obstacle, attachment_path};
+use crate::drivers::{self, DISK, Obstacle};
 use crate::plugin::subject;
 use crate::tenant::{Claim, Tenant};
 

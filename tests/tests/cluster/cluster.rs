@@ -4,6 +4,7 @@ use std::fs;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use mountwatch_tests::kubernetes::paths::AGENTS_EVENTS;
 use mountwatch_tests::kubernetes::{Api, NODE, RELEASE, Tools};
 use mountwatch_tests::pattern::require;
 use mountwatch_tests::{Pod, settings, wait};
@@ -86,8 +87,7 @@ impl Cluster {
 
     /// Waits for an Event of the agent's with these fields.
     pub fn expect_event(&self, fields: Value) -> Result<Value> {
-        let path = "/apis/events.k8s.io/v1/events?fieldSelector=reportingController=mountwatch";
-        self.api.expect(path, fields)
+        self.api.expect(AGENTS_EVENTS, fields)
     }
 
     /// Waits for the pod's Warning, and gives its note.

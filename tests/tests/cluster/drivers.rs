@@ -6,6 +6,7 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use anyhow::Result;
+use mountwatch_tests::kubernetes::paths::{ATTACHMENTS, attachment_path};
 use mountwatch_tests::kubernetes::{Api, NODE};
 use mountwatch_tests::{settings, wait};
 use serde_json::{Value, json};
@@ -20,7 +21,6 @@ pub const MOUNT_POD: &str = "mount-pod.csi.example.com";
 pub const NAMESPACE: &str = "storage";
 /// On the node, holds a directory for each FUSE daemon.
 pub const DAEMONS: &str = "/var/lib/daemons";
-pub const ATTACHMENTS: &str = "/apis/storage.k8s.io/v1/volumeattachments";
 
 const ATTACH: &str = "ControllerPublishVolume";
 
@@ -85,10 +85,6 @@ fn attach_what_is_wanted(api: &Api) -> Result<()> {
         api.patch(&format!("{}/status", attachment_path(&attachment)), json!({"status": status}))?;
     }
     Ok(())
-}
-
-pub fn attachment_path(attachment: &Value) -> String {
-    format!("{ATTACHMENTS}/{}", attachment["metadata"]["name"].as_str().unwrap_or_default())
 }
 
 /// The source of a PersistentVolume.

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use mountwatch_tests::kubernetes::{NODE, RELEASE};
+use mountwatch_tests::kubernetes::paths::agents_lease;
 use mountwatch_tests::pattern::{elements, matches, require};
 use mountwatch_tests::{Node, Pod, settings, wait};
 use serde_json::{Value, json};
@@ -81,8 +81,7 @@ impl Cluster {
 
     /// What the agent has published on its Lease.
     fn bulletin(&self) -> Result<Value> {
-        let path = format!("/apis/coordination.k8s.io/v1/namespaces/{RELEASE}/leases/mountwatch.{NODE}");
-        let lease = self.api.find(&path)?.unwrap_or_default();
+        let lease = self.api.find(&agents_lease())?.unwrap_or_default();
         Ok(serde_json::from_str(
             lease["metadata"]["annotations"]["mountwatch/bulletin"].as_str().unwrap_or("{}"),
         )?)
