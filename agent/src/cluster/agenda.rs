@@ -65,7 +65,11 @@ pub enum Step {
         path: String,
         count: u32,
     },
-    Recover(Cause),
+    Recover {
+        cause: Cause,
+        /// The incident is still above `info`, and has only let go of this object.
+        lasts: bool,
+    },
 }
 
 /// What makes an Event out of date. Each try of a retry loop may be a new process of the same program.
@@ -155,7 +159,10 @@ impl<'a> Agenda<'a> {
                 Posted::Inherited { until, .. } if Instant::now() < *until => None,
                 // One that swings between slow and stuck is not called off at every swing.
                 Posted::Own { time, .. } if has_relapsed() && time.elapsed() < REPEAT_AFTER => None,
-                _ => Some((key.clone(), Step::Recover(posted.cause()))),
+                _ => {
+                    let lasts = open.get(id).is_some_and(|incident| Alarm::of(&incident.diagnosis).is_some());
+                    Some((key.clone(), Step::Recover { cause: posted.cause(), lasts }))
+                }
             }
         })
     }

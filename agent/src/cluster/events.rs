@@ -61,8 +61,8 @@ impl Poster<'_> {
                     None => agenda.expired(key),
                 }
             }
-            Step::Recover(cause) => {
-                self.create(key, "Normal", RECOVERED, &format!("{cause}: this is over.")).await?;
+            Step::Recover { cause, lasts } => {
+                self.create(key, "Normal", RECOVERED, &note::recovery(cause, lasts, key.1.as_ref())).await?;
                 agenda.recovered(key);
             }
         }

@@ -47,6 +47,15 @@ pub fn warning(incident: &Incident, pod: Option<&Pod>) -> String {
     cut(&(cut(&start, MAX_BYTES.saturating_sub(end.len())) + &end), MAX_BYTES)
 }
 
+pub fn recovery(cause: Cause, lasts: bool, pod: Option<&Pod>) -> String {
+    let news = match (lasts, pod) {
+        (false, _) => "this is over",
+        (true, Some(_)) => "this pod is no longer affected",
+        (true, None) => "kubelet and the runtime are no longer blocked, but the fault lasts",
+    };
+    format!("{cause}: {news}.")
+}
+
 fn cut(text: &str, most: usize) -> String {
     if text.len() <= most {
         return text.to_owned();

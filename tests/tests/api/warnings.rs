@@ -1,12 +1,19 @@
-//! A Warning on a pod is called off when its fault is over, however that comes about.
+//! A Warning is called off when its fault is over, however that comes about.
+
+use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use mountwatch_tests::kubernetes::NODE;
 use mountwatch_tests::kubernetes::paths::AGENTS_EVENTS;
-use mountwatch_tests::pattern::with;
-use mountwatch_tests::{Fuse, Opcode, Reaction, call, settings};
+use mountwatch_tests::pattern::{require_mention, with};
+use mountwatch_tests::{Fuse, Opcode, Reaction, call, settings, wait};
 use serde_json::{Value, json};
 
 use crate::site::{Site, Tenant};
+
+/// The agent leaves an object alone for 10 s after a Warning, and looks for what is due every 2 s.
+const LONGEST_DELAY: Duration = Duration::from_secs(13);
 
 fn event(tenant: &Tenant, incident: &Value, reason: &str) -> Value {
     let metadata = json!({"annotations": {"mountwatch/incident": incident["id"]}});
@@ -38,7 +45,29 @@ fn a_fault_that_ends_between_two_agents_is_called_off_and_one_that_lasts_is_not(
 }
 
 #[test]
-fn a_fault_that_turns_into_slow_work_is_called_off() -> Result<()> {
+fn a_restart_of_kubelet_clears_the_node_but_does_not_end_the_fault() -> Result<()> {
+    let site = Site::start("kubelet-restart")?;
+    let (api, tenant, agent) = (&site.control_plane.api, site.add_tenant(|_| ())?, site.start_agent()?);
+    let (hang, kubelet) = (site.hang(&tenant)?, site.node.actor("kubelet")?);
+    kubelet.hang(call::statfs(&tenant.site.path), Fuse::WAIT)?;
+    let incident = agent.expect_incident(with(tenant.names(), json!({"blocked": ["kubelet"]})))?;
+    let on_node = |reason| {
+        with(event(&tenant, &incident, reason), json!({"regarding": {"kind": "Node", "name": NODE}}))
+    };
+    api.expect(AGENTS_EVENTS, on_node("FuseDaemonStopped"))?;
+    api.expect(AGENTS_EVENTS, event(&tenant, &incident, "FuseDaemonStopped"))?;
+
+    kubelet.kill()?;
+    require_mention(&api.expect(AGENTS_EVENTS, on_node("VolumeRecovered"))?["note"], "the fault lasts")?;
+    let on_pod = event(&tenant, &incident, "VolumeRecovered");
+    ensure!(api.list(AGENTS_EVENTS, &on_pod)?.is_empty(), "the pod's Warning is called off too");
+
+    hang.release()?;
+    require_mention(&api.expect(AGENTS_EVENTS, on_pod)?["note"], "this is over")
+}
+
+#[test]
+fn a_fault_that_turns_into_slow_work_is_called_off_but_not_at_every_swing() -> Result<()> {
     let site = Site::start("slow-work")?;
     let (api, tenant, agent) = (&site.control_plane.api, site.add_tenant(|_| ())?, site.start_agent()?);
     let (fuse, app) = (site.put_on_fuse(&tenant)?, site.node.actor("app")?);
@@ -46,13 +75,28 @@ fn a_fault_that_turns_into_slow_work_is_called_off() -> Result<()> {
     fuse.react(Opcode::Fsync, Reaction::Upload(settings::patience() * 8))?;
     app.hang(call::write(file, 4096).then(call::fsync(file)), Fuse::WAIT)?;
 
-    fuse.daemon.stop()?;
-    let incident = agent.expect_incident(with(tenant.names(), json!({"cause": "fuse-daemon-stopped"})))?;
-    api.expect(AGENTS_EVENTS, event(&tenant, &incident, "FuseDaemonStopped"))?;
-    agent.skip_seen();
+    let count = |incident: &Value, reason| {
+        anyhow::Ok(api.list(AGENTS_EVENTS, &event(&tenant, incident, reason))?.len())
+    };
+    let swing = |nth: usize| {
+        fuse.daemon.stop()?;
+        let stuck = agent.expect_incident(with(tenant.names(), json!({"cause": "fuse-daemon-stopped"})))?;
+        wait::slowly("it has warned", || Ok((count(&stuck, "FuseDaemonStopped")? == nth).then_some(())))?;
+        agent.skip_seen();
+        fuse.daemon.resume()?;
+        let slow = agent.expect_incident(json!({"id": stuck["id"], "severity": "info"}));
+        agent.skip_seen();
+        slow
+    };
 
-    fuse.daemon.resume()?;
-    agent.expect_incident(json!({"id": incident["id"], "severity": "info"}))?;
+    let incident = swing(1)?;
     api.expect(AGENTS_EVENTS, event(&tenant, &incident, "VolumeRecovered"))?;
-    agent.expect_none(json!({"id": incident["id"], "state": "closed"}))
+    ensure!(swing(2)?["id"] == incident["id"], "the relapse is another incident");
+    sleep(LONGEST_DELAY);
+    ensure!(count(&incident, "VolumeRecovered")? == 1, "it is called off at the second swing too");
+
+    site.node.init().run(call::umount(&tenant.site.path, libc::MNT_DETACH))?;
+    fuse.daemon.kill()?;
+    app.kill()?;
+    wait::slowly("it is called off", || Ok((count(&incident, "VolumeRecovered")? == 2).then_some(())))
 }
