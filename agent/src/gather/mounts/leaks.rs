@@ -9,7 +9,8 @@ use std::{collections::HashMap, sync::Arc};
 
 #[derive(Default)]
 pub struct Suspects {
-    has_looked: bool,
+    /// When the last check began.
+    checked: Option<Moment>,
     by_device: HashMap<Device, Suspect>,
 }
 
@@ -39,7 +40,7 @@ impl Suspects {
 impl Gatherer {
     pub(super) fn check_leaks(&mut self) {
         let Some(node) = self.mounts.node_namespace else { return };
-        let is_first_look = !std::mem::replace(&mut self.mounts.leaks.has_looked, true);
+        let last_check = self.mounts.leaks.checked.replace(kernel::now());
         let suspect = |superblock: &Superblock| {
             let by_device = self
                 .mounts
@@ -62,7 +63,10 @@ impl Gatherer {
             let mut volumes = copies.iter().filter_map(|(_, directory)| key(directory));
             let unmount =
                 by_device.or_else(|| volumes.find_map(|key| self.mounts.unmounts.get(&key))).cloned();
-            let onset = unmount.as_ref().map_or((kernel::now(), is_first_look), |call| (call.started, false));
+            // The unmount that made it a suspect may not have been noted yet, and then `unmount` is an older one.
+            let onset = unmount.as_ref().map_or((kernel::now(), last_check.is_none()), |call| {
+                (call.started.max(last_check.unwrap_or_default()), false)
+            });
             let earlier = self.mounts.leaks.by_device.get(&superblock.device);
             let is_cleared = earlier.is_some_and(|earlier| earlier.is_cleared && earlier.copies == copies);
             let onset = earlier.map_or(onset, |earlier| earlier.onset);
