@@ -113,6 +113,17 @@ impl Node {
         self.init.run(call::set_propagation(&self.kubelet_root, libc::MS_SHARED)).map(drop)
     }
 
+    /// Makes the mount table so large that it takes long to read, and so is read seldom.
+    pub fn crowd_mount_table(&self) -> Result<()> {
+        let (crowd, doublings) = (self.directory("crowd")?, if settings::slowdown() > 1 { 10 } else { 14 });
+        self.init.run(call::mount_tmpfs(&crowd))?;
+        (0..doublings).try_for_each(|level| {
+            self.init
+                .run(call::bind_recursively(&crowd, &self.mkdir(crowd.join(level.to_string()))?))
+                .map(drop)
+        })
+    }
+
     /// PID 1, for the steps that only set the scene. Never give it anything that can hang.
     pub fn init(&self) -> &Actor {
         &self.init

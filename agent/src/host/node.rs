@@ -69,6 +69,11 @@ impl Node {
         read.or_else(|why| known.map(|(table, _)| table).ok_or(why))
     }
 
+    /// Has the next caller read the table anew, whatever that costs.
+    pub fn outdate_mounts(&self) {
+        lock(&self.mounts).iter_mut().for_each(|(_, until)| *until = Instant::now());
+    }
+
     /// The table as it was last read.
     pub fn known_mounts(&self) -> Option<Arc<MountTable>> {
         lock(&self.mounts).as_ref().map(|(table, _)| Arc::clone(table))

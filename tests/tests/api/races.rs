@@ -6,9 +6,6 @@ use serde_json::json;
 
 use crate::site::Site;
 
-/// A table this large takes long to read, and so is read seldom.
-const DOUBLINGS: usize = 14;
-
 #[test]
 fn a_race_is_recognised_though_the_mount_table_was_behind_when_the_pod_arrived() -> Result<()> {
     let site = Site::start("race")?;
@@ -22,11 +19,7 @@ fn a_race_is_recognised_though_the_mount_table_was_behind_when_the_pod_arrived()
         driver.run(call::mount_tmpfs(&staging))?;
         stagings.push(staging);
     }
-    let crowd = node.directory("crowd")?;
-    driver.run(call::mount_tmpfs(&crowd))?;
-    for level in 0..DOUBLINGS {
-        driver.run(call::bind_recursively(&crowd, &node.mkdir(crowd.join(level.to_string()))?))?;
-    }
+    node.crowd_mount_table()?;
     let agent = site.launch().argument("--cluster-timeout=4s").start()?;
 
     // The twin's unstaging is over before its successor comes.

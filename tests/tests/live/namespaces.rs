@@ -1,8 +1,12 @@
 //! Mounts and unmounts that succeed in one mount namespace and never reach another.
 
-use anyhow::Result;
-use mountwatch_tests::pattern::{evidence, require_mention, with};
-use mountwatch_tests::{Actor, Disk, Node, PodVolume, Scene, call, names};
+use std::collections::VecDeque;
+use std::thread::sleep;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use mountwatch_tests::pattern::{evidence, require, require_mention, with};
+use mountwatch_tests::{Actor, Agent, Disk, Launch, Node, PodVolume, Scene, call, names, settings};
 use serde_json::json;
 
 /// Has a driver whose container has this propagation mount a disk on the volume.
@@ -51,4 +55,34 @@ fn a_copy_keeps_a_disk_alive_and_a_mount_stays_in_its_container() -> Result<()> 
     private_driver.run(call::umount(&private.path, 0))?;
     slave_driver.kill()?;
     incidents.iter().try_for_each(|incident| scene.agent.expect_recovery(incident).map(drop))
+}
+
+#[test]
+fn a_mount_that_comes_or_goes_between_the_reads_of_two_tables_is_not_blamed() -> Result<()> {
+    let node = Node::start()?;
+    node.share_kubelet_root()?;
+    let private = PodVolume::create(&node)?;
+    let private_driver = mount_in_container(&node, &private, libc::MS_PRIVATE)?;
+    let drivers = [node.container("csi-one", libc::MS_SHARED)?, node.container("csi-two", libc::MS_SHARED)?];
+    let _receiver = node.container("exporter", libc::MS_SLAVE)?;
+    node.crowd_mount_table()?;
+    let agent = Agent::run(&node)?;
+
+    let (start, mut mounted) = (Instant::now(), VecDeque::new());
+    for driver in drivers.iter().cycle().take_while(|_| start.elapsed() < settings::quiet_period() * 3) {
+        let path = PodVolume::create(&node)?.path;
+        driver.run(call::mount_tmpfs(&path))?;
+        mounted.push_back(path);
+        if mounted.len() > drivers.len() {
+            mounted.pop_front().map(|oldest| driver.run(call::umount(&oldest, 0))).transpose()?;
+        }
+        sleep(settings::retry_pause() / 10);
+    }
+
+    let diagnosis = private.warning("not-propagated", &private_driver);
+    let incident = agent.expect_incident(diagnosis.clone())?;
+    for found in agent.events(json!({"event": "incident", "cause": "not-propagated"}))? {
+        ensure!(found["id"] == incident["id"], "a false alarm: {found:#}");
+    }
+    require(&Launch::new(&node, &["why"]).answer(1)?, json!({"source": "self", "incidents": [diagnosis]}))
 }

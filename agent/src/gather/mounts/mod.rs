@@ -5,6 +5,7 @@
 
 mod leaks;
 mod namespaces;
+mod sightings;
 mod table;
 
 use super::{Census, Gatherer, Pass};
@@ -153,6 +154,13 @@ impl Gatherer {
         self.mounts.table.has_any()
             || self.mounts.leaks.has_ripe(cutoff)
             || self.mounts.namespaces.has_ripe(cutoff)
+    }
+
+    /// For one who waits for an answer: a mount that the node seems to lack is judged at the next look.
+    pub(super) fn hasten_mount_verdicts(&self) {
+        if self.mounts.namespaces.has_doubts() {
+            self.node.outdate_mounts();
+        }
     }
 
     /// Forgets the onsets of states that the last pass did not find.

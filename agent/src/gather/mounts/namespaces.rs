@@ -2,6 +2,7 @@
 
 use super::{
     Onset, Pass, csi_key, key,
+    sightings::{Evidence, Sightings},
     table::{Bare, bare_mounts},
 };
 use crate::{
@@ -16,6 +17,7 @@ use crate::{
 };
 use std::{
     collections::HashMap,
+    ops::Range,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -33,12 +35,13 @@ pub struct Watchlist {
 
 struct Watched {
     onset: Onset,
-    /// When its table was first read.
-    first_read: Option<Moment>,
+    was_read: bool,
     contents: Fresh<Option<Arc<Contents>>>,
+    sightings: Sightings,
 }
 
 struct Contents {
+    read: Range<Moment>,
     /// Mounts on CSI volumes' directories.
     volumes: Vec<OwnMount>,
     bare: Vec<Bare>,
@@ -72,8 +75,9 @@ impl Watchlist {
         if self.watched.len() < MAX_WATCHED {
             let watched = self.watched.entry(namespace).or_insert(Watched {
                 onset,
-                first_read: None,
+                was_read: false,
                 contents: Fresh::default(),
+                sightings: Sightings::default(),
             });
             watched.contents = Fresh::default();
         }
@@ -87,9 +91,14 @@ impl Watchlist {
     pub fn has_ripe(&self, cutoff: Moment) -> bool {
         self.watched.values().any(|watched| watched.onset.0 <= cutoff || watched.onset.1)
     }
+
+    /// Whether a verdict waits for a newer table of the node's.
+    pub fn has_doubts(&self) -> bool {
+        self.watched.values().any(|watched| watched.sightings.pending().next().is_some())
+    }
 }
 
-fn contents(table: &MountTable, on_node: &HashMap<Text, Device>) -> Contents {
+fn contents(began: Moment, table: &MountTable, on_node: &HashMap<Text, Device>) -> Contents {
     let all = table.all();
     let own = |(index, mount): (usize, &Mount)| {
         let key =
@@ -110,7 +119,8 @@ fn contents(table: &MountTable, on_node: &HashMap<Text, Device>) -> Contents {
         .enumerate()
         .filter(|(_, mount)| !mount.covered && mount.point.as_bytes().len() > 32)
         .filter_map(own);
-    Contents { volumes: volumes.take(MAX_PER_NAMESPACE).collect(), bare: bare_mounts(table) }
+    let volumes = volumes.take(MAX_PER_NAMESPACE).collect();
+    Contents { read: began..kernel::now(), volumes, bare: bare_mounts(table) }
 }
 
 impl Pass<'_> {
@@ -118,11 +128,11 @@ impl Pass<'_> {
     pub(super) fn add_namespace_states(&mut self) -> Vec<Device> {
         let mut watched: Vec<_> = self.gatherer.mounts.namespaces.watched.drain().collect();
         // What a call has pointed to comes before the survey.
-        watched.sort_by_key(|(_, each)| (each.first_read.is_none(), each.onset.1));
+        watched.sort_by_key(|(_, each)| (!each.was_read, each.onset.1));
         let (start, mut unpropagated, mut skipped) = (Instant::now(), Vec::new(), 0);
         for (namespace, mut each) in watched {
             let is_young = each.onset.0 > self.cutoff && !each.onset.1;
-            let is_late = each.first_read.is_none() && start.elapsed() > READING_TIME;
+            let is_late = !each.was_read && start.elapsed() > READING_TIME;
             skipped += usize::from(is_late && !is_young);
             if is_young || is_late || self.inspect(namespace, &mut each, &mut unpropagated) {
                 self.gatherer.mounts.namespaces.watched.insert(namespace, each);
@@ -139,30 +149,48 @@ impl Pass<'_> {
         if Some(namespace) == self.gatherer.mounts.node_namespace || self.has_own_kubelet(namespace) {
             return false;
         }
+        let table = &self.gatherer.mounts.table;
+        if watched.sightings.pending().any(|time| table.is_newer_than(time)) {
+            watched.contents = Fresh::default();
+        }
+        let on_node = Arc::clone(&table.volumes);
+        let read = || Some(Arc::new(contents(kernel::now(), &self.view(namespace)?.table, &on_node)));
+        let Some(found) = watched.contents.get(read) else { return false };
+        let has_unseen = self.add_unpropagated(namespace, watched, &found, unpropagated);
+        watched.was_read = true;
+        self.add_bare_binds(namespace, watched.onset, &found) || has_unseen
+    }
+
+    /// True if there is one, or may be.
+    fn add_unpropagated(
+        &mut self,
+        namespace: u32,
+        watched: &mut Watched,
+        found: &Contents,
+        unpropagated: &mut Vec<Device>,
+    ) -> bool {
         let on_node = Arc::clone(&self.gatherer.mounts.table.volumes);
-        let Some(found) =
-            watched.contents.get(|| Some(Arc::new(contents(&self.view(namespace)?.table, &on_node))))
-        else {
-            return false;
-        };
-        let now = self.snapshot.clock.now;
-        let first_read = *watched.first_read.get_or_insert(now);
-        let mut stays = false;
+        let (mut earlier, known) = (std::mem::take(&mut watched.sightings), unpropagated.len());
         for mount in found.volumes.iter().filter(|mount| !on_node.contains_key(&mount.key)) {
-            let call = self.gatherer.mounts.latest(|call| {
+            let mounts = &self.gatherer.mounts;
+            let call = mounts.latest(|call| {
                 call.caller.mount_ns == namespace && call.target.as_ref() == Some(&mount.point)
             });
             if call.is_none() && !self.was_mounted_here(namespace, mount) {
                 continue;
             }
-            stays = true;
             unpropagated.push(mount.device);
-            // The node's table may only be older than the mount.
-            let mounted = call.as_ref().and_then(|call| call.ended).unwrap_or(first_read);
-            if !self.gatherer.mounts.table.is_newer_than(mounted) {
-                self.gatherer.mounts.table.changed(mounted);
+            let unmounted = mounts.unmounts.get(&mount.key).and_then(|call| call.ended);
+            let onset = match call.as_ref().filter(|call| unmounted < call.ended) {
+                Some(call) => (call.started, false),
+                None if watched.was_read => (found.read.end, false),
+                None => watched.onset,
+            };
+            let node_read = mounts.table.read.unwrap_or_default();
+            let evidence = Evidence { onset, namespace_read: found.read.clone(), node_read, unmounted };
+            let Some(first_sight) = watched.sightings.renew(&mut earlier, &mount.key, evidence) else {
                 continue;
-            }
+            };
             let propagation = match mount.parent {
                 Mount { is_shared: true, .. } => Propagation::OtherGroup,
                 Mount { is_slave: true, .. } => Propagation::Slave,
@@ -174,7 +202,6 @@ impl Pass<'_> {
                 barrier: mount.parent.point.clone(),
                 propagation,
             };
-            let first_sight = call.as_ref().map_or(watched.onset, |call| (call.started, false));
             let subject = Text::path([b"unpropagated".as_slice(), mount.key.as_bytes()]);
             self.add_state(
                 subject,
@@ -185,11 +212,18 @@ impl Pass<'_> {
                 &[&mount.point],
             );
         }
+        watched.sightings.pending().for_each(|time| self.gatherer.mounts.table.changed(time));
+        unpropagated.len() > known
+    }
+
+    /// True if there is one.
+    fn add_bare_binds(&mut self, namespace: u32, onset: Onset, found: &Contents) -> bool {
+        let mut has_any = false;
         // A copy of a mount that the node has too is reported there.
         for bare in found.bare.iter().filter(|bare| key(&bare.point).is_none()) {
             if self.gatherer.was_meant_to_be_mounted(bare) {
-                self.add_bare(bare, watched.onset, Some(namespace));
-                stays = true;
+                self.add_bare(bare, onset, Some(namespace));
+                has_any = true;
             } else {
                 let dormant = &mut self.gatherer.mounts.namespaces.dormant;
                 let mut namespaces = dormant.remove(&bare.key).unwrap_or_default();
@@ -198,7 +232,7 @@ impl Pass<'_> {
                 dormant.insert(bare.key.clone(), [namespaces, vec![namespace]].concat());
             }
         }
-        stays
+        has_any
     }
 
     /// A cluster inside a pod has volumes that are none of this node's business.

@@ -25,7 +25,7 @@ const MAX_STATES: usize = 256;
 #[derive(Default)]
 pub struct Findings {
     /// When the table that these come from was read, and when a call last changed a mount.
-    read: Option<Moment>,
+    pub read: Option<Moment>,
     changed: Moment,
     is_first_look: bool,
     counts: VecDeque<(Moment, usize)>,
