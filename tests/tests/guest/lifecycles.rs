@@ -90,8 +90,10 @@ fn live_through(lifecycles: usize) -> Result<()> {
     settings::guest()?;
     let node = Node::with_lifetime(settings::patience() * lifecycles as u32 / 5)?;
     node.share_kubelet_root()?;
-    // Formatting their disks can outlast the timeout on a busy machine, which the agent would rightly say.
+    // Formatting a disk, or a first mount that loads a module, can outlast the timeout on a busy machine, which the
+    // agent would rightly say. So one pod of each kind comes before it.
     let drivers = (0..PODS_AT_ONCE).map(|_| Driver::start(&node)).collect::<Result<Vec<_>>>()?;
+    (0..2).try_for_each(|number| drivers[0].serve_pod(number))?;
     let agent = Agent::run(&node)?;
 
     thread::scope(|scope| {
