@@ -28,6 +28,8 @@ struct Arrival {
     /// It has had all its volumes, and waits for something else.
     is_served: bool,
     old_stagings: Sightings,
+    /// By the volume's name: when it was last seen to wait for its attach.
+    attaching: HashMap<Text, Moment>,
 }
 
 /// A volume of a starting pod, while it is being looked into.
@@ -152,7 +154,8 @@ impl Candidate<'_> {
             other => return other,
         };
         // The mount's own deadline keeps moving for as long as the attach lasts.
-        let due_from_arrival = pod.since + look.timeouts.of_cluster(found.place.volume.driver.as_ref());
+        let timeout = look.timeouts.of_cluster(found.place.volume.driver.as_ref());
+        let due_from_arrival = pod.since + timeout;
         if !found.is_staged {
             match attach::wait(look, disk, look.clock.now >= due_from_arrival, self.max_age) {
                 Fact::Pending => return Verdict::Open,
@@ -162,11 +165,12 @@ impl Candidate<'_> {
         if found.attach.is_some() {
             // The mount gets its whole timeout once the attach is done.
             activity.touch((Some(pod.facts.pod.uid.clone()), disk.name.clone()), look.clock.now);
-        } else {
-            found.overlap = overlap;
-        }
-        if found.attach.is_some() || found.overlap.is_some() {
+            arrival.attaching.insert(disk.name.clone(), look.clock.now);
             found.age.deadline = due_from_arrival;
+        } else if overlap.is_some() {
+            found.overlap = overlap;
+            found.age.deadline =
+                arrival.attaching.get(&disk.name).map_or(due_from_arrival, |seen| *seen + timeout);
         }
         Verdict::Awaited(found)
     }
