@@ -8,7 +8,7 @@ use crate::{
     bundle::{self, Bundle},
     daemon::{Audience, Detector, Item, Losses, Pulse, Request, control},
     export::{Metrics, Queue},
-    host::on_worker,
+    host::{Node, on_worker},
     journal::{self, Stream},
     kernel::{CallsChoice, Choices},
     model::{Answer, Question, Subject, journal::Timeline},
@@ -26,7 +26,6 @@ use std::{
 };
 
 const FETCH_PATIENCE: Duration = Duration::from_millis(500);
-const MOUNT_TABLE_PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn subject(raw: Option<&OsString>) -> Result<Option<Subject>> {
     let directory = std::env::current_dir().unwrap_or_default();
@@ -53,7 +52,7 @@ pub fn answer(options: &Options, question: &Question) -> Result<Answer> {
     // One look sees no call begin, and attaching to them takes most of the start-up time.
     let started =
         start(options, Choices { calls: CallsChoice::Off, helpers: false, ..options.choices }, None)?;
-    started.node.await_mounts(MOUNT_TABLE_PATIENCE);
+    started.node.await_mounts(Node::MOUNTS_PATIENCE);
     Ok(started.investigator.answer_once(question))
 }
 

@@ -145,7 +145,14 @@ impl Investigator {
         self.gatherer.ask_about(question.subject.as_ref());
         self.gatherer.await_cluster(CLUSTER_PATIENCE);
         self.gatherer.look_closely();
-        let (snapshot, _) = self.look();
+        let (mut snapshot, _) = self.look();
+        match self.gatherer.await_second_opinion() {
+            Ok(true) => snapshot = self.look().0,
+            Ok(false) => {}
+            Err(why) => {
+                snapshot.gaps.push(format!("A mount that the node seems to lack was not confirmed: {why}."))
+            }
+        }
         self.answer(question, snapshot, Source::OwnLook)
     }
 

@@ -27,7 +27,6 @@ impl Gatherer {
     pub fn look_closely(&mut self) {
         self.troubled = true;
         self.cluster.look_again();
-        self.hasten_mount_verdicts();
         self.inspector.list_filesystems(kernel::now());
     }
 

@@ -28,6 +28,9 @@ pub struct Node {
 }
 
 impl Node {
+    /// How long a command that has one look waits for the table.
+    pub const MOUNTS_PATIENCE: Duration = Duration::from_secs(5);
+
     pub fn new(fixed: Option<u32>) -> Self {
         Self { fixed, kubelet: AtomicU32::new(0), mounts: Arc::default() }
     }
@@ -69,11 +72,6 @@ impl Node {
         read.or_else(|why| known.map(|(table, _)| table).ok_or(why))
     }
 
-    /// Has the next caller read the table anew, whatever that costs.
-    pub fn outdate_mounts(&self) {
-        lock(&self.mounts).iter_mut().for_each(|(_, until)| *until = Instant::now());
-    }
-
     /// The table as it was last read.
     pub fn known_mounts(&self) -> Option<Arc<MountTable>> {
         lock(&self.mounts).as_ref().map(|(table, _)| Arc::clone(table))
@@ -85,6 +83,13 @@ impl Node {
         while matches!(self.mounts(), Err(Unavailable::TimedOut)) && start.elapsed() < limit {
             std::thread::sleep(Duration::from_millis(20));
         }
+    }
+
+    /// The same for a table that is read from now on, whatever that costs.
+    pub fn read_mounts_anew(&self) -> Result<(), Unavailable> {
+        lock(&self.mounts).take();
+        self.await_mounts(Self::MOUNTS_PATIENCE);
+        self.mounts().map(drop)
     }
 
     /// Frees the table if it has gone unused.

@@ -66,6 +66,8 @@ fn a_mount_that_comes_or_goes_between_the_reads_of_two_tables_is_not_blamed() ->
     let drivers = [node.container("csi-one", libc::MS_SHARED)?, node.container("csi-two", libc::MS_SHARED)?];
     let _receiver = node.container("exporter", libc::MS_SLAVE)?;
     node.crowd_mount_table()?;
+    // Their tables are crowded too, so that one look cannot read them all.
+    let _bystanders = (0..16).map(|_| node.container("app", libc::MS_PRIVATE)).collect::<Result<Vec<_>>>()?;
     let agent = Agent::run(&node)?;
 
     let (start, mut mounted) = (Instant::now(), VecDeque::new());
@@ -81,6 +83,7 @@ fn a_mount_that_comes_or_goes_between_the_reads_of_two_tables_is_not_blamed() ->
 
     let diagnosis = private.warning("not-propagated", &private_driver);
     let incident = agent.expect_incident(diagnosis.clone())?;
+    agent.expect_none(json!({"event": "incident", "cause": "namespace-leak"}))?;
     for found in agent.events(json!({"event": "incident", "cause": "not-propagated"}))? {
         ensure!(found["id"] == incident["id"], "a false alarm: {found:#}");
     }

@@ -5,7 +5,10 @@ use crate::{
     kernel::{self, Superblock},
     model::{Device, Moment, Operation, Text, cgroup, faults::StateKind, kubelet::VolumePath},
 };
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 #[derive(Default)]
 pub struct Suspects {
@@ -30,6 +33,12 @@ impl Suspects {
         self.by_device
             .values()
             .any(|suspect| !suspect.is_cleared && (suspect.onset.0 <= cutoff || suspect.onset.1))
+    }
+
+    /// Those that have a copy of a suspect.
+    pub fn namespaces(&self) -> HashSet<u32> {
+        let suspects = self.by_device.values().filter(|suspect| !suspect.is_cleared);
+        suspects.flat_map(|suspect| &suspect.copies).map(|(namespace, _)| *namespace).collect()
     }
 
     pub fn reconsider(&mut self, device: Device) {

@@ -9,11 +9,14 @@ mod sightings;
 mod table;
 
 use super::{Census, Gatherer, Pass};
-use crate::model::{
-    Device, Moment, Operation, Syscall, Text, TimeoutKind,
-    fairness::{FairCache, Tenant},
-    faults::{BadState, StateKind},
-    kubelet::VolumePath,
+use crate::{
+    host::Unavailable,
+    model::{
+        Device, Moment, Operation, Syscall, Text, TimeoutKind,
+        fairness::{FairCache, Tenant},
+        faults::{BadState, StateKind},
+        kubelet::VolumePath,
+    },
 };
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -156,11 +159,11 @@ impl Gatherer {
             || self.mounts.namespaces.has_ripe(cutoff)
     }
 
-    /// For one who waits for an answer: a mount that the node seems to lack is judged at the next look.
-    pub(super) fn hasten_mount_verdicts(&self) {
-        if self.mounts.namespaces.has_doubts() {
-            self.node.outdate_mounts();
-        }
+    /// For a command that has one look: if the node seems to lack a mount, gets the newer table that it takes to
+    /// confirm that, and returns true.
+    pub fn await_second_opinion(&self) -> Result<bool, Unavailable> {
+        let has_doubts = self.mounts.namespaces.has_doubts();
+        has_doubts.then(|| self.node.read_mounts_anew()).transpose().map(|_| has_doubts)
     }
 
     /// Forgets the onsets of states that the last pass did not find.

@@ -26,6 +26,8 @@ const MAX_WATCHED: usize = 8192;
 const MAX_PER_NAMESPACE: usize = 256;
 /// How long one pass may spend on tables that it has not seen before. The rest follow in later passes.
 const READING_TIME: Duration = Duration::from_millis(150);
+/// How long a table stands in for reads that time out, or whose process has just exited.
+const OLDEST_TABLE: Duration = Duration::from_secs(60);
 
 pub struct Watchlist {
     watched: HashMap<u32, Watched>,
@@ -35,8 +37,9 @@ pub struct Watchlist {
 
 struct Watched {
     onset: Onset,
-    was_read: bool,
     contents: Fresh<Option<Arc<Contents>>>,
+    /// From the last read that succeeded.
+    latest: Option<Arc<Contents>>,
     sightings: Sightings,
 }
 
@@ -75,8 +78,8 @@ impl Watchlist {
         if self.watched.len() < MAX_WATCHED {
             let watched = self.watched.entry(namespace).or_insert(Watched {
                 onset,
-                was_read: false,
                 contents: Fresh::default(),
+                latest: None,
                 sightings: Sightings::default(),
             });
             watched.contents = Fresh::default();
@@ -127,12 +130,15 @@ impl Pass<'_> {
     /// Returns the filesystems that were mounted in another namespace, and so are no leaks.
     pub(super) fn add_namespace_states(&mut self) -> Vec<Device> {
         let mut watched: Vec<_> = self.gatherer.mounts.namespaces.watched.drain().collect();
-        // What a call has pointed to comes before the survey.
-        watched.sort_by_key(|(_, each)| (!each.was_read, each.onset.1));
+        // What looks like a leak until its table is read comes first, and then what a call has pointed to.
+        let keepers = self.gatherer.mounts.leaks.namespaces();
+        watched.sort_by_key(|(namespace, each)| {
+            (each.latest.is_none(), !keepers.contains(namespace), each.onset.1)
+        });
         let (start, mut unpropagated, mut skipped) = (Instant::now(), Vec::new(), 0);
         for (namespace, mut each) in watched {
             let is_young = each.onset.0 > self.cutoff && !each.onset.1;
-            let is_late = !each.was_read && start.elapsed() > READING_TIME;
+            let is_late = each.latest.is_none() && start.elapsed() > READING_TIME;
             skipped += usize::from(is_late && !is_young);
             if is_young || is_late || self.inspect(namespace, &mut each, &mut unpropagated) {
                 self.gatherer.mounts.namespaces.watched.insert(namespace, each);
@@ -155,9 +161,14 @@ impl Pass<'_> {
         }
         let on_node = Arc::clone(&table.volumes);
         let read = || Some(Arc::new(contents(kernel::now(), &self.view(namespace)?.table, &on_node)));
-        let Some(found) = watched.contents.get(read) else { return false };
+        let found = watched.contents.get(read);
+        let still_serves = |latest: &Arc<Contents>| {
+            self.snapshot.clock.now - latest.read.end < OLDEST_TABLE
+                && !self.census.in_namespace(namespace).is_empty()
+        };
+        let Some(found) = found.or_else(|| watched.latest.clone().filter(still_serves)) else { return false };
         let has_unseen = self.add_unpropagated(namespace, watched, &found, unpropagated);
-        watched.was_read = true;
+        watched.latest = Some(Arc::clone(&found));
         self.add_bare_binds(namespace, watched.onset, &found) || has_unseen
     }
 
@@ -183,7 +194,7 @@ impl Pass<'_> {
             let unmounted = mounts.unmounts.get(&mount.key).and_then(|call| call.ended);
             let onset = match call.as_ref().filter(|call| unmounted < call.ended) {
                 Some(call) => (call.started, false),
-                None if watched.was_read => (found.read.end, false),
+                None if watched.latest.is_some() => (found.read.end, false),
                 None => watched.onset,
             };
             let node_read = mounts.table.read.unwrap_or_default();
