@@ -84,13 +84,13 @@ fn a_fault_that_turns_into_slow_work_is_called_off_but_not_at_every_swing() -> R
         wait::slowly("it has warned", || Ok((count(&stuck, "FuseDaemonStopped")? == nth).then_some(())))?;
         agent.skip_seen();
         fuse.daemon.resume()?;
-        let slow = agent.expect_incident(json!({"id": stuck["id"], "severity": "info"}));
-        agent.skip_seen();
-        slow
+        agent.expect_incident(json!({"id": stuck["id"], "severity": "info"}))
     };
 
     let incident = swing(1)?;
     api.expect(AGENTS_EVENTS, event(&tenant, &incident, "VolumeRecovered"))?;
+    agent.expect_none(json!({"id": incident["id"], "state": "closed"}))?;
+    agent.skip_seen();
     ensure!(swing(2)?["id"] == incident["id"], "the relapse is another incident");
     sleep(LONGEST_DELAY);
     ensure!(count(&incident, "VolumeRecovered")? == 1, "it is called off at the second swing too");
