@@ -102,8 +102,7 @@ fn journal(options: &Options, period: Duration, missing: &mut Vec<String>) -> Re
 /// The node's, and those that culprits, holders and victims see.
 fn add_mount_tables(options: &Options, report: &Report, annex: &mut Annex, missing: &mut Vec<String>) {
     let node = Node::new(options.node_pid.or(report.node_pid));
-    node.await_mounts(Node::MOUNTS_PATIENCE);
-    match node.mounts() {
+    match node.await_mounts() {
         Ok(table) => annex.mount_tables.push(("node".to_owned(), table)),
         Err(why) => missing.push(format!("The node's mount table: {why}.")),
     }

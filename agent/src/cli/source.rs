@@ -8,7 +8,7 @@ use crate::{
     bundle::{self, Bundle},
     daemon::{Audience, Detector, Item, Losses, Pulse, Request, control},
     export::{Metrics, Queue},
-    host::{Node, on_worker},
+    host::on_worker,
     journal::{self, Stream},
     kernel::{CallsChoice, Choices},
     model::{Answer, Question, Subject, journal::Timeline},
@@ -52,7 +52,8 @@ pub fn answer(options: &Options, question: &Question) -> Result<Answer> {
     // One look sees no call begin, and attaching to them takes most of the start-up time.
     let started =
         start(options, Choices { calls: CallsChoice::Off, helpers: false, ..options.choices }, None)?;
-    started.node.await_mounts(Node::MOUNTS_PATIENCE);
+    // The look itself says so if the table is missing.
+    let _ = started.node.await_mounts();
     Ok(started.investigator.answer_once(question))
 }
 

@@ -15,6 +15,7 @@ use std::{
 
 /// A table that has gone unused this long is freed.
 const UNUSED_AFTER: Duration = Duration::from_secs(20);
+const MOUNT_TABLE_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The node's table, and until when it is fresh enough.
 type Latest = Mutex<Option<(Arc<MountTable>, Instant)>>;
@@ -28,9 +29,6 @@ pub struct Node {
 }
 
 impl Node {
-    /// How long a command that has one look waits for the table.
-    pub const MOUNTS_PATIENCE: Duration = Duration::from_secs(5);
-
     pub fn new(fixed: Option<u32>) -> Self {
         Self { fixed, kubelet: AtomicU32::new(0), mounts: Arc::default() }
     }
@@ -78,18 +76,22 @@ impl Node {
     }
 
     /// Waits longer than one read may, for a command that has only one look at a huge table.
-    pub fn await_mounts(&self, limit: Duration) {
+    pub fn await_mounts(&self) -> Result<Arc<MountTable>, Unavailable> {
         let start = Instant::now();
-        while matches!(self.mounts(), Err(Unavailable::TimedOut)) && start.elapsed() < limit {
-            std::thread::sleep(Duration::from_millis(20));
+        loop {
+            match self.mounts() {
+                Err(Unavailable::TimedOut) if start.elapsed() < MOUNT_TABLE_PATIENCE => {
+                    std::thread::sleep(Duration::from_millis(20))
+                }
+                outcome => return outcome,
+            }
         }
     }
 
     /// The same for a table that is read from now on, whatever that costs.
     pub fn read_mounts_anew(&self) -> Result<(), Unavailable> {
         lock(&self.mounts).take();
-        self.await_mounts(Self::MOUNTS_PATIENCE);
-        self.mounts().map(drop)
+        self.await_mounts().map(drop)
     }
 
     /// Frees the table if it has gone unused.

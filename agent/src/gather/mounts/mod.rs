@@ -162,8 +162,11 @@ impl Gatherer {
     /// For a command that has one look: if the node seems to lack a mount, gets the newer table that it takes to
     /// confirm that, and returns true.
     pub fn await_second_opinion(&self) -> Result<bool, Unavailable> {
-        let has_doubts = self.mounts.namespaces.has_doubts();
-        has_doubts.then(|| self.node.read_mounts_anew()).transpose().map(|_| has_doubts)
+        if !self.mounts.namespaces.has_doubts() {
+            return Ok(false);
+        }
+        self.node.read_mounts_anew()?;
+        Ok(true)
     }
 
     /// Forgets the onsets of states that the last pass did not find.
