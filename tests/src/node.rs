@@ -117,11 +117,15 @@ impl Node {
     pub fn crowd_mount_table(&self) -> Result<()> {
         let (crowd, doublings) = (self.directory("crowd")?, if settings::slowdown() > 1 { 10 } else { 14 });
         self.init.run(call::mount_tmpfs(&crowd))?;
-        (0..doublings).try_for_each(|level| {
-            self.init
-                .run(call::bind_recursively(&crowd, &self.mkdir(crowd.join(level.to_string()))?))
-                .map(drop)
-        })
+        self.double_mounts(&self.init, &crowd, doublings)
+    }
+
+    /// Has `copier` bind a mount into itself, which doubles its copies each time.
+    pub fn double_mounts(&self, copier: &Actor, mount: &Path, times: u32) -> Result<()> {
+        for round in 0..times {
+            copier.run(call::bind_recursively(mount, &self.mkdir(mount.join(round.to_string()))?))?;
+        }
+        Ok(())
     }
 
     /// PID 1, for the steps that only set the scene. Never give it anything that can hang.

@@ -38,10 +38,7 @@ fn mounts_pile_up_on_one_target_and_double_in_one_volume() -> Result<()> {
     let publish = stage(node, &stacked)?;
     node.init().run(publish.clone().times(HEALTHY_LAYERS))?;
     stacker.run(publish)?;
-    for round in 0..DOUBLINGS {
-        copier
-            .run(call::bind_recursively(&doubled.path, &node.mkdir(doubled.path.join(round.to_string()))?))?;
-    }
+    node.double_mounts(&copier, &doubled.path, DOUBLINGS)?;
     let layers =
         [&recovered, &stacked].map(|site| node.init().mounts_on(&site.path).map(|layers| layers.len()).ok());
     assert_eq!(layers, [Some(8), Some(9)]);
