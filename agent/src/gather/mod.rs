@@ -278,10 +278,8 @@ impl<'a> Pass<'a> {
     ) -> Age {
         let driver = uses.iter().find_map(|each| each.volume.driver.as_ref());
         let mut deadline = since + self.snapshot.timeouts.of(kind, fstype, driver);
-        // A wait that was seen before its deadline may have ended since. The next look decides.
-        if matches!(kind, TimeoutKind::Call | TimeoutKind::Request | TimeoutKind::Wait)
-            && deadline > self.began
-        {
+        // What was seen before its deadline may have ended since. The next look decides.
+        if deadline > self.began {
             deadline = deadline.max(self.snapshot.clock.now + Duration::from_nanos(1));
         }
         Age { since, is_lower_bound, deadline }
