@@ -26,8 +26,8 @@ const MAX_WATCHED: usize = 8192;
 const MAX_PER_NAMESPACE: usize = 256;
 /// How long one pass may spend on tables that it has not seen before. The rest follow in later passes.
 const READING_TIME: Duration = Duration::from_millis(150);
-/// How long a table stands in for reads that time out, or whose process has just exited.
-const OLDEST_TABLE: Duration = Duration::from_secs(60);
+/// A read fails if it times out, or if its process has just exited. The last table stands in for this long.
+const GIVEN_UP_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Watchlist {
     watched: HashMap<u32, Watched>,
@@ -40,6 +40,7 @@ struct Watched {
     contents: Fresh<Option<Arc<Contents>>>,
     /// From the last read that succeeded.
     latest: Option<Arc<Contents>>,
+    failing_since: Option<Moment>,
     sightings: Sightings,
 }
 
@@ -80,6 +81,7 @@ impl Watchlist {
                 onset,
                 contents: Fresh::default(),
                 latest: None,
+                failing_since: None,
                 sightings: Sightings::default(),
             });
             watched.contents = Fresh::default();
@@ -162,14 +164,27 @@ impl Pass<'_> {
         let on_node = Arc::clone(&table.volumes);
         let read = || Some(Arc::new(contents(kernel::now(), &self.view(namespace)?.table, &on_node)));
         let found = watched.contents.get(read);
-        let still_serves = |latest: &Arc<Contents>| {
-            self.snapshot.clock.now - latest.read.end < OLDEST_TABLE
-                && !self.census.in_namespace(namespace).is_empty()
-        };
-        let Some(found) = found.or_else(|| watched.latest.clone().filter(still_serves)) else { return false };
+        if found.is_some() {
+            watched.failing_since = None;
+        } else if !self.is_worth_another_read(namespace, watched) {
+            return false;
+        }
+        let Some(found) = found.or_else(|| watched.latest.clone()) else { return true };
         let has_unseen = self.add_unpropagated(namespace, watched, &found, unpropagated);
         watched.latest = Some(Arc::clone(&found));
         self.add_bare_binds(namespace, watched.onset, &found) || has_unseen
+    }
+
+    fn is_worth_another_read(&mut self, namespace: u32, watched: &mut Watched) -> bool {
+        if self.census.in_namespace(namespace).is_empty() {
+            return false;
+        }
+        // One failure is what any container's exit looks like.
+        if watched.failing_since.is_some() {
+            self.gap(format!("The table of mount namespace {namespace} cannot be read."));
+        }
+        let now = self.snapshot.clock.now;
+        now - *watched.failing_since.get_or_insert(now) < GIVEN_UP_AFTER
     }
 
     /// True if there is one, or may be.
