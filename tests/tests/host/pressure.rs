@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::time::Duration;
-use std::{fs, io, ptr, thread};
+use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use mountwatch_tests::pattern::{forbid_mention, require};
 use mountwatch_tests::{Agent, Fuse, Hang, Launch, Node, Opcode, PodVolume, Reaction, call, settings, wait};
 use serde_json::json;
 
+use crate::held::Held;
 use crate::served::{Outputs, report_a_hang};
 
 #[test]
@@ -79,34 +80,6 @@ fn being_stopped_causes_no_false_incident_and_no_false_recovery() -> Result<()> 
     }
     lasting.release()?;
     agent.expect_recovery(&incident).map(drop)
-}
-
-/// One thread of the agent, held as by a debugger until this is dropped.
-struct Held(libc::pid_t);
-
-impl Held {
-    fn thread(agent: &Agent, name: &str) -> Result<Held> {
-        let has_name = |task: &fs::DirEntry| {
-            fs::read_to_string(task.path().join("comm")).is_ok_and(|comm| comm.trim() == name)
-        };
-        let task = fs::read_dir(agent.proc("task"))?.flatten().find(has_name).context("no such thread")?;
-        let held = Held(task.file_name().to_string_lossy().parse()?);
-        // SAFETY: with null pointers, none of these calls touches our memory.
-        let is_held = unsafe {
-            libc::ptrace(libc::PTRACE_SEIZE, held.0, 0_usize, 0_usize) == 0
-                && libc::ptrace(libc::PTRACE_INTERRUPT, held.0, 0_usize, 0_usize) == 0
-                && libc::waitpid(held.0, ptr::null_mut(), libc::__WALL) == held.0
-        };
-        ensure!(is_held, io::Error::last_os_error());
-        Ok(held)
-    }
-}
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        // SAFETY: the call takes no pointer.
-        unsafe { libc::ptrace(libc::PTRACE_DETACH, self.0, 0_usize, 0_usize) };
-    }
 }
 
 #[test]
