@@ -1,26 +1,68 @@
 //! Runs the rules, without privileges, on snapshots that the live tests saved from real faults.
 //!
 //! A file named `CAUSE--anything.json` must give that cause, and one named `healthy--…` nothing above `info`.
+//! The whole diagnosis of each is kept in `golden/`. After a change, run this with `INSTA_UPDATE=always` and read the
+//! difference.
 
 use mountwatch::{
     diagnose::diagnose,
-    model::{Cause, Finding, Severity, Snapshot},
+    model::{Cause, Change, Finding, Incident, Severity, Snapshot, State, view},
 };
 use std::{error::Error, fs, path::Path};
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
 
-/// The first part of each file's name, and its findings.
-fn replay() -> Outcome<Vec<(String, Vec<Finding>)>> {
-    let mut replayed = Vec::new();
+/// Each file's name without its extension, and its content.
+fn snapshots() -> Outcome<Vec<(String, Snapshot)>> {
+    let mut snapshots = Vec::new();
     for entry in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/snapshots"))? {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
         let snapshot: Snapshot =
             serde_json::from_slice(&fs::read(entry.path())?).map_err(|error| format!("{name}: {error}"))?;
-        replayed.push((name, diagnose(&snapshot)));
+        snapshots.push((name.trim_end_matches(".json").to_owned(), snapshot));
     }
-    Ok(replayed)
+    Ok(snapshots)
+}
+
+fn replay() -> Outcome<Vec<(String, Vec<Finding>)>> {
+    Ok(snapshots()?.into_iter().map(|(name, snapshot)| (name, diagnose(&snapshot))).collect())
+}
+
+/// The incidents as an agent would open them, numbered in place of their random IDs.
+fn incidents(snapshot: &Snapshot) -> Vec<Incident> {
+    let findings = diagnose(snapshot);
+    let id = |root| findings.iter().position(|finding| finding.root == root).map(|index| index.to_string());
+    let open = |finding: &Finding| {
+        let change = Change {
+            id: id(finding.root.clone()).unwrap_or_default(),
+            state: State::Open,
+            closed_reason: None,
+            merged_into: None,
+            time: snapshot.clock.now,
+            is_news: true,
+            related: finding.related.iter().cloned().filter_map(id).collect(),
+            finding: finding.clone().into(),
+        };
+        Incident::new(&change, &snapshot.node, &snapshot.clock, Vec::new())
+    };
+    findings.iter().map(open).collect()
+}
+
+#[test]
+fn each_snapshot_gives_its_golden_text_and_json() -> Outcome<()> {
+    let mut settings = insta::Settings::new();
+    settings.set_snapshot_path("golden");
+    settings.set_prepend_module_to_snapshot(false);
+    settings.set_omit_expression(true);
+    let _bound = settings.bind_to_scope();
+    for (name, snapshot) in snapshots()? {
+        let incidents = incidents(&snapshot);
+        let text: Vec<_> = incidents.iter().map(view::incident).collect();
+        insta::assert_snapshot!(format!("{name}.text"), text.join("\n\n"));
+        insta::assert_snapshot!(format!("{name}.json"), serde_json::to_string_pretty(&incidents)?);
+    }
+    Ok(())
 }
 
 #[test]
