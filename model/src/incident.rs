@@ -1,15 +1,17 @@
 //! A diagnosis, and the incident that it becomes.
 
-use super::{Device, Endpoint, Moment, Operation, Pod, Stack, Text, Volume, snapshot::Age};
-use serde::{Deserialize, Serialize};
+use super::{Device, Endpoint, Moment, NewerFields, NewerName, Operation, Pod, Stack, Text, Volume, snapshot::Age};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+use serde_json::Value;
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
+/// Declares enums of names. One that ends in `; Newer` also holds any name that a later release adds.
 macro_rules! named {
-    ($($(#[$doc:meta])* $name:ident { $($variant:ident),* $(,)? })*) => {$(
+    ($($(#[$doc:meta])* $name:ident { $($variant:ident),* $(,)? $(; $newer:ident)? })*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         #[serde(rename_all = "kebab-case")]
-        pub enum $name { $($variant),* }
+        pub enum $name { $($variant,)* $(#[serde(untagged)] $newer(NewerName))? }
 
         impl $name {
             pub const ALL: &[Self] = &[$(Self::$variant),*];
@@ -30,13 +32,14 @@ named! {
         NotMounted, PermissionDenied, PathMissing, TargetBusy, DeviceClaimed, FilesystemRejected,
         NamespaceLeak, NotPropagated, StackedMounts, MountExplosion, WrongDirectory,
         HelperRunning, HelperFailed, OwnershipWalk,
-        MountNotAttempted, UnmountNotAttempted, UnmountMountRace, AttachedElsewhere, OrphanedVolume, Unknown,
+        MountNotAttempted, UnmountNotAttempted, UnmountMountRace, AttachedElsewhere, OrphanedVolume, Unknown;
+        Newer
     }
     Severity { Info, Warning, Critical }
     State { Open, Update, Closed }
-    ClosedReason { Recovered, Merged, AgentStopped }
+    ClosedReason { Recovered, Merged, AgentStopped; Newer }
     /// A process that every pod on the node depends on.
-    Role { Kubelet, Runtime, Driver }
+    Role { Kubelet, Runtime, Driver; Newer }
 }
 
 impl Cause {
@@ -181,6 +184,7 @@ pub struct Change {
 
 /// An incident as it is published. Every record is complete by itself.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 pub struct Incident {
     pub time: String,
     pub node: Text,
@@ -196,6 +200,28 @@ pub struct Incident {
     #[serde(default)]
     pub related: Vec<String>,
     pub trace_ids: Vec<String>,
+    #[serde(skip)]
+    pub newer_fields: NewerFields,
+}
+
+impl Serialize for Incident {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if self.newer_fields.is_empty() {
+            return Self::serialize(self, serializer);
+        }
+        let mut whole = Self::serialize(self, serde_json::value::Serializer).map_err(ser::Error::custom)?;
+        self.newer_fields.restore(&mut whole);
+        whole.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Incident {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let whole = Value::deserialize(deserializer)?;
+        let incident = Self::deserialize(&whole).map_err(de::Error::custom)?;
+        let known = serde_json::to_value(&incident).map_err(de::Error::custom)?;
+        Ok(Self { newer_fields: NewerFields::between(whole, &known), ..incident })
+    }
 }
 
 impl Incident {
@@ -214,6 +240,7 @@ impl Incident {
             diagnosis: change.finding.diagnosis.clone(),
             related: change.related.clone(),
             trace_ids,
+            newer_fields: NewerFields::default(),
         }
     }
 }

@@ -39,7 +39,7 @@ impl<'a> Case<'a> {
         let standing = match incident.closed_reason {
             Some(ClosedReason::Recovered) => Standing::Recovered,
             Some(ClosedReason::Merged) => Standing::Merged,
-            Some(ClosedReason::AgentStopped) | None => Standing::EndNotSeen,
+            Some(ClosedReason::AgentStopped | ClosedReason::Newer(_)) | None => Standing::EndNotSeen,
         };
         Self { incident, standing }
     }

@@ -4,7 +4,7 @@ use super::{
     case::{Case, Standing},
     words,
 };
-use crate::model::{Diagnosis, Remedy, Role, Severity, plural, view};
+use crate::model::{ClosedReason, Diagnosis, Remedy, Role, Severity, plural, view};
 use maud::{Markup, html};
 
 const SHOWN_PODS: usize = 3;
@@ -71,7 +71,7 @@ fn period(case: &Case) -> Markup {
             }
             Standing::EndNotSeen => {
                 "It began at " (since) ", and had lasted " (age) " at " (until) ", when "
-                @if incident.closed_reason.is_some() { "the agent stopped." } @else { "it was last recorded." }
+                @if incident.closed_reason == Some(ClosedReason::AgentStopped) { "the agent stopped." } @else { "it was last recorded." }
                 " It may have gone on."
             }
         }
@@ -80,9 +80,9 @@ fn period(case: &Case) -> Markup {
 
 fn affected(diagnosis: &Diagnosis) -> Markup {
     let roles = diagnosis.blocked.iter().map(|role| match role {
-        Role::Kubelet => "kubelet",
-        Role::Runtime => "the container runtime",
-        Role::Driver => "the storage driver",
+        Role::Runtime => "the container runtime".to_owned(),
+        Role::Driver => "the storage driver".to_owned(),
+        Role::Kubelet | Role::Newer(_) => role.to_string(),
     });
     html! {
         @match diagnosis.pods.len() {
