@@ -133,6 +133,8 @@ plain! {
         /// namespace and the owner of its mount namespace are.
         pub capabilities: u64,
         pub user_namespace_depths: [u32; 2],
+        /// How often the thread slept during the call.
+        pub sleeps: u64,
     }
 
     /// The teardown that an [`Exit`] announced is over.

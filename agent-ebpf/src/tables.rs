@@ -7,6 +7,7 @@ pub const MAX_REQUESTS: u32 = 16_384;
 pub const MAX_CONNECTIONS: u32 = 4_096;
 pub const MAX_HISTOGRAMS: u32 = 8_192;
 pub const MAX_FOLLOWED: u32 = 8_192;
+pub const MAX_WAITERS: u32 = 1_024;
 
 /// The most bytes that one read of kernel memory returns.
 pub const PEEK_BYTES: usize = 4096;
@@ -15,6 +16,28 @@ pub const PEEK_BYTES: usize = 4096;
 pub const LATENCY_BUCKETS: usize = 14;
 
 pub const FUSE_INIT: u32 = 26;
+
+/// Whether an errno is 0, or an everyday answer of a filesystem that works, such as "no such file".
+#[inline(always)]
+pub const fn is_working_answer(errno: i32) -> bool {
+    // ENOENT, EEXIST, EXDEV, ENOTDIR, EISDIR, EINVAL, ENOTTY, ERANGE, ENAMETOOLONG, ENOSYS, ENOTEMPTY, ELOOP and
+    // ENODATA are below 64, and EOPNOTSUPP is 95.
+    const BELOW_64: u64 = 1
+        | 1 << 2
+        | 1 << 17
+        | 1 << 18
+        | 1 << 20
+        | 1 << 21
+        | 1 << 22
+        | 1 << 25
+        | 1 << 34
+        | 1 << 36
+        | 1 << 38
+        | 1 << 39
+        | 1 << 40
+        | 1 << 61;
+    ((errno as u32) < 64 && BELOW_64 >> (errno & 63) & 1 != 0) || errno == 95
+}
 
 /// Indices of the loss counters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +84,8 @@ plain! {
         pub request_opcode: u32,
         pub request_node: u32,
         pub request_error: u32,
+        pub request_length: u32,
+        pub reply_length: u32,
         /// Which argument of the kprobed functions is the request.
         pub send_argument: u32,
         pub end_argument: u32,
@@ -74,6 +99,8 @@ plain! {
         /// The last teardown work that the call queued, once it has returned.
         pub work: u64,
         pub work_function: u64,
+        /// The thread's voluntary context switches when the call began.
+        pub sleeps: u64,
         pub call: u32,
         pub unreadable: u32,
     }
@@ -95,6 +122,11 @@ plain! {
         /// When it was first seen. Device numbers are reused.
         pub born_ns: u64,
         pub answered: u64,
+        /// The size of those requests and their replies.
+        pub bytes: u64,
+        /// When the first and the youngest of those requests were sent.
+        pub first_sent_ns: u64,
+        pub youngest_sent_ns: u64,
         /// The process that answered last: its ID in the first PID namespace, then in the node's.
         pub server_global: u32,
         pub server: u32,
@@ -114,5 +146,15 @@ plain! {
         pub born_ns: u64,
         pub sum_ns: u64,
         pub buckets: [u64; LATENCY_BUCKETS],
+        /// When the latest request ended, and its errno.
+        pub latest_ns: u64,
+        pub latest_errno: u64,
+    }
+
+    /// How the syscall of a waiting thread ended, by thread. It is all zeros until then.
+    pub struct WaitEnd {
+        pub time_ns: u64,
+        pub syscall: i64,
+        pub result: i64,
     }
 }

@@ -42,6 +42,8 @@ fn incidents(snapshot: &Snapshot) -> Vec<Incident> {
             time: snapshot.clock.now,
             is_news: true,
             related: finding.related.iter().cloned().filter_map(id).collect(),
+            recurrences: 0,
+            is_quiet: false,
             finding: finding.clone().into(),
         };
         Incident::new(&change, &snapshot.node, &snapshot.clock, Vec::new())

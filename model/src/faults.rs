@@ -25,11 +25,15 @@ pub struct CallFacts {
     /// Whether something is mounted on its target.
     pub is_mounted: Option<bool>,
     pub last_unmount: Option<Arc<Operation>>,
+    /// The path that did not exist when the call was made.
     pub missing: Option<Text>,
     /// The name of the block device that is its source.
     pub device: Option<Text>,
     /// The likeliest culprit first.
     pub holds: Vec<Hold>,
+    /// The holds that have ended since the latest try, sorted.
+    #[serde(default)]
+    pub ended_holds: Vec<Hold>,
     pub kernel_log: Vec<Text>,
 }
 
@@ -82,6 +86,9 @@ pub struct BadState {
     pub call: Option<Arc<Operation>>,
     /// The processes of the mount namespaces involved, oldest first.
     pub pids: Vec<u32>,
+    /// The processes outside those namespaces that keep one alive through a descriptor.
+    #[serde(default)]
+    pub pinned_by: Vec<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -17,6 +17,20 @@ impl Opcode {
     /// Waits for a file lock, for as long as its holder likes.
     pub const SETLKW: Self = Self(33);
 
+    /// WRITE, RELEASE, FSYNC, FLUSH and SYNCFS: those that can wait for an upload.
+    pub fn writes_data(self) -> bool {
+        self.moves_data() && self.0 != 15
+    }
+
+    /// RELEASE, INIT, RELEASEDIR and DESTROY: the kernel sends them by itself, and nobody learns the result.
+    pub fn is_housekeeping(self) -> bool {
+        matches!(self.0, 18 | 26 | 29 | 38)
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        (1..NAMES.split(' ').count() as u32).map(Self)
+    }
+
     /// READ, WRITE, RELEASE, FSYNC, FLUSH and SYNCFS: those that can take as long as their data does.
     pub fn moves_data(self) -> bool {
         matches!(self.0, 15 | 16 | 18 | 20 | 25 | 50)

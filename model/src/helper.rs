@@ -4,7 +4,7 @@ use super::{Caller, Ending, Moment, Text, kubelet::VolumePath, redact};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum HelperKind {
     Mount,
@@ -37,6 +37,9 @@ const NAMES: &[(&str, HelperKind)] = &[
     ("blkid", HelperKind::Probe),
     ("dumpe2fs", HelperKind::Probe),
 ];
+
+/// What makes two tries the same work: its kind, and the path that it is done on.
+pub type Job = (HelperKind, Text);
 
 impl HelperKind {
     pub fn names() -> impl Iterator<Item = &'static str> {
@@ -92,6 +95,12 @@ impl Helper {
     /// Itself, then the helpers above it.
     pub fn lineage(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |helper| helper.parent.as_deref())
+    }
+
+    /// The job of the outermost helper of its kind, since `fsck` fails when its `e2fsck` does.
+    pub fn job(&self) -> Option<Job> {
+        let outermost = self.lineage().take_while(|helper| helper.kind == self.kind).last()?;
+        Some((self.kind, outermost.paths.first()?.clone()))
     }
 
     pub fn volume_path(&self) -> Option<VolumePath> {

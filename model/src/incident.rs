@@ -1,6 +1,9 @@
 //! A diagnosis, and the incident that it becomes.
 
-use super::{Device, Endpoint, Moment, NewerFields, NewerName, Operation, Pod, Stack, Text, Volume, snapshot::Age};
+use super::{
+    Device, Endpoint, Moment, NewerFields, NewerName, Operation, Pod, Stack, StuckWork, Text, Volume,
+    snapshot::Age,
+};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::Value;
 use std::{collections::BTreeSet, fmt, sync::Arc};
@@ -32,12 +35,13 @@ named! {
         NotMounted, PermissionDenied, PathMissing, TargetBusy, DeviceClaimed, FilesystemRejected,
         NamespaceLeak, NotPropagated, StackedMounts, MountExplosion, WrongDirectory,
         HelperRunning, HelperFailed, OwnershipWalk,
-        MountNotAttempted, UnmountNotAttempted, UnmountMountRace, AttachedElsewhere, OrphanedVolume, Unknown;
+        MountNotAttempted, UnmountNotAttempted, UnmountMountRace, AttachedElsewhere, OrphanedVolume, Unknown,
+        ServerStalled, ExportMissing;
         Newer
     }
     Severity { Info, Warning, Critical }
     State { Open, Update, Closed }
-    ClosedReason { Recovered, Merged, AgentStopped; Newer }
+    ClosedReason { Recovered, Merged, AgentStopped, Abandoned; Newer }
     /// A process that every pod on the node depends on.
     Role { Kubelet, Runtime, Driver; Newer }
 }
@@ -100,7 +104,7 @@ pub struct Victim {
     pub container: Option<Text>,
     pub syscall: Option<String>,
     pub path: Option<Text>,
-    /// How many threads of its process wait in the same way.
+    /// How many threads of its process wait in the same way. With none, the process is left with a dead mount.
     pub threads: u32,
     pub stack: Stack,
 }
@@ -118,12 +122,42 @@ impl Note {
     }
 }
 
+/// One step of what to do.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Remedy {
     pub command: String,
     #[serde(rename = "where")]
     pub place: String,
+    /// What the step is for. It is empty in the records of the first release.
+    #[serde(default)]
+    pub advice: String,
+    /// What the step can lose.
     pub risk: String,
+    /// The process that the command acts on. The step is void once that process has exited.
+    #[serde(default)]
+    pub pid: Option<u32>,
+}
+
+impl Remedy {
+    pub const NO_RISK: &str = "None.";
+
+    /// A harmless step.
+    pub fn new(command: impl Into<String>, place: impl fmt::Display, advice: impl Into<String>) -> Self {
+        let (command, advice, risk) = (command.into(), advice.into(), Self::NO_RISK.to_owned());
+        Self { command, place: place.to_string(), advice, risk, pid: None }
+    }
+
+    pub fn risking(self, risk: impl Into<String>) -> Self {
+        Self { risk: risk.into(), ..self }
+    }
+
+    pub fn about(self, pid: u32) -> Self {
+        Self { pid: Some(pid), ..self }
+    }
+
+    pub fn is_harmless(&self) -> bool {
+        self.risk == Self::NO_RISK
+    }
 }
 
 /// The part of an incident that a snapshot alone decides.
@@ -165,6 +199,7 @@ pub struct Finding {
     pub failed_helpers: Vec<Arc<super::Helper>>,
     /// The other faults that it follows from, or may.
     pub related: Vec<Root>,
+    pub stuck: StuckWork,
 }
 
 /// One step in the life of an incident.
@@ -179,6 +214,8 @@ pub struct Change {
     pub is_news: bool,
     /// The IDs of the finding's related incidents.
     pub related: Vec<String>,
+    pub recurrences: u32,
+    pub is_quiet: bool,
     pub finding: Arc<Finding>,
 }
 
@@ -200,6 +237,12 @@ pub struct Incident {
     #[serde(default)]
     pub related: Vec<String>,
     pub trace_ids: Vec<String>,
+    /// How often the fault has come back under this ID.
+    #[serde(default)]
+    pub recurrences: u32,
+    /// The fault does not show at the moment, and is not yet known to be over.
+    #[serde(default)]
+    pub quiet: bool,
     #[serde(skip)]
     pub newer_fields: NewerFields,
 }
@@ -240,6 +283,8 @@ impl Incident {
             diagnosis: change.finding.diagnosis.clone(),
             related: change.related.clone(),
             trace_ids,
+            recurrences: change.recurrences,
+            quiet: change.is_quiet,
             newer_fields: NewerFields::default(),
         }
     }

@@ -27,10 +27,11 @@ mod thread;
 mod time;
 mod timeouts;
 pub mod view;
+mod work;
 
 pub use device::Device;
 pub use errno::Errno;
-pub use helper::{Helper, HelperKind};
+pub use helper::{Helper, HelperKind, Job};
 pub use incident::*;
 pub use newer::{NewerFields, NewerName};
 pub use observation::*;
@@ -44,3 +45,4 @@ pub use text::{Text, is_unprintable};
 pub use thread::*;
 pub use time::{Clock, Moment, Span, plural};
 pub use timeouts::{TimeoutKind, Timeouts};
+pub use work::{Aftermath, StuckWork};

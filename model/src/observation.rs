@@ -43,6 +43,7 @@ pub struct Return {
     pub time: Moment,
     pub errno: Option<Errno>,
     pub credentials: Option<super::Credentials>,
+    pub has_slept: bool,
     /// The descriptor that it returned.
     pub file: Option<FileId>,
     pub teardown: Option<Teardown>,

@@ -1,6 +1,6 @@
 //! A mount-family call, and the process that made it.
 
-use super::{Device, Errno, Helper, Moment, Text, cgroup, kubelet::VolumePath};
+use super::{Device, Errno, Helper, HelperKind, Job, Moment, Text, cgroup, kubelet::VolumePath};
 use serde::{Deserialize, Serialize};
 use std::{fmt, sync::Arc};
 
@@ -77,6 +77,9 @@ pub struct Operation {
     /// Known if it was not permitted.
     #[serde(default)]
     pub credentials: Option<Credentials>,
+    /// Whether it slept before it returned. A mount that fails without a sleep has reached no server.
+    #[serde(default)]
+    pub has_slept: bool,
     pub source: Option<Text>,
     pub target: Option<Text>,
     pub fstype: Option<Text>,
@@ -100,6 +103,7 @@ impl Operation {
             ended: None,
             errno: None,
             credentials: None,
+            has_slept: false,
             source: None,
             target: None,
             fstype: None,
@@ -124,6 +128,26 @@ impl Operation {
     /// What it is about: its target, or for a step that has none yet, its helper's target or its source.
     pub fn subject(&self) -> Option<&Text> {
         self.target.as_ref().or_else(|| self.helper.as_ref()?.paths.first()).or(self.source.as_ref())
+    }
+
+    pub fn job(&self) -> Option<Job> {
+        let kind = if self.syscall == Syscall::Umount2 { HelperKind::Unmount } else { HelperKind::Mount };
+        Some((kind, self.subject()?.clone()))
+    }
+
+    /// The server and the export or share, if it mounts a network filesystem: `host:/export` or `//host/share`.
+    pub fn export(&self) -> Option<(Text, Text)> {
+        const TYPES: [&str; 6] = ["nfs", "nfs4", "cifs", "smb3", "ceph", "lustre"];
+        let source = self
+            .source
+            .as_ref()
+            .filter(|_| self.fstype.as_ref().is_some_and(|fstype| TYPES.contains(&fstype.as_str())))?;
+        let source = source.to_string();
+        let (server, export) = match source.strip_prefix("//") {
+            Some(share) => share.split_at(share.find('/')?),
+            None => source.find(":/").map(|colon| (&source[..colon], &source[colon + 1..]))?,
+        };
+        Some((server.trim_matches(['[', ']']).into(), export.into()))
     }
 
     pub fn volume_path(&self) -> Option<VolumePath> {

@@ -141,6 +141,36 @@ pub struct Filesystem {
     pub broken: Option<Broken>,
     pub fuse: Option<FuseConnection>,
     pub server: Option<Endpoint>,
+    /// The calls of this filesystem alone that its server has answered with success.
+    #[serde(default)]
+    pub rpc_calls: Option<RpcCalls>,
+    /// The processes that have it in their own mount namespace, now that the node has lost it.
+    #[serde(default)]
+    pub left_with: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum RpcKind {
+    Any,
+    Read,
+    Write,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct RpcCalls {
+    pub all: Progress,
+    pub reads: Progress,
+    pub writes: Progress,
+}
+
+impl RpcCalls {
+    pub fn of(&self, kind: RpcKind) -> Progress {
+        match kind {
+            RpcKind::Any => self.all,
+            RpcKind::Read => self.reads,
+            RpcKind::Write => self.writes,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -182,6 +212,9 @@ pub struct FuseConnection {
     /// The oldest request that is not a lock wait, if the probes saw it sent.
     pub oldest: Option<(Opcode, Age)>,
     pub answers: Option<Progress>,
+    /// When the youngest request that has been answered was sent. An older one that still waits has been overtaken.
+    #[serde(default)]
+    pub youngest_answered: Option<Moment>,
     /// The live process that serves it.
     pub daemon: Option<Daemon>,
     /// The process that served it last, if there is no successor, and how it ended.
@@ -227,6 +260,12 @@ pub struct Server {
     pub replies: Progress,
     /// No process is left in the network namespace that the connection was made in.
     pub namespace_abandoned: bool,
+    /// A process in that namespace, if it is not the node's.
+    #[serde(default)]
+    pub namespace_pid: Option<u32>,
+    /// `tcp`, `udp` or `rdma`.
+    #[serde(default)]
+    pub transport: Option<Text>,
     pub kernel_log: Vec<Text>,
 }
 
@@ -253,11 +292,25 @@ pub struct ProcessDetail {
     pub stacks: Vec<(u32, Stack)>,
     /// Bytes through files, pipes and TCP sockets.
     pub io: Progress,
+    #[serde(default)]
+    pub output: Option<Output>,
     pub cpu_ns: Progress,
     pub tracer: Option<u32>,
     pub cgroup: Text,
     /// The task count and limit of the cgroup that is nearest to its `pids.max`.
     pub pids: Option<(u64, u64)>,
+}
+
+/// What a process sends out, and what its FUSE requests can account for.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Output {
+    /// Bytes written to any descriptor.
+    pub written: Progress,
+    /// Bytes that peers have acknowledged on TCP connections which send far more than they receive.
+    pub uploaded: Progress,
+    /// The requests that it has answered on all its FUSE connections, and their size with the replies.
+    pub answers: Progress,
+    pub answered_bytes: Progress,
 }
 
 fn not_empty<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<u32>, D::Error> {

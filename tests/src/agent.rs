@@ -150,6 +150,21 @@ impl Agent {
         self.expect_incident(json!({"id": incident["id"], "state": "closed", "closed_reason": "recovered"}))
     }
 
+    /// Waits for the incident to close with nothing to show that its volume works.
+    pub fn expect_abandonment(&self, incident: &Value) -> Result<Value> {
+        let closing = self.expect_incident(json!({"id": incident["id"], "state": "closed"}))?;
+        ensure!(closing["closed_reason"] == "abandoned", "it was not abandoned: {closing:#}");
+        Ok(closing)
+    }
+
+    /// Waits for the incident to say that its fault no longer shows, and requires that it has never closed.
+    pub fn expect_doubt(&self, incident: &Value) -> Result<Value> {
+        let is_settled = |event: &Value| event["quiet"] == true || event["state"] == "closed";
+        let record = self.expect_where(json!({"event": "incident", "id": incident["id"]}), is_settled)?;
+        ensure!(record["state"] == "update", "a false all-clear: {record:#}");
+        Ok(record)
+    }
+
     /// Waits for an event that [`matches`] the pattern.
     pub fn expect(&self, pattern: Value) -> Result<Value> {
         Ok(self.expect_timed(pattern)?.1)

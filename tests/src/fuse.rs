@@ -70,8 +70,14 @@ impl Fuse {
 
     /// Starts serving, and returns once a request has been answered.
     pub fn serve(&self) -> Result<()> {
-        self.daemon.run(Action::ServeFuse { descriptor: self.descriptor, backing: self.backing.clone() })?;
+        self.start_reading()?;
         self.daemon.run(call::statfs(&self.path)).map(drop)
+    }
+
+    pub fn start_reading(&self) -> Result<()> {
+        self.daemon
+            .run(Action::ServeFuse { descriptor: self.descriptor, backing: self.backing.clone() })
+            .map(drop)
     }
 
     /// Gives `successor` a copy of the descriptor and makes it the daemon, though not yet a serving one.

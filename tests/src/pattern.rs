@@ -42,6 +42,11 @@ pub fn evidence(incident: &Value, kind: &str) -> String {
     of_kind.filter_map(|evidence| evidence["text"].as_str()).collect::<Vec<_>>().join("\n")
 }
 
+/// The commands of an incident's remedies, in their order.
+pub fn commands(incident: &Value) -> Vec<&str> {
+    elements(&incident["remedy"]).iter().filter_map(|step| step["command"].as_str()).collect()
+}
+
 /// `base` with the fields of `more` added.
 pub fn with(mut base: Value, more: Value) -> Value {
     if let (Some(fields), Value::Object(more)) = (base.as_object_mut(), more) {

@@ -73,8 +73,8 @@ fn enter(call: Call, args: [u64; 5]) -> Option<()> {
     writer.caller(&mut record.caller);
     let strings = arguments(call, args, writer, record);
     let unreadable = u32::from(writer.unreadable());
-    let entry =
-        CallInFlight { started_ns, strings, work: 0, work_function: 0, call: call as u32, unreadable };
+    let (call, sleeps) = (call as u32, word(task::current(), Core::TaskSleeps));
+    let entry = CallInFlight { started_ns, strings, work: 0, work_function: 0, sleeps, call, unreadable };
     if CALLS.insert(tid, entry, 0).is_err() || !writer.send() {
         let _ = CALLS.remove(tid);
         lose(Loss::Operations);
@@ -134,6 +134,7 @@ fn exit(known: Option<Call>, result: i64) -> Option<()> {
     let (writer, record) = Writer::start::<Exit>(Kind::Exit, tid, now())?;
     record.started_ns = entry.started_ns;
     record.result = result;
+    record.sleeps = word(task::current(), Core::TaskSleeps).wrapping_sub(entry.sleeps);
     (record.file, record.work, record.work_function, record.superblock, record.device) = (0, 0, 0, 0, 0);
     (record.capabilities, record.user_namespace_depths) = (0, [0; 2]);
     if matches!(-result, EPERM | EACCES) {

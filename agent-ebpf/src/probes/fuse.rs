@@ -136,6 +136,9 @@ fn end(layout: &FuseLayout, address: u64) -> Option<()> {
     let fresh = || Connection {
         born_ns: time,
         answered: 0,
+        bytes: 0,
+        first_sent_ns: request.started_ns,
+        youngest_sent_ns: 0,
         server_global: 0,
         server: 0,
         failing_since_ns: 0,
@@ -144,6 +147,9 @@ fn end(layout: &FuseLayout, address: u64) -> Option<()> {
     };
     let connection = entry(&CONNECTIONS, request.device, fresh)?;
     add(&raw mut connection.answered, 1);
+    let length = |offset: u32| u64::from(read::<u32>(address + u64::from(offset)));
+    add(&raw mut connection.bytes, length(layout.request_length) + length(layout.reply_length));
+    connection.youngest_sent_ns = connection.youngest_sent_ns.max(request.started_ns);
     // The kernel itself gives this answer, in the caller's context, once a connection is closed.
     if errno != ENOTCONN {
         note_server(connection);
@@ -154,7 +160,7 @@ fn end(layout: &FuseLayout, address: u64) -> Option<()> {
     {
         note_root_reply(connection, errno, time);
     }
-    count_latency(&request, connection.born_ns, time.saturating_sub(request.started_ns))
+    count_reply(&request, connection.born_ns, time, errno)
 }
 
 #[inline(always)]
@@ -205,13 +211,16 @@ fn note_root_reply(connection: &mut Connection, errno: i32, time: u64) {
 }
 
 #[inline(always)]
-fn count_latency(request: &Request, born_ns: u64, latency_ns: u64) -> Option<()> {
+fn count_reply(request: &Request, born_ns: u64, time: u64, errno: i32) -> Option<()> {
+    let latency_ns = time.saturating_sub(request.started_ns);
     let key = HistogramKey { device: request.device, opcode: request.opcode };
-    let fresh = || Histogram { born_ns, sum_ns: 0, buckets: [0; LATENCY_BUCKETS] };
+    let fresh =
+        || Histogram { born_ns, sum_ns: 0, buckets: [0; LATENCY_BUCKETS], latest_ns: 0, latest_errno: 0 };
     let histogram = entry(&HISTOGRAMS, key, fresh)?;
     if histogram.born_ns != born_ns {
         *histogram = fresh();
     }
+    (histogram.latest_errno, histogram.latest_ns) = (errno as u64, time);
     let micros = latency_ns / 1000;
     let mut bucket = 0;
     for power in 1..LATENCY_BUCKETS {

@@ -18,6 +18,7 @@ mod peek;
 mod processes;
 mod sweep;
 mod task;
+mod waiters;
 mod writer;
 
 /// The kernel lends its tracing helpers only to programs with a GPL-compatible licence.

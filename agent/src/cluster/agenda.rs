@@ -70,6 +70,8 @@ pub enum Step {
         /// The incident is still above `info`, and has only let go of this object.
         lasts: bool,
     },
+    /// Nobody waits any more, and nothing has shown that the volume works.
+    Abandon(Cause),
 }
 
 /// What makes an Event out of date. Each try of a retry loop may be a new process of the same program.
@@ -159,6 +161,9 @@ impl<'a> Agenda<'a> {
                 Posted::Inherited { until, .. } if Instant::now() < *until => None,
                 // One that swings between slow and stuck is not called off at every swing.
                 Posted::Own { time, .. } if has_relapsed() && time.elapsed() < REPEAT_AFTER => None,
+                _ if board.was_abandoned(id) => Some((key.clone(), Step::Abandon(posted.cause()))),
+                // Kubelet's calls come and go while the volume is in doubt, so the Node's Warning stands.
+                _ if open.get(id).is_some_and(|incident| incident.quiet) => None,
                 _ => {
                     let lasts = open.get(id).is_some_and(|incident| Alarm::of(&incident.diagnosis).is_some());
                     Some((key.clone(), Step::Recover { cause: posted.cause(), lasts }))

@@ -3,7 +3,7 @@
 
 use crate::{
     lock,
-    model::{ClosedReason, Degraded, Incident, State as Life, bulletin::Alarm},
+    model::{ClosedReason, Degraded, Incident, State as Life, bounded::Cache, bulletin::Alarm},
 };
 use std::{
     collections::BTreeMap,
@@ -28,8 +28,18 @@ pub struct Legacy {
     pub patience: Duration,
 }
 
+/// The IDs of the incidents that closed with nothing to show that their volume works.
+struct Abandoned(Cache<String, ()>);
+
+impl Default for Abandoned {
+    fn default() -> Self {
+        Self(Cache::new(4096))
+    }
+}
+
 #[derive(Default)]
 pub struct Board {
+    abandoned: Mutex<Abandoned>,
     contents: Mutex<Contents>,
     legacies: Mutex<Vec<Legacy>>,
     stall_check: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
@@ -47,6 +57,10 @@ impl Board {
     }
 
     pub fn post(&self, incident: &Incident) {
+        match incident.closed_reason {
+            Some(ClosedReason::Abandoned) => lock(&self.abandoned).0.insert(incident.id.clone(), ()),
+            _ => drop(lock(&self.abandoned).0.remove(&incident.id)),
+        }
         self.change(|contents| match incident.state {
             // The fault has not ended, and stays as the last that is known.
             Life::Closed if incident.closed_reason == Some(ClosedReason::AgentStopped) => {}
@@ -87,6 +101,10 @@ impl Board {
 
     pub(super) fn contents(&self) -> Contents {
         lock(&self.contents).clone()
+    }
+
+    pub(super) fn was_abandoned(&self, id: &String) -> bool {
+        lock(&self.abandoned).0.get(id).is_some()
     }
 
     pub(super) fn legacies(&self) -> MutexGuard<'_, Vec<Legacy>> {

@@ -6,7 +6,7 @@ use super::{
     api::{Api, Backoff, Failed, Pace, escaped},
     note,
 };
-use crate::model::bulletin::{INCIDENT_ANNOTATION, RECOVERED, REPORTER};
+use crate::model::bulletin::{ABANDONED, INCIDENT_ANNOTATION, RECOVERED, REPORTER};
 use http::Method;
 use serde_json::json;
 use std::time::{Duration, SystemTime};
@@ -63,6 +63,10 @@ impl Poster<'_> {
             }
             Step::Recover { cause, lasts } => {
                 self.create(key, "Normal", RECOVERED, &note::recovery(cause, lasts, key.1.as_ref())).await?;
+                agenda.recovered(key);
+            }
+            Step::Abandon(cause) => {
+                self.create(key, "Normal", ABANDONED, &note::abandonment(cause)).await?;
                 agenda.recovered(key);
             }
         }

@@ -56,6 +56,10 @@ pub fn recovery(cause: Cause, lasts: bool, pod: Option<&Pod>) -> String {
     format!("{cause}: {news}.")
 }
 
+pub fn abandonment(cause: Cause) -> String {
+    format!("{cause}: nobody waits any more, but nothing has shown that the volume works.")
+}
+
 fn cut(text: &str, most: usize) -> String {
     if text.len() <= most {
         return text.to_owned();

@@ -5,7 +5,7 @@ use crate::{
     diagnose::diagnose,
     export::{Gauges, MAX_FUSE_VOLUMES, Metrics, Queue},
     gather::Gatherer,
-    incidents::{Carried, Ledger},
+    incidents::{Carried, Ledger, Scan},
     journal::Journal,
     kernel,
     model::{
@@ -58,9 +58,9 @@ impl Investigator {
             lock(&tracker).observe(Observation::HelperStarted(Box::new(helper)));
         }
         Self {
+            ledger: Ledger::new(gatherer.timeout()),
             gatherer,
             tracker,
-            ledger: Ledger::default(),
             host_status: Status::default(),
             keeper: None,
             metrics: None,
@@ -133,8 +133,11 @@ impl Investigator {
     }
 
     fn look(&mut self) -> (Snapshot, Vec<Change>) {
-        let snapshot = self.gather();
-        let changes = self.ledger.update(diagnose(&snapshot), snapshot.clock.now);
+        let (began, snapshot) = (kernel::now(), self.gather());
+        let scan = Scan { began, now: snapshot.clock.now };
+        let changes = self.ledger.follow(diagnose(&snapshot), scan, |finding, seen| {
+            self.gatherer.aftermath(finding, seen, &snapshot, |job| lock(&self.tracker).result_of(job))
+        });
         self.keeper.iter_mut().for_each(|keeper| keeper.keep(&snapshot, &changes, &self.ledger));
         (snapshot, changes)
     }
@@ -181,11 +184,13 @@ impl Investigator {
                 publish(vec![Item::Status("probes", announced.clone())]);
             }
             let (snapshot, changes) = self.look();
+            self.gatherer.inspector.watch_waits(self.ledger.waiters());
             publish(changes.into_iter().map(Item::Change).collect());
             losses.add("incidents", self.ledger.take_lost());
             self.measure(&snapshot, &announced);
             // Every wait must be seen before half its timeout, and again before its deadline.
-            let longest = if snapshot.is_calm() { LONGEST_CALM_GAP } else { LONGEST_GAP };
+            let longest =
+                if snapshot.is_calm() && self.ledger.is_empty() { LONGEST_CALM_GAP } else { LONGEST_GAP };
             let period = (snapshot.timeouts.shortest() / 4).clamp(SHORTEST_GAP, longest);
             let next = snapshot.next_deadline().into_iter().fold(snapshot.clock.now + period, Ord::min);
             match asked.take() {
@@ -205,7 +210,7 @@ impl Investigator {
                 Ok(Request::Stop) | Err(RecvTimeoutError::Disconnected) => break,
             }
         }
-        // What has ended in the meantime has recovered.
+        // A fault may have ended since the last scan.
         let (_, mut changes) = self.look();
         changes.extend(self.ledger.close_all(kernel::now()));
         publish(changes.into_iter().map(Item::Change).collect());

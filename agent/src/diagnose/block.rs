@@ -24,16 +24,22 @@ pub fn stalled(case: &Case, device: Device) -> Option<Explanation> {
     explanation.remedy = match block.mapping.as_ref().filter(|_| block.suspended) {
         Some(mapping) => {
             explanation.evidence.insert(0, Note::new("device-state", "device-mapper has it suspended"));
-            vec![remedies::on_node(
+            let name = mapping.quoted();
+            let look = "See whether a snapshot or a table change is still under way. It resumes the device when it ends.";
+            let resume = remedies::on_node(
                 snapshot,
-                format!("dmsetup resume -- {}", mapping.quoted()),
-                "Spoils a snapshot or table change that is still being made.",
-            )]
+                format!("dmsetup resume -- {name}"),
+                "If none is, resume the device.",
+            );
+            vec![
+                remedies::on_node(snapshot, format!("dmsetup info -- {name}"), look),
+                resume.risking("It spoils a snapshot or a table change that is still being made."),
+            ]
         }
         None => {
-            let mut look = remedies::kernel_log(snapshot, &block.name);
-            look.risk += " Restore the path to the storage. Fence this node before the volume is attached elsewhere, or two nodes may write to it.";
-            vec![look]
+            let advice = "Read what the kernel says of the device, and restore the path to the storage. Fence this node \
+                          before the volume is attached elsewhere, or two nodes may write to it.";
+            vec![remedies::kernel_log(snapshot, &block.name, advice)]
         }
     };
     Some(explanation)
@@ -41,8 +47,7 @@ pub fn stalled(case: &Case, device: Device) -> Option<Explanation> {
 
 pub fn slow(case: &Case, device: Device) -> Option<Explanation> {
     let (snapshot, block) = (case.snapshot, case.snapshot.devices.get(&device)?);
-    let watch =
-        "None. Wait while these fall: detaching the device now loses the data that has not been written.";
+    let watch = "Wait while these numbers fall. Detaching the device now would lose the data that has not been written.";
     Some(Explanation {
         summary: format!(
             "Device {} is slow, but is completing I/O. {}.",
@@ -58,7 +63,16 @@ pub fn slow(case: &Case, device: Device) -> Option<Explanation> {
 pub fn frozen(case: &Case, device: Device) -> Option<Explanation> {
     let snapshot = case.snapshot;
     let filesystem = snapshot.filesystems.get(&device)?;
-    let point = filesystem.mount_points.first().map_or("MOUNT_POINT".to_owned(), |point| point.quoted());
+    let look = "Look for a backup or snapshot that is still running. It thaws the filesystem when it ends.";
+    let look = remedies::on_node(snapshot, "ps -e -o pid,etime,comm --sort=start_time | tail -n 30", look);
+    let thaw = filesystem.mount_points.first().map(|point| {
+        remedies::on_node(
+            snapshot,
+            format!("fsfreeze --unfreeze {}", point.quoted()),
+            "If there is none, thaw it.",
+        )
+        .risking("A snapshot that is still being taken becomes inconsistent.")
+    });
     let stack = case.waits.first().map(|wait| Note::new("stack", words::stack(&wait.stack)));
     Some(Explanation {
         summary: format!(
@@ -72,11 +86,7 @@ pub fn frozen(case: &Case, device: Device) -> Option<Explanation> {
             .into_iter()
             .chain(stack)
             .collect(),
-        remedy: vec![remedies::on_node(
-            snapshot,
-            format!("fsfreeze --unfreeze {point}"),
-            "A snapshot that is still being taken becomes inconsistent.",
-        )],
+        remedy: [look].into_iter().chain(thaw).collect(),
         ..Explanation::default()
     })
 }

@@ -63,7 +63,8 @@ impl<'a> Cases<'a> {
             abandoned: Vec::new(),
             states: Vec::new(),
         });
-        if case.cause == Cause::Unknown && trail.cause != Cause::Unknown {
+        let rank = |cause| (cause != Cause::Unknown, cause != Cause::SlowWriteback);
+        if rank(trail.cause) > rank(case.cause) {
             (case.cause, case.links) = (trail.cause, trail.links.clone());
         }
         if is_due && age.since < case.age.since {

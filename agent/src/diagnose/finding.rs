@@ -1,7 +1,9 @@
 //! Adds what every cause has in common to an explanation: victims, pods, chain and severity.
 
-use super::{Explanation, case::Case, retries, words};
-use crate::model::{Diagnosis, Finding, Note, Role, Root, Severity, Text, Victim, plural, snapshot::Wait};
+use super::{Explanation, case::Case, holds, remedies, retries, stuck, words};
+use crate::model::{
+    Culprit, Diagnosis, Finding, Note, Role, Root, Severity, Stack, Text, Victim, plural, snapshot::Wait,
+};
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 const MAX_VICTIMS: usize = 8;
@@ -43,12 +45,13 @@ pub fn assemble(case: &Case, explanation: Explanation) -> Finding {
     let gaps = snapshot.gaps.iter().map(|gap| Note::new("gap", gap));
     let mut holders = explanation.holders;
     if !matches!(case.root, Root::Retry(..)) {
-        holders
-            .extend(case.calls.iter().flat_map(|failure| retries::holders(snapshot, &failure.facts.holds)));
+        holders.extend(case.calls.iter().flat_map(|failure| holds::holders(snapshot, &failure.facts)));
     }
     let culprit = explanation.culprit;
+    let left_behind = left_behind(case);
     let ids = case.waits.iter().flat_map(|wait| wait.tids.iter().chain([&wait.pid])).copied();
     let ids = ids
+        .chain(left_behind.iter().map(|victim| victim.pid))
         .chain(holders.iter().filter_map(|holder| holder.pid))
         .chain(culprit.iter().filter_map(|culprit| culprit.pid));
     let ids = ids.chain(case.helpers.iter().map(|each| each.helper.process.pid)).collect();
@@ -66,6 +69,7 @@ pub fn assemble(case: &Case, explanation: Explanation) -> Finding {
         failed_calls: case.calls.iter().take(MAX_VICTIMS).map(|each| each.call.clone()).collect(),
         failed_helpers: case.failures.iter().take(MAX_VICTIMS).map(|each| each.helper.clone()).collect(),
         related: Vec::new(),
+        stuck: stuck::work(case, &sample),
         diagnosis: Diagnosis {
             severity,
             progressing: explanation.progressing,
@@ -74,7 +78,12 @@ pub fn assemble(case: &Case, explanation: Explanation) -> Finding {
             culprit,
             holders,
             victim_count: case.victim_count() as u32,
-            victims: sample.iter().map(|wait| victim(case, wait)).collect(),
+            victims: sample
+                .iter()
+                .map(|wait| victim(case, wait))
+                .chain(left_behind)
+                .take(MAX_VICTIMS)
+                .collect(),
             blocked,
             pods,
             volumes,
@@ -86,7 +95,7 @@ pub fn assemble(case: &Case, explanation: Explanation) -> Finding {
                 .chain(side_effects(case))
                 .chain(gaps)
                 .collect(),
-            remedy: explanation.remedy,
+            remedy: remedies::in_safe_order(snapshot, explanation.remedy),
         },
     }
 }
@@ -161,6 +170,18 @@ fn victim(case: &Case, wait: &Wait) -> Victim {
         threads: wait.tids.len() as u32,
         stack: wait.stack.clone(),
     }
+}
+
+/// The processes that still have a mount which the node has lost, and that do not wait on it.
+fn left_behind(case: &Case) -> Vec<Victim> {
+    let filesystems = case.filesystems.iter().filter_map(|device| case.snapshot.filesystems.get(device));
+    let pids = filesystems.flat_map(|filesystem| &filesystem.left_with);
+    let victim = |pid: &u32| {
+        let Culprit { comm, pod, container, .. } = words::culprit(case.snapshot, *pid);
+        let (comm, stack) = (comm.unwrap_or_default(), Stack::default());
+        Victim { pid: *pid, tid: *pid, comm, pod, container, syscall: None, path: None, threads: 0, stack }
+    };
+    pids.filter(|pid| case.waits.iter().all(|wait| wait.pid != **pid)).map(victim).collect()
 }
 
 /// What the fault does to the processes that the node depends on: stranded threads, `pids.max` and zombies.

@@ -1,19 +1,22 @@
 //! The five FUSE causes.
 
-use super::{Explanation, PATIENCE, case::Case, remedies, words};
+use super::{
+    Explanation, PATIENCE,
+    case::Case,
+    fuse_progress::{self, Work},
+    remedies, restage, words,
+};
 use crate::model::{
-    Device, Ending, Note, Remedy, Role, Snapshot, Span, ThreadState, plural,
+    Culprit, Device, Ending, Note, Remedy, Role, Snapshot, Span, ThreadState, plural,
     snapshot::{DaemonClue, FuseConnection, Process, ProcessDetail},
 };
 
 /// Frames in which a daemon asks the kernel to drop cached data, which can wait for one of its own requests.
 pub const INVALIDATES: &[&str] = &["fuse_reverse_inval", "fuse_notify"];
 
-/// Below this a daemon is only logging and polling.
-const WORKING_BYTES_PER_SECOND: f64 = 4096.0;
-/// What reading a small request and answering it adds to a daemon's I/O.
-const BYTES_PER_REQUEST: u64 = 512;
+const IF_STORE_IS_LOST: &str = "Only if the back end is well or will not come back";
 const SHOWN_STACKS: usize = 3;
+const SHOWN_HOLDERS: usize = 3;
 
 fn daemon_of<'a>(snapshot: &'a Snapshot, connection: &FuseConnection) -> Option<(u32, &'a Process)> {
     let pid = connection.daemon?.pid;
@@ -103,20 +106,12 @@ pub fn stopped(case: &Case, device: Device) -> Option<Explanation> {
         (ThreadState::Frozen, _) => ("is in a frozen cgroup".to_owned(), thaw(snapshot, pid, detail)),
         (ThreadState::Traced, Some(tracer)) => (
             format!("is stopped by a debugger, {}", words::process(snapshot, tracer)),
-            remedies::on_node(
-                snapshot,
-                format!("kill {tracer}"),
-                "Ends the debugging session, which lets the daemon run on.",
-            ),
+            end_debugger(snapshot, tracer),
         ),
         (state, _) => (
             if state == ThreadState::Traced { "is stopped by a debugger" } else { "is stopped by a signal" }
                 .to_owned(),
-            remedies::on_node(
-                snapshot,
-                format!("kill -CONT {pid}"),
-                "None, unless someone stopped it on purpose.",
-            ),
+            resume(snapshot, pid),
         ),
     };
     let mut explanation = basis(case, device, &state)?;
@@ -124,8 +119,32 @@ pub fn stopped(case: &Case, device: Device) -> Option<Explanation> {
     Some(Explanation { remedy: vec![remedy], ..explanation })
 }
 
+fn resume(snapshot: &Snapshot, pid: u32) -> Remedy {
+    remedies::on_node(
+        snapshot,
+        format!("kill -CONT {pid}"),
+        "Continue the daemon, unless someone stopped it on purpose.",
+    )
+    .about(pid)
+}
+
+/// A debugger often runs in the daemon's own pod, which must not be deleted for it.
+fn end_debugger(snapshot: &Snapshot, tracer: u32) -> Remedy {
+    let step = match remedies::runs_the_node(snapshot, tracer) {
+        true => remedies::read_stack(snapshot, tracer, tracer),
+        false => remedies::on_node(
+            snapshot,
+            format!("kill {tracer}"),
+            "Have the debugger's user detach it. Else end the debugger.",
+        )
+        .risking(
+            "If the debugger started the daemon, the daemon may end with it and lose what it has not stored.",
+        ),
+    };
+    step.about(tracer)
+}
+
 fn thaw(snapshot: &Snapshot, pid: u32, detail: Option<&ProcessDetail>) -> Remedy {
-    let risk = "Resumes a container that someone paused, perhaps for a checkpoint. The frozen cgroup may be a parent of this one.";
     let command = match detail {
         Some(detail)
             if !detail.stacks.iter().any(|(_, stack)| {
@@ -137,33 +156,59 @@ fn thaw(snapshot: &Snapshot, pid: u32, detail: Option<&ProcessDetail>) -> Remedy
         Some(detail) => format!("echo 0 > /sys/fs/cgroup{}/cgroup.freeze", detail.cgroup.quoted()),
         None => format!("cat /proc/{pid}/cgroup"),
     };
-    remedies::on_node(snapshot, command, risk)
+    remedies::on_node(
+        snapshot,
+        command,
+        "Thaw the daemon's cgroup. The frozen one may be a parent of this one.",
+    )
+    .risking("It spoils a checkpoint that someone may be taking.")
+    .about(pid)
+}
+
+/// A daemon that hangs is usually waiting for its store, and goes on by itself when that is back.
+fn look_at_back_end(snapshot: &Snapshot, pid: u32) -> Vec<Remedy> {
+    let list = format!(
+        "nsenter --target {pid} --net ss --tcp --numeric --processes | grep -F -e Peer -e pid={pid},"
+    );
+    let advice = "Look at the back end first. These are the daemon's connections: check the store or server behind \
+                  them. If you restore it, the waiters go on and nothing is lost.";
+    let pod = snapshot.processes.get(&pid).and_then(|process| process.pod.as_ref());
+    let log =
+        pod.and_then(|pod| remedies::pod_log(pod, "Read the daemon's log, which may say what it waits for."));
+    [remedies::on_node(snapshot, list, advice).about(pid)].into_iter().chain(log).collect()
+}
+
+fn dump(snapshot: &Snapshot, pid: u32) -> Remedy {
+    remedies::on_node(
+        snapshot,
+        format!("gcore -o /var/tmp/fuse-daemon {pid}"),
+        "Save a dump for the daemon's maintainers.",
+    )
+    .risking("The dump holds the daemon's secrets, and is as large as its memory.")
+    .about(pid)
+}
+
+fn queue_length(snapshot: &Snapshot, connection: Device) -> Remedy {
+    let command = format!("cat /sys/fs/fuse/connections/{}/waiting", connection.0);
+    remedies::on_node(
+        snapshot,
+        command,
+        "See how many requests wait. While that number falls, the daemon is at work.",
+    )
 }
 
 pub fn unresponsive(case: &Case, device: Device) -> Option<Explanation> {
     let (snapshot, connection) = (case.snapshot, connection_of(case, device)?);
     let daemon = daemon_of(snapshot, connection);
     let detail = daemon.and_then(|(_, daemon)| daemon.detail.as_deref());
-    let answers = connection.answers.map_or(0, |answers| answers.gain());
-    let is_working = detail.is_some_and(|detail| {
-        let own_bytes =
-            detail.io.gain().saturating_sub(BYTES_PER_REQUEST * (answers + u64::from(connection.unanswered)));
-        own_bytes as f64 > WORKING_BYTES_PER_SECOND * detail.io.window().as_secs_f64().max(0.5)
-    });
-    // While it answers others, the data may all be theirs.
-    let oldest = case
-        .waits
-        .iter()
-        .find_map(|wait| wait.obstacle.request)
-        .or(connection.oldest.map(|(opcode, _)| opcode));
-    let is_working = is_working && (answers == 0 || oldest.is_none_or(|opcode| opcode.moves_data()));
-    let progressing = is_working || (answers > 0 && case.lasted() < PATIENCE);
-    let state = match () {
-        () if is_working => "is slow to answer, and is moving data",
-        () if progressing => "is slow to answer, and is answering other requests",
-        () if answers > 0 => "answers other requests, and has left some unanswered",
-        () if connection.unanswered == 0 => "is not reading its requests",
-        () => "is not answering",
+    let work = fuse_progress::work(case, connection, detail);
+    let progressing = matches!(work, Work::MovesData | Work::WorksOffQueue);
+    let state = match work {
+        Work::MovesData => "is slow to answer, and is moving data",
+        Work::WorksOffQueue => "is slow, and is answering the requests that came earlier",
+        Work::AnswersOthers => "answers other requests, and has left some unanswered",
+        Work::None if connection.unanswered == 0 => "is not reading its requests",
+        Work::None => "is not answering",
     };
     let mut explanation = basis(case, device, state)?;
     explanation
@@ -173,30 +218,22 @@ pub fn unresponsive(case: &Case, device: Device) -> Option<Explanation> {
         .evidence
         .extend(detail.map(|detail| words::progress(&detail.io, "byte", "moved by the daemon")));
     explanation.evidence.extend(daemon_stacks(detail));
-    let logs = daemon.and_then(|(_, daemon)| {
-        remedies::kubectl(
-            "logs --all-containers --tail=100",
-            daemon.pod.as_ref()?,
-            "None. Its log may say what it waits for.",
-        )
-    });
+    let abort = restage::abort(case, device, IF_STORE_IS_LOST);
     let remedy = match daemon {
         Some((pid, _)) if progressing => {
-            vec![remedies::on_node(
-                snapshot,
-                format!("mountwatch why {pid}"),
-                "None. Wait and look again: interrupting it can lose the data that it is writing.",
-            )]
+            let advice = "Wait while these counts rise. Interrupting the daemon would lose the data that it is writing.";
+            vec![remedies::on_node(snapshot, format!("grep char /proc/{pid}/io"), advice).about(pid)]
         }
-        Some((pid, _)) => {
-            let dump = remedies::on_node(
-                snapshot,
-                format!("gcore -o /var/tmp/fuse-daemon {pid}"),
-                "Keeps the evidence. The dump holds the daemon's secrets, and is as large as its memory.",
-            );
-            vec![logs.unwrap_or(dump), remedies::abort(snapshot, device)]
+        Some((pid, _)) => [look_at_back_end(snapshot, pid), vec![dump(snapshot, pid)], abort].concat(),
+        None if progressing => vec![queue_length(snapshot, device)],
+        None => {
+            let candidates = connection
+                .holders
+                .iter()
+                .take(SHOWN_HOLDERS)
+                .flat_map(|pid| look_at_back_end(snapshot, *pid));
+            [queue_length(snapshot, device)].into_iter().chain(candidates).chain(abort).collect()
         }
-        None => vec![remedies::abort(snapshot, device)],
     };
     Some(Explanation { progressing, remedy, ..explanation })
 }
@@ -216,9 +253,12 @@ pub fn deadlock(case: &Case, device: Device) -> Option<Explanation> {
         format!("its thread {} waits{}: {}", wait.tids[0], words::in_syscall(wait), words::stack(&wait.stack))
     };
     explanation.evidence.extend(own.map(|wait| Note::new("daemon-stack", describe(wait))));
-    let mut abort = remedies::abort(snapshot, device);
-    abort.risk += " SIGKILL may do nothing.";
-    Some(Explanation { remedy: vec![abort], ..explanation })
+    let stack = own.map(|wait| remedies::read_stack(snapshot, pid, wait.tids[0]));
+    let abort = restage::abort(case, device, "Since a deadlock does not end by itself");
+    Some(Explanation {
+        remedy: stack.into_iter().chain([dump(snapshot, pid)]).chain(abort).collect(),
+        ..explanation
+    })
 }
 
 pub fn gone(case: &Case, device: Device) -> Option<Explanation> {
@@ -251,9 +291,11 @@ pub fn gone(case: &Case, device: Device) -> Option<Explanation> {
             format!("{} {state}{}", death.process, unreaped.unwrap_or_default()),
         ));
     }
+    const WHEN: &str = "Unless the driver brings the mount back by itself";
+    explanation.remedy.push(why_it_ended(snapshot, connection, explanation.culprit.as_ref()));
     if connection.connected {
         let keepers: Vec<_> =
-            connection.holders.iter().take(3).map(|pid| words::process(snapshot, *pid)).collect();
+            connection.holders.iter().take(SHOWN_HOLDERS).map(|pid| words::process(snapshot, *pid)).collect();
         explanation.evidence.push(Note::new(
             "fuse-connection",
             format!(
@@ -261,7 +303,7 @@ pub fn gone(case: &Case, device: Device) -> Option<Explanation> {
                 keepers.join(", ")
             ),
         ));
-        explanation.remedy.push(remedies::abort(snapshot, device));
+        explanation.remedy.extend(restage::abort(case, device, WHEN));
     } else {
         explanation.summary =
             explanation.summary.replace("No thread waits yet", "Every call on it fails with ENOTCONN");
@@ -269,9 +311,33 @@ pub fn gone(case: &Case, device: Device) -> Option<Explanation> {
             "fuse-connection",
             "the connection is closed, so every call fails at once with ENOTCONN",
         ));
+        explanation.remedy.extend(restage::stop_pods(case, WHEN));
     }
-    explanation.remedy.extend(remedies::mount_again(snapshot, device));
+    if let Some(pid) = snapshot.filesystems.get(&device).and_then(|found| found.left_with.first()) {
+        let text = format!(
+            "the node no longer has the mount, and {} is left with it; a container that restarts gets the bare directory",
+            words::process(snapshot, *pid)
+        );
+        explanation.evidence.push(Note::new("lost-mount", text));
+    }
+    explanation.remedy.extend(restage::detach(case, device, WHEN));
     Some(explanation)
+}
+
+fn why_it_ended(snapshot: &Snapshot, connection: &FuseConnection, daemon: Option<&Culprit>) -> Remedy {
+    if connection.death.as_ref().is_some_and(|death| death.ending == Ending::OutOfMemory) {
+        return remedies::kernel_log(
+            snapshot,
+            &"oom-kill".into(),
+            "See which memory limit killed the daemon, and raise it.",
+        );
+    }
+    let advice = "Find out why the daemon ended, or it will end again. It may have lost its store or server.";
+    let in_pod = daemon.and_then(|daemon| remedies::pod_log(daemon.pod.as_ref()?, advice));
+    let name = daemon.and_then(|daemon| daemon.comm.clone()).unwrap_or("fuse".into());
+    in_pod.unwrap_or_else(|| {
+        remedies::on_node(snapshot, format!("journalctl --since=-1h | grep -F -e {}", name.quoted()), advice)
+    })
 }
 
 pub fn never_initialized(case: &Case, device: Device) -> Option<Explanation> {
@@ -284,30 +350,47 @@ pub fn never_initialized(case: &Case, device: Device) -> Option<Explanation> {
         ([only], _) | (_, &[only]) => Some(*only),
         _ => None,
     };
-    let held = holder
-        .map(|pid| {
-            format!(": {} holds its descriptor, and has not answered INIT", words::process(snapshot, pid))
-        })
-        .unwrap_or_default();
-    let pod = holder
-        .and_then(|pid| snapshot.processes.get(&pid)?.pod.as_ref())
-        .or_else(|| case.uses().find_map(|each| each.pod.as_ref()));
-    let inspect = pod.and_then(|pod| {
-        remedies::kubectl(
-            "describe pod",
-            pod,
-            "None. It shows why the daemon or its sidecar has not started.",
+    let process = holder.and_then(|pid| snapshot.processes.get(&pid));
+    let (name, number) = (holder.map(|pid| words::process(snapshot, pid)), device.0);
+    let mut explanation = basis(case, device, "")?;
+
+    // No other request is sent before INIT is answered, so one that has been read is INIT.
+    let (state, link) = if connection.unanswered > 0 {
+        let daemon = name.map_or(format!("The daemon of FUSE connection {number}"), |name| {
+            format!("{name}, the daemon of FUSE connection {number},")
+        });
+        let candidates =
+            holder.into_iter().chain(others.iter().map(|pid| **pid).filter(|_| holder.is_none()));
+        explanation
+            .remedy
+            .extend(candidates.take(SHOWN_HOLDERS).flat_map(|pid| look_at_back_end(snapshot, pid)));
+        explanation.evidence.extend(daemon_stacks(process.and_then(|process| process.detail.as_deref())));
+        (
+            format!("{daemon} is starting, and is stuck: it has read INIT and has not answered"),
+            "its daemon has read INIT and has not answered",
         )
-    });
+    } else {
+        let held = name
+            .map(|name| format!(": {name} holds its descriptor, and has not read INIT"))
+            .unwrap_or_default();
+        let pod = process
+            .and_then(|process| process.pod.as_ref())
+            .or_else(|| case.uses().find_map(|each| each.pod.as_ref()));
+        let advice = "See why the daemon or its sidecar has not started. The waiters go on once it does.";
+        explanation.remedy.extend(pod.and_then(|pod| remedies::kubectl("describe pod", pod, advice)));
+        (
+            format!("No daemon has started to serve FUSE connection {number}{held}"),
+            "no daemon has read its INIT",
+        )
+    };
+    let stopped =
+        holder.filter(|_| process.is_some_and(|process| process.state == Some(ThreadState::Stopped)));
+    explanation.remedy.splice(..0, stopped.map(|pid| resume(snapshot, pid)));
+    explanation.remedy.extend(restage::abort(case, device, "Only if the daemon cannot be made to start"));
     Some(Explanation {
-        summary: format!(
-            "No daemon has started to serve FUSE connection {}{held}. {}.",
-            device.0,
-            case.who_waits()
-        ),
+        summary: format!("{state}. {}.", case.who_waits()),
         culprit: holder.map(|pid| words::culprit(snapshot, pid)),
-        last_link: Some(Note::new("fuse-daemon", "no daemon has answered its INIT")),
-        remedy: inspect.into_iter().chain([remedies::abort(snapshot, device)]).collect(),
-        ..basis(case, device, "")?
+        last_link: Some(Note::new("fuse-daemon", link)),
+        ..explanation
     })
 }

@@ -18,15 +18,21 @@ pub fn running(case: &Case) -> Option<Explanation> {
             .and_then(|detail| detail.stacks.first())
             .map(|(_, stack)| Note::new("stack", words::stack(stack))),
     );
-    let remedy = if takes_long {
+    let expected = takes_long || case.lasted() < PATIENCE;
+    let advice = match takes_long {
+        true => "Watch it work, and let it finish. Interrupting it can leave the filesystem damaged.",
+        false => "See whether it reads or writes anything. It may be waiting for a server.",
+    };
+    let look = remedies::on_node(snapshot, format!("cat /proc/{pid}/io"), advice).about(pid);
+    let kill = (!expected && !progressing).then(|| {
         remedies::on_node(
             snapshot,
-            format!("grep _bytes /proc/{pid}/io"),
-            "None. Let it finish: interrupting it can leave the filesystem damaged.",
+            format!("kill {pid}"),
+            "If it does not, end it. Its caller will try again.",
         )
-    } else {
-        remedies::on_node(snapshot, format!("kill {pid}"), "This try fails, and its caller makes another.")
-    };
+        .risking("This try fails.")
+        .about(pid)
+    });
     Some(Explanation {
         summary: format!(
             "{} has been running for {}, and {}.",
@@ -36,11 +42,11 @@ pub fn running(case: &Case) -> Option<Explanation> {
         ),
         culprit: Some(words::culprit(snapshot, pid)),
         progressing,
-        expected: takes_long || case.lasted() < PATIENCE,
+        expected,
         holds_up: true,
         last_link: Some(Note::new("helper", format!("{} is still running", helper.process))),
         evidence,
-        remedy: vec![remedy],
+        remedy: [look].into_iter().chain(kill).collect(),
         ..Explanation::default()
     })
 }
@@ -50,25 +56,25 @@ pub fn failed(case: &Case) -> Option<Explanation> {
     let failure = case.failures.last()?;
     let (helper, tries) = (&failure.helper, failure.tries);
     let culprit = words::caller(snapshot, &helper.process);
-    let in_pod = match (failure.ending, &culprit.pod) {
-        (Ending::OutOfMemory, Some(pod)) => remedies::kubectl(
+    const READ: &str = "Read the helper's own message.";
+    let in_pod = culprit.pod.as_ref().and_then(|pod| match failure.ending {
+        Ending::OutOfMemory => remedies::kubectl(
             "describe pod",
             pod,
-            "None. Raise the memory limit that it shows: the helper runs within it.",
+            "Raise the memory limit that this shows. The helper runs within it.",
         ),
-        (_, Some(pod)) => remedies::kubectl(
-            "logs --all-containers --tail=100",
-            pod,
-            "None. The helper's own message should be there.",
-        ),
-        _ => None,
-    };
+        _ => remedies::pod_log(pod, READ),
+    });
     let on_node = match failure.ending {
-        Ending::OutOfMemory => remedies::kernel_log(snapshot, &"oom-kill".into()),
+        Ending::OutOfMemory => remedies::kernel_log(
+            snapshot,
+            &"oom-kill".into(),
+            "See which memory limit killed the helper, and raise it.",
+        ),
         _ => remedies::on_node(
             snapshot,
             format!("journalctl --since=-10m | grep -F -e {}", helper.process.comm.quoted()),
-            "None. The helper's own message should be there.",
+            READ,
         ),
     };
     Some(Explanation {
@@ -94,17 +100,11 @@ pub fn failed(case: &Case) -> Option<Explanation> {
 pub fn ownership_walk(case: &Case) -> Option<Explanation> {
     let (snapshot, walk) = (case.snapshot, case.walk?);
     let who = words::process(snapshot, walk.pid);
-    let advice = "None. Let it finish. To spare the next start, set fsGroupChangePolicy: OnRootMismatch in the security context that this shows.";
+    let advice = "Let it finish. To spare the next start, set fsGroupChangePolicy: OnRootMismatch in the pod's security context.";
     let inspect = case.uses().find_map(|each| {
         remedies::kubectl("get pod -o 'jsonpath={.spec.securityContext}'", each.pod.as_ref()?, advice)
     });
-    let wait = || {
-        remedies::on_node(
-            snapshot,
-            format!("mountwatch why {}", walk.pid),
-            advice.replace("the security context that this shows", "the pod's security context"),
-        )
-    };
+    let wait = || remedies::on_node(snapshot, format!("cat /proc/{}/io", walk.pid), advice).about(walk.pid);
     Some(Explanation {
         summary: format!(
             "{who} has been changing the owner or label of a volume's files for {}.",

@@ -58,7 +58,7 @@ pub fn contention(case: &Case) -> Option<Explanation> {
     explanation.remedy.push(remedies::on_node(
         snapshot,
         "mountwatch trace",
-        "None. It shows who is making mount calls.",
+        "See who is making mount calls.",
     ));
     let is_working = |pid| {
         snapshot
@@ -73,11 +73,9 @@ pub fn contention(case: &Case) -> Option<Explanation> {
     // A flood of mount calls is work too, and is the fault.
     explanation.progressing =
         churn.is_none() && pid.map_or(device.is_some_and(|device| device.completions.gain() > 0), is_working);
-    let risk = "Ends that process and whatever it was doing. Find out what that is first.";
-    explanation.remedy.extend(
-        pid.filter(|_| !explanation.progressing)
-            .map(|pid| remedies::on_node(snapshot, format!("kill {pid}"), risk)),
-    );
+    let culprit = pid.filter(|_| !explanation.progressing);
+    let goal = if owner.is_some() { "release the lock" } else { "stop the flood" };
+    explanation.remedy.extend(culprit.into_iter().flat_map(|pid| remedies::end_process(snapshot, pid, goal)));
     Some(Explanation {
         summary: format!("{} for a kernel lock in {place}{why}.", case.who_waits()),
         culprit: pid.map(|pid| words::culprit(snapshot, pid)),

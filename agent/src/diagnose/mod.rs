@@ -9,12 +9,16 @@ mod cluster;
 mod errnos;
 mod finding;
 mod fuse;
+mod fuse_progress;
 mod helpers;
+mod holds;
 mod locks;
 mod network;
 mod remedies;
+mod restage;
 mod retries;
 mod states;
+mod stuck;
 mod trail;
 mod words;
 
@@ -28,7 +32,7 @@ use crate::{
 use case::Case;
 use std::{cmp::Reverse, iter::repeat, time::Duration};
 
-/// How long a wait that is normal for its kind, or that others overtake, stays `info`.
+/// How long a wait that is normal for its kind stays `info`.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// What a family of causes has to say about a case.
@@ -68,9 +72,9 @@ fn explain(case: &Case) -> Option<Explanation> {
         (Cause::FuseDaemonGone, Root::Filesystem(device)) => fuse::gone(case, *device),
         (Cause::FuseDeadlock, Root::Filesystem(device)) => fuse::deadlock(case, *device),
         (Cause::FuseNeverInitialized, Root::Filesystem(device)) => fuse::never_initialized(case, *device),
-        (Cause::ServerUnreachable | Cause::SlowWriteback | Cause::Unknown, Root::Server(endpoint)) => {
-            network::server(case, endpoint)
-        }
+        (Cause::ServerUnreachable, Root::Server(endpoint)) => network::unreachable(case, endpoint),
+        (Cause::SlowWriteback, Root::Server(endpoint)) => network::slow(case, endpoint),
+        (Cause::ServerStalled, _) => network::stalled(case),
         (Cause::ServerUnreachable, Root::Filesystem(device)) => network::reconnecting(case, *device),
         (Cause::StaleMount, Root::Filesystem(device)) => network::stale(case, *device),
         (Cause::DeviceStalled, Root::BlockDevice(device)) => block::stalled(case, *device),

@@ -1,53 +1,102 @@
 //! Servers that do not answer, and mounts on which every call fails at once.
 
-use super::{Explanation, case::Case, remedies, words};
-use crate::model::{Cause, Culprit, Device, Endpoint, Note, Remedy, Text, snapshot::Breakage};
+use super::{Explanation, case::Case, remedies, restage, trail::Link, words};
+use crate::model::{
+    Culprit, Device, Endpoint, Note, Remedy, Snapshot, Text,
+    snapshot::{Breakage, Server},
+};
 
-const FORCE_RISK: &str = "Only if the server will not come back. Writes that it has not received are lost. A lazy unmount would only hide the hang.";
-
-fn force_unmount(case: &Case) -> Option<Remedy> {
-    let filesystems = case.filesystems.iter().filter_map(|device| case.snapshot.filesystems.get(device));
-    let remote = filesystems.filter(|filesystem| filesystem.server.is_some() || case.filesystems.len() == 1);
-    remedies::unmount(
-        case.snapshot,
-        "--force",
-        remote.flat_map(|filesystem| &filesystem.mount_points),
-        FORCE_RISK,
-    )
-}
+const IF_LOST: &str = "If the server will not come back";
+const USUAL_PORT: &str = "2049";
 
 fn blame(server: Text) -> Option<Culprit> {
     Some(Culprit { server: Some(server), ..Culprit::default() })
 }
 
-pub fn server(case: &Case, endpoint: &Endpoint) -> Option<Explanation> {
-    let (snapshot, address) = (case.snapshot, &endpoint.address);
-    let server = snapshot.servers.iter().find(|server| server.endpoint == *endpoint)?;
-    let connection = Note::new(
-        "connection",
-        if server.connected {
-            "the connection is established"
-        } else {
-            "the client has no connection, and keeps trying"
-        },
-    );
-    let evidence = [words::progress(&server.replies, "answer", "received"), connection]
-        .into_iter()
-        .chain(words::log_lines(&server.kernel_log));
-    let mut explanation = Explanation {
-        evidence: evidence.collect(),
-        culprit: blame(address.clone()),
-        ..Explanation::default()
+fn server_of<'a>(snapshot: &'a Snapshot, endpoint: &Endpoint) -> Option<&'a Server> {
+    snapshot.servers.iter().find(|server| server.endpoint == *endpoint)
+}
+
+/// What all three have in common: the server as culprit, and the state of the connection.
+fn basis(server: &Server) -> Explanation {
+    let state = if server.connected {
+        "the connection is established"
+    } else {
+        "the client has no connection, and keeps trying"
     };
-    if case.cause != Cause::ServerUnreachable {
-        explanation.summary = format!("Server {address} is slow, but is answering. {}.", case.who_waits());
-        explanation.remedy = vec![remedies::on_node(
-            snapshot,
-            "nfsiostat 2 3",
-            "None. Wait: a forced unmount loses what has not been written.",
-        )];
-        return Some(Explanation { progressing: true, ..explanation });
+    let evidence = [words::progress(&server.replies, "answer", "received"), Note::new("connection", state)];
+    Explanation {
+        evidence: evidence.into_iter().chain(words::log_lines(&server.kernel_log)).collect(),
+        culprit: blame(server.endpoint.address.clone()),
+        ..Explanation::default()
     }
+}
+
+/// Tests the very port that the mount uses, from its own network. A server need not run rpcbind.
+fn test_port(snapshot: &Snapshot, server: &Server) -> Remedy {
+    const RESTORE: &str =
+        "Restore the server or the route to it, and every waiter goes on with nothing lost.";
+    let Endpoint { address, port, .. } = &server.endpoint;
+    if server.transport.as_ref().is_some_and(|transport| transport != "tcp") {
+        return remedies::kernel_log(
+            snapshot,
+            address,
+            &format!("Read what the kernel says of the server. {RESTORE}"),
+        );
+    }
+    let port = if matches!(port.as_str(), "" | "0") { USUAL_PORT.into() } else { port.clone() };
+    let enter = server.namespace_pid.map(|pid| format!("nsenter --target {pid} --net ")).unwrap_or_default();
+    let connect = Text::from(format!(": </dev/tcp/{}/{}", address.quoted(), port.quoted()));
+    let command = format!("{enter}timeout 5 bash -c {} && echo open", connect.quoted());
+    let advice = format!("Test the server's port. If it is open, the NFS service behind it hangs. {RESTORE}");
+    Remedy { pid: server.namespace_pid, ..remedies::on_node(snapshot, command, advice) }
+}
+
+pub fn slow(case: &Case, endpoint: &Endpoint) -> Option<Explanation> {
+    let advice = "Watch the data move, and wait. A forced unmount would lose what has not been written.";
+    Some(Explanation {
+        summary: format!("Server {} is slow, but is answering. {}.", endpoint.address, case.who_waits()),
+        progressing: true,
+        remedy: vec![remedies::on_node(case.snapshot, "nfsiostat 2 3", advice)],
+        ..basis(server_of(case.snapshot, endpoint)?)
+    })
+}
+
+pub fn stalled(case: &Case) -> Option<Explanation> {
+    let snapshot = case.snapshot;
+    let endpoint = case
+        .links
+        .iter()
+        .find_map(|link| if let Link::Server(endpoint) = link { Some(endpoint) } else { None })?;
+    let mut explanation = basis(server_of(snapshot, endpoint)?);
+    let filesystems = || case.filesystems.iter().filter_map(|device| snapshot.filesystems.get(device));
+    let remote = filesystems().find(|filesystem| filesystem.server.is_some());
+    let export = remote
+        .and_then(|found| found.source.as_ref())
+        .map(|source| format!(" for {source}"))
+        .unwrap_or_default();
+    explanation.evidence.extend(
+        remote
+            .and_then(|found| found.rpc_calls)
+            .map(|calls| words::progress(&calls.writes, "write", "of this filesystem completed")),
+    );
+    explanation.summary = format!(
+        "Server {} answers other calls, but leaves some{export} unanswered. {}.",
+        endpoint.address,
+        case.who_waits()
+    );
+    let advice = "On the server, look for what its NFS threads wait on: this export's disk may be stalled or frozen. \
+                  Once that is mended, every waiter goes on with nothing lost.";
+    explanation.remedy =
+        vec![Remedy::new("ps -e -o pid,stat,wchan:32,comm | grep nfsd", &endpoint.address, advice)];
+    explanation.remedy.extend(restage::force(case, "If the export will not come back"));
+    Some(explanation)
+}
+
+pub fn unreachable(case: &Case, endpoint: &Endpoint) -> Option<Explanation> {
+    let (snapshot, address) = (case.snapshot, &endpoint.address);
+    let server = server_of(snapshot, endpoint)?;
+    let mut explanation = basis(server);
     if server.namespace_abandoned {
         let text = format!(
             "no process is left in network namespace {}, in which the mount was made",
@@ -60,24 +109,22 @@ pub fn server(case: &Case, endpoint: &Endpoint) -> Option<Explanation> {
         );
         explanation.last_link =
             Some(Note::new("network-namespace", "the network namespace that leads to it has lost its pod"));
-        return Some(Explanation {
-            culprit: None,
-            remedy: force_unmount(case).into_iter().collect(),
-            ..explanation
-        });
+        let advice = "Confirm that no process has that namespace. To prevent this, run the driver with hostNetwork: true.";
+        let look = remedies::on_node(snapshot, "lsns --type net", advice);
+        let remedy =
+            [look].into_iter().chain(restage::force(case, "Since this mount cannot recover")).collect();
+        return Some(Explanation { culprit: None, remedy, ..explanation });
     }
-    let probe = remedies::on_node(
-        snapshot,
-        format!("rpcinfo -T tcp {} nfs", address.quoted()),
-        "None. Restore the server or the route to it, and every waiter goes on with nothing lost.",
-    );
     explanation.summary = format!("Server {address} is not answering. {}.", case.who_waits());
-    Some(Explanation { remedy: [probe].into_iter().chain(force_unmount(case)).collect(), ..explanation })
+    explanation.remedy =
+        [test_port(snapshot, server)].into_iter().chain(restage::force(case, IF_LOST)).collect();
+    Some(explanation)
 }
 
 /// A network filesystem whose transport the agent cannot read. Its stack is the evidence.
 pub fn reconnecting(case: &Case, device: Device) -> Option<Explanation> {
     let filesystem = case.snapshot.filesystems.get(&device)?;
+    let advice = "Read what the kernel says of the server, and restore the server or the route to it.";
     Some(Explanation {
         summary: format!(
             "{} is waiting to reach its server. {}.",
@@ -91,9 +138,9 @@ pub fn reconnecting(case: &Case, device: Device) -> Option<Explanation> {
             .map(|wait| Note::new("stack", words::stack(&wait.stack)))
             .into_iter()
             .collect(),
-        remedy: [remedies::kernel_log(case.snapshot, &filesystem.fstype)]
+        remedy: [remedies::kernel_log(case.snapshot, &filesystem.fstype, advice)]
             .into_iter()
-            .chain(force_unmount(case))
+            .chain(restage::force(case, IF_LOST))
             .collect(),
         ..Explanation::default()
     })
@@ -120,6 +167,21 @@ pub fn stale(case: &Case, device: Device) -> Option<Explanation> {
             block.map(|block| Culprit { device: Some(block.name.clone()), ..Culprit::default() }),
         ),
     };
+    const WHEN: &str = "If the calls still fail after that";
+    let daemons_log = culprit
+        .as_ref()
+        .and_then(|culprit| culprit.pod.as_ref())
+        .and_then(|pod| remedies::pod_log(pod, "Read the daemon's log, and mend what it complains of."));
+    let look = daemons_log.or_else(|| {
+        Some(match (block, &filesystem.source) {
+            (Some(block), _) => remedies::kernel_log(snapshot, &block.name, "Read why it shut down, and mend the device."),
+            (None, source) => remedies::on_node(
+                snapshot,
+                format!("grep -F -e {} /proc/self/mountinfo", source.as_ref()?.quoted()),
+                "See what it was mounted from, and check that this still exists on the server or in the store.",
+            ),
+        })
+    });
     let log = block.into_iter().flat_map(|block| words::log_lines(&block.kernel_log));
     Some(Explanation {
         summary: format!(
@@ -128,10 +190,10 @@ pub fn stale(case: &Case, device: Device) -> Option<Explanation> {
         ),
         culprit,
         evidence: [Note::new("filesystem-state", reason)].into_iter().chain(log).collect(),
-        remedy: block
-            .map(|block| remedies::kernel_log(snapshot, &block.name))
+        remedy: look
             .into_iter()
-            .chain(remedies::mount_again(snapshot, device))
+            .chain(restage::stop_pods(case, WHEN))
+            .chain(restage::detach(case, device, WHEN))
             .collect(),
         ..Explanation::default()
     })

@@ -1,46 +1,51 @@
 //! The commands that several explanations suggest. Every word from the node is quoted for a shell.
 
-use crate::model::{Device, Pod, Remedy, Snapshot, Text};
+use super::words;
+use crate::model::{Pod, Remedy, Role, Snapshot, Text, ThreadState};
 
 /// More would bury the rest of the answer. Each further one is found by asking again.
-const MAX_TARGETS: usize = 3;
+const MAX_TARGETS: usize = 8;
+/// Parts of the names and cgroups of what runs the node. Some distributions have kubelet inside another program.
+const NODE_SERVICES: [&str; 9] =
+    ["kubelet", "kubelite", "k3s", "k0s", "rke2", "microk8s", "containerd", "crio", "dockerd"];
 
-pub fn on_node(snapshot: &Snapshot, command: impl Into<String>, risk: impl Into<String>) -> Remedy {
-    Remedy { command: command.into(), place: snapshot.node.to_string(), risk: risk.into() }
+pub fn on_node(snapshot: &Snapshot, command: impl Into<String>, advice: impl Into<String>) -> Remedy {
+    Remedy::new(command, &snapshot.node, advice)
+}
+
+pub fn anywhere(command: String, advice: impl Into<String>) -> Remedy {
+    Remedy::new(command, "anywhere with access to the cluster", advice)
 }
 
 /// `kubectl VERB NAME -n NAMESPACE`, if the pod's name is known.
-pub fn kubectl(verb: &str, pod: &Pod, risk: impl Into<String>) -> Option<Remedy> {
-    let command = format!(
-        "kubectl {verb} --namespace={} -- {}",
-        pod.namespace.as_ref()?.quoted(),
-        pod.name.as_ref()?.quoted()
-    );
-    Some(anywhere(command, risk))
+pub fn kubectl(verb: &str, pod: &Pod, advice: impl Into<String>) -> Option<Remedy> {
+    let (namespace, name) = (pod.namespace.as_ref()?.quoted(), pod.name.as_ref()?.quoted());
+    Some(anywhere(format!("kubectl {verb} --namespace={namespace} -- {name}"), advice))
 }
 
-pub fn anywhere(command: String, risk: impl Into<String>) -> Remedy {
-    Remedy { command, place: "anywhere with access to the cluster".to_owned(), risk: risk.into() }
+pub fn pod_log(pod: &Pod, advice: &str) -> Option<Remedy> {
+    kubectl("logs --all-containers --tail=100", pod, advice)
+}
+
+/// For pods of which the node knows only the UID.
+pub fn find_pods<'a>(pods: impl IntoIterator<Item = &'a Pod>, advice: &str) -> Option<Remedy> {
+    const LIST: &str = "kubectl get pods --all-namespaces \
+        --output=custom-columns=NAMESPACE:.metadata.namespace,NAME:.metadata.name,UID:.metadata.uid";
+    let uids: String =
+        pods.into_iter().map(|pod| format!(" -e {}", Text::from(pod.uid.as_str()).quoted())).collect();
+    (!uids.is_empty()).then(|| anywhere(format!("{LIST} | grep -F{uids}"), advice))
 }
 
 pub fn read_stack(snapshot: &Snapshot, pid: u32, tid: u32) -> Remedy {
-    on_node(snapshot, format!("cat /proc/{pid}/task/{tid}/stack"), "None. It shows where the thread is now.")
+    on_node(snapshot, format!("cat /proc/{pid}/task/{tid}/stack"), "See where the thread is now.").about(pid)
 }
 
-pub fn kernel_log(snapshot: &Snapshot, name: &Text) -> Remedy {
-    on_node(
-        snapshot,
-        format!("dmesg | grep -F -e {}", name.quoted()),
-        "None. It shows what the kernel has said about it.",
-    )
+pub fn kernel_log(snapshot: &Snapshot, name: &Text, advice: &str) -> Remedy {
+    on_node(snapshot, format!("dmesg | grep -F -e {}", name.quoted()), advice)
 }
 
-pub fn abort(snapshot: &Snapshot, connection: Device) -> Remedy {
-    on_node(
-        snapshot,
-        format!("echo 1 > /sys/fs/fuse/connections/{}/abort", connection.0),
-        "Frees every waiter with an error. Data that the daemon has not flushed is lost, and the volume must be mounted again.",
-    )
+pub fn next_try(snapshot: &Snapshot, path: &Text, advice: &str) -> Remedy {
+    on_node(snapshot, format!("mountwatch trace --path {}", path.quoted()), advice)
 }
 
 /// Unmounts without the `stat` that would hang or fail.
@@ -48,33 +53,63 @@ pub fn unmount<'a>(
     snapshot: &Snapshot,
     option: &str,
     points: impl IntoIterator<Item = &'a Text>,
-    risk: &str,
+    advice: &str,
 ) -> Option<Remedy> {
     let points: Vec<_> = points.into_iter().take(MAX_TARGETS).map(Text::quoted).collect();
-    (!points.is_empty()).then(|| {
-        on_node(
-            snapshot,
-            format!("umount --no-canonicalize --internal-only {option} {}", points.join(" ")),
-            risk,
-        )
-    })
+    let command = format!("umount --no-canonicalize --internal-only {option} {}", points.join(" "));
+    (!points.is_empty()).then(|| on_node(snapshot, command, advice))
 }
 
-/// Detaches a dead filesystem, and restarts a pod so that its volume is set up anew.
-pub fn mount_again(snapshot: &Snapshot, device: Device) -> Vec<Remedy> {
-    let Some(filesystem) = snapshot.filesystems.get(&device) else { return Vec::new() };
-    let detach = unmount(
-        snapshot,
-        "--lazy",
-        &filesystem.mount_points,
-        "Nothing more is lost, but running containers keep the dead mount until they restart.",
-    );
-    let restart = filesystem.uses.iter().find_map(|each| {
-        kubectl(
-            "delete pod",
-            each.pod.as_ref()?,
-            "Interrupts the pod. Every pod that uses the volume needs this before it is staged again.",
-        )
-    });
-    detach.into_iter().chain(restart).collect()
+pub fn is_running(snapshot: &Snapshot, pid: u32) -> bool {
+    let state = snapshot.processes.get(&pid).and_then(|process| process.state);
+    state.is_some_and(|state| state != ThreadState::Zombie)
+}
+
+/// Whether every pod on the node depends on the process: PID 1, kubelet or the runtime.
+pub fn runs_the_node(snapshot: &Snapshot, pid: u32) -> bool {
+    let is_vital = |process: &crate::model::snapshot::Process| {
+        let cgroup = process.detail.as_ref().map(|detail| detail.cgroup.as_str()).unwrap_or_default();
+        let unit = cgroup.rsplit('/').find(|name| name.ends_with(".service")).unwrap_or_default();
+        let is_named_so =
+            NODE_SERVICES.iter().any(|name| process.comm.as_str().contains(name) || unit.contains(name));
+        matches!(process.role, Some(Role::Kubelet | Role::Runtime)) || (process.pod.is_none() && is_named_so)
+    };
+    pid == 1 || snapshot.processes.get(&pid).is_some_and(is_vital)
+}
+
+/// How to be rid of a process that is in the way. `goal` is a clause, such as "release the mount".
+pub fn end_process(snapshot: &Snapshot, pid: u32, goal: &str) -> Vec<Remedy> {
+    let (name, process) = (words::process(snapshot, pid), snapshot.processes.get(&pid));
+    let look = |advice: String| {
+        on_node(snapshot, format!("ls -l --color=never /proc/{pid}/cwd /proc/{pid}/fd/"), advice).about(pid)
+    };
+    if runs_the_node(snapshot, pid) {
+        return vec![look(format!(
+            "See what {name} has open. Do not stop it, because every pod on this node depends on it. If it does not \
+             {goal} by itself, drain the node and restart that."
+        ))];
+    }
+    let look = look(format!("See what {name} has open, and whether it is about to finish."));
+    // A container's first process ignores a plain kill, and kubelet would start it again.
+    let Some(pod) = process.and_then(|process| process.pod.as_ref()) else {
+        let kill = on_node(snapshot, format!("kill {pid}"), format!("If not, end it to make it {goal}."));
+        return vec![look, kill.risking("That process loses what it has not saved.").about(pid)];
+    };
+    let risk = match process.and_then(|process| process.role) {
+        Some(Role::Driver) => {
+            "This is a storage driver. Any FUSE daemon in its pod dies, which breaks those volumes."
+        }
+        _ => "The pod is interrupted, and is not replaced unless it has a controller.",
+    };
+    let delete = kubectl("delete pod", pod, format!("If not, delete its pod, {pod}, to make it {goal}."));
+    let find = || find_pods([pod], "Find the pod that it runs in. Deleting that pod ends it.");
+    let step = delete.map(|delete| delete.risking(risk)).or_else(find);
+    [look].into_iter().chain(step.map(|step| step.about(pid))).collect()
+}
+
+/// Leaves out the steps for processes that have exited, and puts the harmless steps first.
+pub fn in_safe_order(snapshot: &Snapshot, mut steps: Vec<Remedy>) -> Vec<Remedy> {
+    steps.retain(|step| step.pid.is_none_or(|pid| is_running(snapshot, pid)));
+    steps.sort_by_key(|step| !step.is_harmless());
+    steps
 }

@@ -1,10 +1,8 @@
 //! Calls that fail again and again.
 
-use super::{Explanation, case::Case, errnos, remedies, words};
+use super::{Explanation, case::Case, errnos, holds, remedies, words};
 use crate::model::{
-    Cause, Culprit, Holder, Note, Operation, Snapshot, Span, Syscall, Text,
-    faults::{FailingCall, Hold, How},
-    plural,
+    Cause, Culprit, Note, Operation, Remedy, Snapshot, Span, Syscall, Text, faults::FailingCall, plural,
     snapshot::Tries,
 };
 
@@ -18,6 +16,7 @@ pub fn cause(failure: &FailingCall) -> Option<Cause> {
         }
         libc::EPERM | libc::EACCES => Cause::PermissionDenied,
         libc::ENOENT if facts.missing.is_some() => Cause::PathMissing,
+        libc::ENOENT if failure.call.export().is_some() && failure.call.has_slept => Cause::ExportMissing,
         libc::EBUSY if !facts.holds.is_empty() => Cause::DeviceClaimed,
         libc::EBUSY => Cause::Unknown,
         _ if !facts.kernel_log.is_empty() => Cause::FilesystemRejected,
@@ -64,7 +63,7 @@ pub fn explain(case: &Case) -> Option<Explanation> {
         culprit: Some(words::caller(snapshot, &call.caller)),
         holds_up: true,
         expected: failure.uses.is_empty(),
-        holders: holders(snapshot, &facts.holds),
+        holders: holds::holders(snapshot, facts),
         ..Explanation::default()
     };
     let reason = match case.cause {
@@ -72,24 +71,25 @@ pub fn explain(case: &Case) -> Option<Explanation> {
         Cause::PermissionDenied => permission_denied(snapshot, call, &mut explanation),
         Cause::PathMissing => {
             let missing = facts.missing.as_ref()?;
-            explanation
-                .evidence
-                .push(Note::new("path", format!("{missing} is not there, as the caller sees it")));
+            explanation.evidence.push(Note::new(
+                "path",
+                format!("{missing} was not there for the caller when it made the call"),
+            ));
             let look = format!("grep -F -e {} /proc/self/mountinfo", missing.quoted());
             explanation.remedy.push(remedies::on_node(
                 snapshot,
                 look,
-                "None. Then find out which earlier step should have made, attached or mounted it.",
+                "See whether anything is mounted there. Then find the earlier step that should have made or attached it.",
             ));
             format!("{missing} does not exist")
         }
-        Cause::TargetBusy | Cause::DeviceClaimed => held(case, failure, &mut explanation),
+        Cause::TargetBusy | Cause::DeviceClaimed => holds::explain(snapshot, failure, &mut explanation),
+        Cause::ExportMissing => export_missing(snapshot, failure, &mut explanation)?,
         Cause::FilesystemRejected => {
             let device = facts.device.clone()?;
             explanation.evidence.extend(words::log_lines(&facts.kernel_log));
-            let mut look = remedies::kernel_log(snapshot, &device);
-            look.risk += " Follow that line, and never reformat: the data is probably intact.";
-            explanation.remedy.push(look);
+            let advice = "Read the kernel's reason, and follow it. Never reformat: that destroys the data.";
+            explanation.remedy.push(remedies::kernel_log(snapshot, &device, advice));
             explanation.culprit = Some(Culprit { device: Some(device), ..Culprit::default() });
             format!("the kernel says \"{}\"", facts.kernel_log.last()?)
         }
@@ -99,11 +99,7 @@ pub fn explain(case: &Case) -> Option<Explanation> {
             explanation
                 .evidence
                 .push(Note::new("errno", format!("{errno} from {} means that {meaning}", call.syscall)));
-            explanation.remedy.push(remedies::on_node(
-                snapshot,
-                format!("mountwatch trace --path {}", target.quoted()),
-                "None. It shows the next try in full.",
-            ));
+            explanation.remedy.push(remedies::next_try(snapshot, &target, "See the next try in full."));
             format!("{errno}, which means that {meaning}")
         }
     };
@@ -120,13 +116,44 @@ fn not_mounted(snapshot: &Snapshot, failure: &FailingCall, explanation: &mut Exp
         None => "its unmount was not observed: that was before the agent started, as in a reboot, or it was never mounted".to_owned(),
     };
     explanation.evidence.push(Note::new("last-unmount", text));
-    let risk = "None: it removes the directory only if it is empty and nothing is mounted on it. Never delete it recursively.";
-    explanation.remedy.push(remedies::on_node(
-        snapshot,
-        format!("rmdir {}", subject(&failure.call).quoted()),
-        risk,
-    ));
+    let advice =
+        "Remove the directory. This refuses if it holds data or a mount. Never delete it recursively.";
+    let command = format!("rmdir {}", subject(&failure.call).quoted());
+    explanation.remedy.push(remedies::on_node(snapshot, command, advice));
     "nothing is mounted there".to_owned()
+}
+
+fn export_missing(
+    snapshot: &Snapshot,
+    failure: &FailingCall,
+    explanation: &mut Explanation,
+) -> Option<String> {
+    let call = &failure.call;
+    let (server, export) = call.export()?;
+    let evidence =
+        format!("the mount of {} reached the server, and failed with ENOENT", call.source.as_ref()?);
+    explanation.evidence.push(Note::new("export", evidence));
+    let advice = format!("See where the path {export} comes from, and correct it there.");
+    let origin = failure.uses.first().and_then(|place| match &place.volume.pv {
+        Some(name) => Some(remedies::anywhere(format!("kubectl describe pv -- {}", name.quoted()), &advice)),
+        None => remedies::kubectl("describe pod", place.pod.as_ref()?, &advice),
+    });
+    let is_nfs = call.fstype.as_ref().is_some_and(|fstype| fstype.as_str().starts_with("nfs"));
+    let list = match is_nfs {
+        true => Remedy::new(
+            "exportfs -v",
+            &server,
+            "List what the server exports. With NFS 4, a path starts at the export that has fsid=0, if there is one.",
+        ),
+        false => remedies::kernel_log(
+            snapshot,
+            &server,
+            "Read what the kernel says of the server, and check that the path exists there.",
+        ),
+    };
+    explanation.remedy.extend([list].into_iter().chain(origin));
+    explanation.culprit = Some(Culprit { server: Some(server.clone()), ..Culprit::default() });
+    Some(format!("server {server} has no export {export}"))
 }
 
 fn permission_denied(snapshot: &Snapshot, call: &Operation, explanation: &mut Explanation) -> String {
@@ -154,108 +181,12 @@ fn permission_denied(snapshot: &Snapshot, call: &Operation, explanation: &mut Ex
         format!("{} runs as uid {}, and {reason}", call.caller, call.caller.uid),
     ));
     let pod = explanation.culprit.as_ref().and_then(|culprit| culprit.pod.as_ref());
-    let in_pod = pod.and_then(|pod| remedies::kubectl("get pod -o yaml", pod, format!("None. {advice}")));
-    let on_node = || {
-        remedies::on_node(
-            snapshot,
-            format!("grep -e Cap -e Seccomp /proc/{}/status", call.caller.pid),
-            format!("None. {advice}"),
-        )
-    };
-    explanation.remedy.push(in_pod.unwrap_or_else(on_node));
+    let in_pod = pod.and_then(|pod| remedies::kubectl("get pod -o yaml", pod, advice));
+    let pid = call.caller.pid;
+    let status = remedies::is_running(snapshot, pid).then(|| {
+        remedies::on_node(snapshot, format!("grep -e Cap -e Seccomp /proc/{pid}/status"), advice).about(pid)
+    });
+    let log = || remedies::on_node(snapshot, "dmesg | grep -i -e denied -e audit", advice);
+    explanation.remedy.push(in_pod.or(status).unwrap_or_else(log));
     reason.to_owned()
-}
-
-fn describe(hold: &Hold) -> String {
-    let how = match &hold.how {
-        How::MountInside(point) if hold.pid.is_some() => format!("mounted {point} inside it"),
-        How::MountInside(point) => format!("{point} is mounted inside it"),
-        How::LoopDevice(name) => format!("{name} is backed by a file on it"),
-        How::StackedDevice(name) => format!("{name} is stacked on it"),
-        How::MountedAt(point) => format!("it is mounted at {point}"),
-        How::Swap => "swap is active on it".to_owned(),
-        How::ExclusiveOpen => "has it open exclusively".to_owned(),
-        How::OpenFile => "has a file open on it".to_owned(),
-        How::Executable => "runs a program from it".to_owned(),
-        How::Mapping => "has a file on it mapped into memory".to_owned(),
-        How::WorkingDirectory => "has its working directory on it".to_owned(),
-        How::RootDirectory => "has its root directory on it".to_owned(),
-        How::BoundSocket => "has a socket bound on it".to_owned(),
-        How::DescriptorInSocket => "has a descriptor of a file on it waiting unread in a socket".to_owned(),
-        How::RegisteredFile => "has a file on it registered with io_uring".to_owned(),
-        How::CallInProgress => "is in a system call on it".to_owned(),
-    };
-    if hold.on_copy { how + ", through its copy in another mount namespace" } else { how }
-}
-
-/// A process is listed once, with all the ways in which it holds.
-pub fn holders(snapshot: &Snapshot, holds: &[Hold]) -> Vec<Holder> {
-    let mut holders: Vec<Holder> = Vec::new();
-    for hold in holds {
-        match (hold.pid, holders.iter_mut().find(|holder| holder.pid.is_some() && holder.pid == hold.pid)) {
-            (_, Some(holder)) if holder.how.len() < 400 => holder.how += &format!(", and {}", describe(hold)),
-            (_, Some(_)) => {}
-            (Some(pid), None) => holders.push(words::holder(snapshot, pid, describe(hold))),
-            (None, None) => {
-                let device = if let How::LoopDevice(name) | How::StackedDevice(name) = &hold.how {
-                    Some(name.clone())
-                } else {
-                    None
-                };
-                holders.push(Holder {
-                    pid: None,
-                    comm: None,
-                    pod: None,
-                    container: None,
-                    device,
-                    how: describe(hold),
-                });
-            }
-        }
-    }
-    holders
-}
-
-fn held(case: &Case, failure: &FailingCall, explanation: &mut Explanation) -> String {
-    let snapshot = case.snapshot;
-    let state = failure
-        .facts
-        .device
-        .as_ref()
-        .map_or("it is busy".to_owned(), |device| format!("{device} is claimed"));
-    let (Some(hold), Some(first)) = (failure.facts.holds.first(), explanation.holders.first()) else {
-        let risk =
-            "Only detaches it. The filesystem stays alive, and its device in use, until the holder lets go.";
-        explanation.remedy.extend(remedies::unmount(snapshot, "--lazy", &failure.call.target, risk));
-        explanation.evidence.push(Note::new(
-            "holders",
-            "no process, mount, loop device or swap holds it now; the kernel's NFS server or accounting may",
-        ));
-        explanation.culprit = None;
-        return format!("{state}, and its holder was not found");
-    };
-    let who = first.pid.map(|pid| words::process(snapshot, pid) + " ").unwrap_or_default() + &first.how;
-    let others = (explanation.holders.len() > 1)
-        .then(|| format!(" ({} in all)", plural(explanation.holders.len(), "holder")));
-    explanation
-        .evidence
-        .push(Note::new("holders", format!("{who}{}", others.as_deref().unwrap_or_default())));
-    explanation.culprit = (first.pid.is_some() || first.device.is_some()).then(|| Culprit {
-        pid: first.pid,
-        comm: first.comm.clone(),
-        pod: first.pod.clone(),
-        device: first.device.clone(),
-        ..Culprit::default()
-    });
-    let on_node = |command: String, risk| Some(remedies::on_node(snapshot, command, risk));
-    explanation.remedy.extend(match (&hold.how, hold.pid) {
-        (How::MountInside(point) | How::MountedAt(point), _) => remedies::unmount(snapshot, "--", [point], "Takes that mount from whoever uses it."),
-        (How::LoopDevice(name), _) => on_node(format!("losetup --detach /dev/{}", name.quoted()), "Takes the loop device from whoever uses it."),
-        (How::StackedDevice(name), _) => {
-            on_node(format!("lsblk /dev/{}", name.quoted()), "None. If multipathd made it, exclude the device in multipath.conf, and flush the map with multipath -f.")
-        }
-        (_, Some(pid)) => on_node(format!("kill {pid}"), "Ends that process, and loses what it has not written."),
-        _ => on_node("swapon --show".to_owned(), "None. Then run swapoff on it, which needs enough free memory."),
-    });
-    format!("{state}, because {who}{}", others.unwrap_or_default())
 }

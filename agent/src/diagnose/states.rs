@@ -1,8 +1,8 @@
 //! Mounts that are wrong although every call succeeded.
 
-use super::{Explanation, case::Case, remedies, words};
+use super::{Explanation, case::Case, remedies, restage, words};
 use crate::model::{
-    Cause, Note, Operation, Snapshot, Span, Syscall, Text,
+    Cause, Note, Operation, Remedy, Snapshot, Span, Syscall, Text,
     faults::{BadState, Propagation, StateKind},
     plural,
 };
@@ -34,7 +34,7 @@ pub fn explain(case: &Case) -> Option<Explanation> {
     let mut evidence = |kind, text: String| explanation.evidence.push(Note::new(kind, text));
     let by_call = |what| state.call.as_ref().map(|call| did(snapshot, call, what));
     let inhabitant = state.pids.first().map(|pid| words::culprit(snapshot, *pid));
-    let on_node = |command: String, risk: &str| remedies::on_node(snapshot, command, risk);
+    let on_node = |command: String, advice: &str| remedies::on_node(snapshot, command, advice);
     let (summary, remedy) = match &state.kind {
         StateKind::Leak { device, fstype, copies } => {
             evidence(
@@ -45,40 +45,36 @@ pub fn explain(case: &Case) -> Option<Explanation> {
             copies.iter().take(3).for_each(|(namespace, directory)| {
                 evidence("mount-copy", format!("mount namespace {namespace} still has it on {directory}"))
             });
-            let keeper =
-                state.pids.first().map_or(
-                    "a namespace with no process, which a descriptor or a bind pins".to_owned(),
-                    |pid| words::process(snapshot, *pid),
-                );
-            let advice = "Give its hostPath mountPropagation: HostToContainer, or the leak will return.";
-            let in_pod = inhabitant.as_ref().and_then(|holder| {
-                remedies::kubectl(
-                    "delete pod",
-                    holder.pod.as_ref()?,
-                    format!("Interrupts that pod. {advice}"),
-                )
-            });
-            let by_pid = state.pids.first().map(|pid| {
-                on_node(
-                    format!("kill {pid}"),
-                    &format!("Ends that process; every one in the namespace must end. {advice}"),
-                )
-            });
-            explanation.holders = state
-                .pids
+            let inhabitants = state.pids.iter().map(|pid| (*pid, "has a copy of the mount in its namespace"));
+            let pins = state
+                .pinned_by
                 .iter()
-                .map(|pid| words::holder(snapshot, *pid, "has a copy of the mount in its namespace"))
-                .collect();
-            explanation.culprit = inhabitant;
-            let remedy = in_pod.or(by_pid).unwrap_or_else(|| {
-                on_node(
+                .map(|pid| (*pid, "keeps a namespace open that has a copy of the mount"));
+            explanation.holders =
+                inhabitants.chain(pins).map(|(pid, how)| words::holder(snapshot, pid, how)).collect();
+            let keeper = state.pids.first().or(state.pinned_by.first());
+            explanation.culprit = keeper.map(|pid| words::culprit(snapshot, *pid));
+            let place = match (state.pids.first(), keeper) {
+                (Some(pid), _) => format!("the mount namespace of {}", words::process(snapshot, *pid)),
+                (None, Some(pid)) => {
+                    format!("a mount namespace that {} keeps open", words::process(snapshot, *pid))
+                }
+                (None, None) => "a mount namespace that has no process".to_owned(),
+            };
+            let mut remedy = match keeper {
+                Some(pid) => remedies::end_process(snapshot, *pid, "let go"),
+                None => vec![on_node(
                     "grep nsfs /proc/self/mountinfo".to_owned(),
-                    "None. It shows the namespaces that binds pin.",
-                )
-            });
+                    "Find the bind mount that keeps the namespace alive.",
+                )],
+            };
+            if let Some(last) = remedy.last_mut().filter(|last| !last.is_harmless() && !state.pids.is_empty())
+            {
+                last.advice += " Every process in that namespace must end. Give its hostPath mountPropagation: HostToContainer, or the leak will return.";
+            }
             (
                 format!(
-                    "A volume ({fstype}, device {device}) is unmounted on the node, and is kept alive by a copy in the mount namespace of {keeper}."
+                    "A volume ({fstype}, device {device}) is unmounted on the node, and is kept alive by a copy in {place}."
                 ),
                 remedy,
             )
@@ -97,12 +93,13 @@ pub fn explain(case: &Case) -> Option<Explanation> {
             );
             by_call("mounted it there").into_iter().for_each(|text| evidence("mount-call", text));
             explanation.culprit = explanation.culprit.take().or(inhabitant);
-            let risk = "None. Give the driver a hostPath of kubelet's directory with mountPropagation: Bidirectional, and restart it.";
-            let pid = state.pids.first().copied().unwrap_or(1);
-            let remedy = on_node(
-                format!("grep -F -e {} /proc/{pid}/mountinfo /proc/self/mountinfo", barrier.quoted()),
-                risk,
-            );
+            let advice = "Compare the propagation of that mount. Give the driver a hostPath of kubelet's directory with \
+                          mountPropagation: Bidirectional.";
+            let pid = state.pids.first().copied().filter(|pid| remedies::is_running(snapshot, *pid));
+            let theirs = pid.map(|pid| format!(" /proc/{pid}/mountinfo")).unwrap_or_default();
+            let compare =
+                on_node(format!("grep -F -e {}{theirs} /proc/self/mountinfo", barrier.quoted()), advice);
+            let remedy = vec![Remedy { pid, ..compare }];
             (
                 format!(
                     "{point} is mounted in a plugin's namespace, and the node cannot see it, because {barrier} {fault}."
@@ -116,8 +113,9 @@ pub fn explain(case: &Case) -> Option<Explanation> {
                 "mount-call",
                 by_call("added the latest").unwrap_or("who adds them was not observed".to_owned()),
             );
-            let risk = "None. Stop whatever adds them, and leave the layers to go with the pod: the top one is live, and removing the last breaks propagation.";
-            (format!("{layers} mounts are stacked on {point}."), on_node(count_mounts(point), risk))
+            let advice = "Watch the count, and stop whatever adds them. Leave the layers to go with the pod: the top one is live, \
+                          and removing the last breaks propagation.";
+            (format!("{layers} mounts are stacked on {point}."), vec![on_node(count_mounts(point), advice)])
         }
         StateKind::Explosion { count, limit, earlier, most_copied, copies } => {
             let growth = earlier
@@ -138,12 +136,13 @@ pub fn explain(case: &Case) -> Option<Explanation> {
                 "mount-call",
                 by_call("made the latest copies").unwrap_or("who copies it was not observed".to_owned()),
             );
-            let risk = "None. Remove the Bidirectional mount that is nested in another, or stop the copier; then drain and reboot the node. Raising the limit only buys time.";
+            let advice = "Watch the count. Remove the Bidirectional mount that is nested in another, or stop the copier. Then \
+                          drain and reboot the node. Raising the limit only buys time.";
             (
                 format!(
                     "The node has {count} of the {limit} mounts that it may have, and {copies} are copies of {most_copied}."
                 ),
-                on_node(count_mounts(most_copied), risk),
+                vec![on_node(count_mounts(most_copied), advice)],
             )
         }
         StateKind::Bare { point, directory, attempt, is_mounted_now } => {
@@ -166,11 +165,20 @@ pub fn explain(case: &Case) -> Option<Explanation> {
                         .to_owned(),
                 );
             }
-            let risk = "Stops the pod's writes. First copy out what it has written: that is on the node's disk, and is deleted or hidden when the volume is set up again.";
-            let stop = case.uses().find_map(|each| remedies::kubectl("delete pod", each.pod.as_ref()?, risk));
-            let remedy = stop.unwrap_or_else(|| {
-                on_node(format!("grep -F -e {} /proc/self/mountinfo", point.quoted()), risk)
-            });
+            // A container's mount is reached through one of its processes.
+            let pid = state.pids.first().copied();
+            let written = Text::path([
+                pid.map(|pid| format!("/proc/{pid}/root")).unwrap_or_default().as_bytes(),
+                point.as_bytes(),
+            ])
+            .quoted();
+            let look =
+                on_node(format!("du -sh {written}/"), "See how much the pod has written to the node's disk.");
+            let advice = "Copy that out first. It is hidden or deleted when the volume is set up again.";
+            let copy = on_node(format!("cp -a {written}/. \"$(mktemp -d /var/tmp/rescued.XXXXXX)\""), advice)
+                .risking("The copy takes as much room again on the node's disk.");
+            let mut remedy = vec![Remedy { pid, ..look }, Remedy { pid, ..copy }];
+            remedy.extend(restage::stop_pods(case, "Once you have the copy"));
             (
                 format!(
                     "A pod was given the bare directory {directory}, and not the volume's filesystem. What it writes goes to the node's own disk."
@@ -182,7 +190,7 @@ pub fn explain(case: &Case) -> Option<Explanation> {
     Some(Explanation {
         last_link: Some(Note::new("mount-table", summary.trim_end_matches('.'))),
         summary,
-        remedy: vec![remedy],
+        remedy,
         ..explanation
     })
 }

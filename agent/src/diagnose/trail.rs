@@ -1,9 +1,9 @@
 //! Follows a wait to its root: through locks, filesystems, devices and FUSE daemons.
 
-use super::fuse;
+use super::{PATIENCE, fuse};
 use crate::model::{
     Cause, Device, Endpoint, Moment, Resource, Root, Snapshot,
-    snapshot::{Breakage, Filesystem, Freeze, FuseConnection, Wait},
+    snapshot::{Breakage, Filesystem, Freeze, FuseConnection, RpcKind, Wait},
 };
 use std::{
     collections::{HashMap, HashSet},
@@ -88,6 +88,18 @@ pub struct Tracer<'a> {
     /// When the longest wait on each began.
     oldest: HashMap<Resource, Moment>,
     called_servers: HashSet<&'a Endpoint>,
+}
+
+/// The calls whose success would be progress for a wait on a network filesystem.
+pub fn rpc_kind(wait: &Wait) -> RpcKind {
+    let syscall = wait.syscall.as_deref().unwrap_or_default();
+    match () {
+        () if wait.stack.has(FLUSHES) || syscall.contains("write") => RpcKind::Write,
+        () if syscall.trim_start_matches('p').starts_with("read") && !syscall.starts_with("readlink") => {
+            RpcKind::Read
+        }
+        () => RpcKind::Any,
+    }
 }
 
 impl<'a> Tracer<'a> {
@@ -181,7 +193,7 @@ impl<'a> Tracer<'a> {
         let is_contended =
             obstacle.lock.is_some() || (wait.call.is_some() && wait.stack.has(WAITS_FOR_GRACE_PERIOD));
         beyond
-            .or_else(|| self.server(obstacle.server.as_ref()?, Some(wait), links))
+            .or_else(|| self.server(obstacle.server.as_ref()?, None, Some(wait), links))
             .or(contention.filter(|_| is_contended))
     }
 
@@ -212,6 +224,7 @@ impl<'a> Tracer<'a> {
                 (Some(connection), _) => self.fuse(device, connection, wait, links),
                 (_, Some(endpoint)) => self.server(
                     wait.and_then(|wait| wait.obstacle.server.as_ref()).unwrap_or(endpoint),
+                    Some((device, filesystem)),
                     wait,
                     links,
                 ),
@@ -286,16 +299,36 @@ impl<'a> Tracer<'a> {
         self.through(Link::Daemon(daemon.pid), links, beyond).or(here(Cause::FuseDaemonUnresponsive))
     }
 
-    fn server(&self, endpoint: &Endpoint, wait: Option<&Wait>, links: &mut Vec<Link>) -> Verdict {
+    fn server(
+        &self,
+        endpoint: &Endpoint,
+        mount: Option<(Device, &Filesystem)>,
+        wait: Option<&Wait>,
+        links: &mut Vec<Link>,
+    ) -> Verdict {
         let server = self.snapshot.servers.iter().find(|server| server.endpoint == *endpoint)?;
-        let is_called = self.called_servers.contains(endpoint);
-        let cause = match server.replies.gain() {
-            0 if is_called || !server.connected => Cause::ServerUnreachable,
-            0 => return None,
-            _ if wait.is_none_or(|wait| wait.stack.has(FLUSHES)) => Cause::SlowWriteback,
-            _ => Cause::Unknown,
+        let whole = Root::Server(endpoint.clone());
+        // Mounts share a connection, so its replies may all be a neighbour's. Only the data of this filesystem counts.
+        let moves_data = match mount.and_then(|(_, filesystem)| filesystem.rpc_calls) {
+            Some(calls) if wait.map(rpc_kind) == Some(RpcKind::Write) => calls.writes.gain() > 0,
+            Some(calls) => calls.writes.gain() > 0 || calls.reads.gain() > 0,
+            None => mount.is_some() && wait.is_none_or(|wait| wait.obstacle.server.is_none()),
         };
-        self.through(Link::Server(endpoint.clone()), links, |_| Some((Root::Server(endpoint.clone()), cause)))
+        // Volumes can share a filesystem too. A single call may queue behind their data, but not for long.
+        let is_overtaken = wait.is_some_and(|wait| {
+            wait.obstacle.server.is_some()
+                && !wait.stack.has(FLUSHES)
+                && self.snapshot.clock.now - wait.age.since >= PATIENCE
+        });
+        let verdict = match server.replies.gain() {
+            0 if self.called_servers.contains(endpoint) || !server.connected => {
+                (whole, Cause::ServerUnreachable)
+            }
+            0 => return None,
+            _ if moves_data && !is_overtaken => (whole, Cause::SlowWriteback),
+            _ => (mount.map_or(whole, |(device, _)| Root::Filesystem(device)), Cause::ServerStalled),
+        };
+        self.through(Link::Server(endpoint.clone()), links, |_| Some(verdict))
     }
 
     fn device(&self, device: Device, links: &mut Vec<Link>) -> Verdict {

@@ -171,6 +171,7 @@ pub fn of_incident(
         .text("mountwatch.incident.id", Some(&change.id))
         .text("mountwatch.incident.closed_reason", change.closed_reason)
         .text("mountwatch.incident.merged_into", change.merged_into.as_ref())
+        .number("mountwatch.incident.recurrences", Some(change.recurrences))
         .list("mountwatch.incident.related", &change.related)
         .text("mountwatch.cause", Some(diagnosis.cause))
         .text("mountwatch.severity", Some(diagnosis.severity))
@@ -191,10 +192,9 @@ pub fn of_incident(
         .list("mountwatch.evidence", texts(&diagnosis.evidence))
         .list(
             "mountwatch.remedy",
-            diagnosis
-                .remedy
-                .iter()
-                .map(|remedy| Text::from(format!("{}  # {}", remedy.command, remedy.risk))),
+            diagnosis.remedy.iter().map(|remedy| {
+                Text::from(format!("{}  # {} Risk: {}", remedy.command, remedy.advice, remedy.risk))
+            }),
         )
         .done()
 }

@@ -4,9 +4,9 @@ use super::{Gatherer, Pass};
 use crate::{
     kernel::Thread,
     model::{
-        Device, Moment, Resource, Text, TimeoutKind, Way,
+        Device, Moment, Resource, Text, TimeoutKind,
         faults::AbandonedWaits,
-        snapshot::{Age, Tries, Wait},
+        snapshot::{Age, RpcKind, Tries, Wait},
     },
     track::{GIVEN_UP_AFTER, MIN_TRIES},
 };
@@ -94,12 +94,12 @@ impl Gatherer {
     /// How many requests a filesystem's daemon or server has answered, if that is counted.
     fn answers(&self, device: Device) -> Option<u64> {
         let superblock = self.inspector.filesystem(device)?;
-        match self.inspector.status().probes.fuse {
-            Way::Tracepoint | Way::Kprobe if superblock.is_fuse() => {
-                Some(self.inspector.fuse_replies(device).count)
-            }
-            _ => Some(self.inspector.server_of_filesystem(superblock)?.replies),
+        if superblock.is_fuse() && self.inspector.sees_fuse_replies() {
+            return Some(self.inspector.fuse_replies(device).count);
         }
+        // Other filesystems can share the transport, so its replies say less.
+        let own = self.inspector.rpc_successes(superblock, RpcKind::Any);
+        own.or_else(|| Some(self.inspector.server_of_filesystem(superblock)?.replies))
     }
 }
 

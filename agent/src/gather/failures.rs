@@ -1,6 +1,6 @@
 //! Looks up why calls keep failing: what is mounted, what is missing, who holds it, and what the kernel said.
 
-use super::{Gatherer, Pass};
+use super::{Gatherer, Pass, missing::missing_path};
 use crate::{
     host::{self, Fresh, MountTable, Presence},
     kernel::References,
@@ -11,7 +11,7 @@ use crate::{
     },
     track::Symptoms,
 };
-use std::{io, sync::Arc};
+use std::{collections::BTreeSet, io, sync::Arc};
 
 pub(super) const MAX_FAILURES: usize = 256;
 /// Of new loops, and as many of known ones. The rest wait for the next pass.
@@ -62,6 +62,9 @@ impl Pass<'_> {
             let uses = self.uses_of(call.paths());
             let age = self.age(TimeoutKind::Retry, tries.first, false, call.fstype.as_ref(), &uses);
             let Some(key) = loop_key(call, tries).filter(|_| tries.last >= age.deadline) else { continue };
+            if self.is_deserted(call.job(), &uses, tries.last) {
+                continue;
+            }
             if uses.is_empty() && !self.has_lasted(call.caller.mount_ns, tries.first) {
                 self.gatherer
                     .call_facts
@@ -78,7 +81,8 @@ impl Pass<'_> {
                 };
                 known.latest = Some(known.throttle.get(look_up));
             }
-            if let Some(facts) = known.latest.clone() {
+            if let Some(mut facts) = known.latest.clone() {
+                facts.ended_holds = self.ended_holds(call, &facts.holds);
                 self.suspects.extend(facts.holds.iter().filter_map(|hold| hold.pid).take(MAX_HOLDS));
                 self.snapshot.failures.push(FailingCall {
                     call: Arc::clone(call),
@@ -96,6 +100,19 @@ impl Pass<'_> {
             .filter(|device| self.gatherer.health.suspects.contains_key(device))
             .map(|device| Resource::Filesystem(*device))
             .collect()
+    }
+
+    /// Facts are looked up once for each try, and kubelet waits up to two minutes between tries.
+    fn ended_holds(&mut self, call: &Operation, holds: &[Hold]) -> Vec<Hold> {
+        let is_mount = |hold: &Hold| matches!(hold.how, How::MountInside(_) | How::MountedAt(_));
+        let view = holds.iter().any(is_mount).then(|| self.view(call.caller.mount_ns)).flatten();
+        let has_ended = |hold: &&Hold| match (&hold.how, hold.pid) {
+            (How::MountInside(point) | How::MountedAt(point), _) => {
+                view.as_ref().is_some_and(|view| view.table.at(point).is_none())
+            }
+            (_, pid) => pid.is_some_and(|pid| !self.census.is_blind() && self.census.living(pid).is_none()),
+        };
+        holds.iter().filter(has_ended).cloned().collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     /// Whether a mount namespace was already there at `time`. Its number does not tell, being reused at once.
@@ -136,7 +153,7 @@ impl Pass<'_> {
         };
         let errno = call.errno.map_or(0, |errno| errno.0);
         if errno == libc::ENOENT {
-            facts.missing = missing_path(call, source, &view);
+            facts.missing = missing_path(call, source, view.pid, &view.table, &self.snapshot.clock);
         }
         if call.syscall == Syscall::Umount2 {
             facts.holds = call
@@ -232,7 +249,7 @@ impl Pass<'_> {
     }
 
     /// Listed once a pass, and only if needed.
-    fn references(&mut self) -> Arc<References> {
+    pub(super) fn references(&mut self) -> Arc<References> {
         if let Some(known) = &self.references {
             return Arc::clone(known);
         }
@@ -246,32 +263,4 @@ impl Pass<'_> {
         }
         Arc::clone(self.references.insert(Arc::new(files.unwrap_or_default().with_mappings(mappings.ok()))))
     }
-}
-
-/// The kernel looks up the target, then the source, then an overlay's layers. Inside a volume the agent may not
-/// look, so a path there is named only if all the others exist.
-fn missing_path(call: &Operation, source: Option<&Text>, view: &View) -> Option<Text> {
-    let layers = call.options.iter().filter_map(|option| {
-        let (key, value) = option.as_str().split_once('=')?;
-        matches!(key, "lowerdir" | "lowerdir+" | "upperdir" | "workdir")
-            .then(|| value.split(':').map(Text::from))
-    });
-    let paths: Vec<_> = call
-        .target
-        .iter()
-        .chain(source)
-        .cloned()
-        .chain(layers.flatten())
-        .filter(|path| path.as_bytes().starts_with(b"/"))
-        .take(32)
-        .collect();
-    let presence: Vec<_> =
-        paths.iter().map(|path| (path, host::presence(view.pid, path, &view.table))).collect();
-    let all =
-        |wanted| presence.iter().filter(move |(_, found)| *found == wanted).map(|(path, _)| (*path).clone());
-    let only_unknown = || all(Presence::Unknown).next().filter(|_| all(Presence::Unknown).count() == 1);
-    all(Presence::Missing)
-        .next()
-        .or_else(only_unknown)
-        .or_else(|| call.target.clone().filter(|_| call.syscall == Syscall::Umount2))
 }

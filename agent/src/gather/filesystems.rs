@@ -3,10 +3,10 @@
 use super::{Pass, history::Counter};
 use crate::{
     host::{self, Mount},
-    kernel::ServerState,
+    kernel::{ServerState, Superblock},
     model::{
         Device, Moment, Resource, Text, TimeoutKind,
-        snapshot::{Breakage, Broken, Filesystem, Server},
+        snapshot::{Breakage, Broken, Filesystem, RpcCalls, RpcKind, Server},
     },
 };
 use std::{collections::BTreeSet, time::Duration};
@@ -54,7 +54,14 @@ impl Pass<'_> {
             !mount.covered && (stale.is_empty() || stale.iter().any(|(id, _)| *id == mount.id))
         };
         let mounts: Vec<_> = table.of_device(device).filter(is_concerned).collect();
-        let uses = self.uses_of(mounts.iter().take(MAX_RESOURCES).map(|mount| &mount.point));
+        let waits = self
+            .snapshot
+            .waits
+            .iter()
+            .filter(|wait| wait.obstacle.resource == Some(Resource::Filesystem(device)));
+        let former = self.gatherer.former_points(&superblock, &table, waits.map(|wait| wait.age.since).min());
+        let uses = self.uses_of(mounts.iter().take(MAX_RESOURCES).map(|mount| &mount.point).chain(&former));
+        let keepers = self.gatherer.keepers_of_lost_volume(device, &table);
         let server = self.gatherer.inspector.server_of_filesystem(&superblock);
         let mut filesystem = Filesystem {
             fstype: superblock.fstype.clone(),
@@ -65,7 +72,14 @@ impl Pass<'_> {
             broken: None,
             fuse: None,
             server: server.as_ref().map(|server| server.endpoint.clone()),
+            rpc_calls: self.rpc_calls(&superblock),
+            left_with: keepers
+                .iter()
+                .filter_map(|namespace| self.census.in_namespace(*namespace).first())
+                .copied()
+                .collect(),
         };
+        self.suspects.extend(&filesystem.left_with);
         filesystem.fuse = self.fuse_connection(&superblock, &filesystem);
         let has_successor = filesystem.fuse.as_ref().is_some_and(|fuse| fuse.daemon.is_some());
         let suspect = self
@@ -92,6 +106,22 @@ impl Pass<'_> {
         self.snapshot.filesystems.insert(device, filesystem);
     }
 
+    fn rpc_calls(&mut self, superblock: &Superblock) -> Option<RpcCalls> {
+        let mut sample = |kind| {
+            let count = self.gatherer.inspector.rpc_successes(superblock, kind)?;
+            Some(self.gatherer.history.sample(
+                Counter::RpcCalls(superblock.device, kind),
+                self.snapshot.clock.now,
+                count,
+            ))
+        };
+        Some(RpcCalls {
+            all: sample(RpcKind::Any)?,
+            reads: sample(RpcKind::Read)?,
+            writes: sample(RpcKind::Write)?,
+        })
+    }
+
     /// Returns what lies below it.
     fn add_device(&mut self, device: Device) -> Vec<Resource> {
         let (mut block, completions) = match host::block_device(device) {
@@ -113,29 +143,36 @@ impl Pass<'_> {
     }
 
     /// Several transports can lead to one server. The longest waiter's is met first, and speaks for it.
-    fn add_server(&mut self, ServerState { transport, endpoint, connected, replies }: ServerState) {
+    fn add_server(&mut self, ServerState { transport, endpoint, protocol, connected, replies }: ServerState) {
         if self.snapshot.servers.iter().any(|server| server.endpoint == endpoint) {
             return;
         }
+        let node = self.census.living(self.gatherer.node.pid()).map(|thread| thread.net_ns());
+        let inhabitant = self.inhabitant(endpoint.net_ns);
+        let namespace_pid = inhabitant.filter(|_| node != Some(endpoint.net_ns));
+        self.suspects.extend(namespace_pid);
         self.snapshot.servers.push(Server {
             connected,
+            namespace_pid,
+            transport: protocol,
             replies: self.gatherer.history.sample(
                 Counter::Replies(transport),
                 self.snapshot.clock.now,
                 replies,
             ),
-            namespace_abandoned: !self.census.is_blind() && !self.is_inhabited(endpoint.net_ns),
+            namespace_abandoned: !self.census.is_blind() && inhabitant.is_none(),
             kernel_log: self.log_lines(&endpoint.address),
             endpoint,
         });
     }
 
     /// Threads that are themselves stuck on a server do not count: they may be all that is left of a pod.
-    fn is_inhabited(&self, net_ns: u32) -> bool {
+    fn inhabitant(&self, net_ns: u32) -> Option<u32> {
         let is_stuck = |thread| {
             self.gatherer.inspector.sleeper(thread).is_some_and(|sleeper| sleeper.obstacle.server.is_some())
         };
-        self.census.threads.iter().any(|thread| thread.net_ns() == net_ns && !is_stuck(thread))
+        let found = self.census.threads.iter().find(|thread| thread.net_ns() == net_ns && !is_stuck(thread));
+        found.map(|thread| thread.pid())
     }
 
     fn log_lines(&self, name: &Text) -> Vec<Text> {

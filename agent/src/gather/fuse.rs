@@ -5,7 +5,7 @@ use crate::{
     host,
     kernel::{self, FuseHolder, Superblock},
     model::{
-        Device, Role, ThreadState, TimeoutKind, Way, cgroup,
+        Device, Role, ThreadState, TimeoutKind, cgroup,
         fuse::Opcode,
         snapshot::{Daemon, DaemonClue, Filesystem, FuseConnection},
     },
@@ -185,9 +185,8 @@ impl Pass<'_> {
             daemon.map(|daemon| daemon.pid).into_iter().chain(last_server).chain(holders.iter().copied()),
         );
 
-        let is_counted =
-            matches!(self.gatherer.inspector.status().probes.fuse, Way::Tracepoint | Way::Kprobe);
-        let answered = self.gatherer.inspector.fuse_replies(device).count;
+        let replies = Some(self.gatherer.inspector.fuse_replies(device))
+            .filter(|_| self.gatherer.inspector.sees_fuse_replies());
         Some(FuseConnection {
             connected: state.connected,
             initialized: state.initialized,
@@ -195,8 +194,10 @@ impl Pass<'_> {
             unread,
             unanswered,
             oldest,
-            answers: is_counted
-                .then(|| self.gatherer.history.sample(Counter::FuseAnswers(device), now, answered)),
+            answers: replies.map(|replies| {
+                self.gatherer.history.sample(Counter::FuseAnswers(device), now, replies.count)
+            }),
+            youngest_answered: replies.map(|replies| replies.youngest_sent),
             daemon,
             last_server,
             daemon_pod_runs: death

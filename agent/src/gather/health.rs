@@ -49,7 +49,9 @@ impl Gatherer {
             .filter(|(_, (_, since, is_lower_bound))| *since <= cutoff || *is_lower_bound);
         let mounts = LazyCell::new(|| self.node.mounts().unwrap_or_default());
         ripe.map(|(device, _)| *device)
-            .filter(|device| backs_a_volume(&mounts, *device))
+            .filter(|device| {
+                backs_a_volume(&mounts, *device) || !self.keepers_of_lost_volume(*device, &mounts).is_empty()
+            })
             .map(Resource::Filesystem)
             .collect()
     }

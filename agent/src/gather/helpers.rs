@@ -80,7 +80,7 @@ impl Pass<'_> {
             }
             let uses = self.uses_of(self.with_mount_points(helper).iter());
             let age = self.age(TimeoutKind::Retry, tries.first, false, None, &uses);
-            if tries.last >= age.deadline {
+            if !self.is_deserted(helper.job(), &uses, tries.last) && tries.last >= age.deadline {
                 let table = self.node_mounts();
                 let filesystems = helper
                     .paths

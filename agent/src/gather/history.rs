@@ -1,6 +1,13 @@
 //! Recent samples of progress counters.
 
-use crate::model::{Device, Moment, snapshot::Progress};
+use super::transfers::{Bytes, Transfers};
+use crate::{
+    kernel::Activity,
+    model::{
+        Device, Moment,
+        snapshot::{Progress, RpcKind},
+    },
+};
 use std::{
     collections::{HashMap, VecDeque},
     time::Duration,
@@ -13,20 +20,27 @@ pub enum Counter {
     FuseAnswers(Device),
     Completions(Device),
     Replies(u64),
+    RpcCalls(Device, RpcKind),
     Bytes(u32),
+    Written(u32),
+    Uploaded(u32),
+    Answers(u32),
+    AnsweredBytes(u32),
     Cpu(u32),
 }
 
 pub struct History {
     window: Duration,
     series: HashMap<Counter, Series>,
+    /// By process.
+    transfers: HashMap<u32, Transfers>,
 }
 
 #[derive(Default)]
 struct Series {
-    /// Each holds the total of all increases so far.
+    /// Each holds the first value and all increases since.
     samples: VecDeque<(Moment, u64)>,
-    raw: Option<u64>,
+    raw: u64,
     total: u64,
     sampled: bool,
 }
@@ -37,13 +51,14 @@ impl History {
         Self {
             window: timeout.clamp(Duration::from_secs(2), Duration::from_secs(30)),
             series: HashMap::new(),
+            transfers: HashMap::new(),
         }
     }
 
     pub fn sample(&mut self, counter: Counter, now: Moment, value: u64) -> Progress {
         let series = self.series.entry(counter).or_default();
-        // A sum over sockets falls when one closes, which must not cancel what the others did before.
-        series.total += value.saturating_sub(series.raw.replace(value).unwrap_or(value));
+        // A counter that starts again must not cancel what was done before.
+        series.total += value.saturating_sub(std::mem::replace(&mut series.raw, value));
         series.sampled = true;
         let after = (now, series.total);
         while series.samples.get(1).is_some_and(|(time, _)| now - *time >= self.window) {
@@ -55,8 +70,14 @@ impl History {
         Progress { before: series.samples.front().copied().unwrap_or(after), after }
     }
 
+    /// The bytes that a process has moved since it was first sampled.
+    pub fn transfers(&mut self, pid: u32, now: Moment, activity: &Activity) -> Bytes {
+        self.transfers.entry(pid).or_default().sample(now, activity)
+    }
+
     pub fn forget_unsampled(&mut self) {
         self.series.retain(|_, series| std::mem::take(&mut series.sampled));
+        self.transfers.retain(|pid, _| self.series.contains_key(&Counter::Bytes(*pid)));
     }
 }
 

@@ -4,25 +4,29 @@
 
 mod abandoned;
 mod activity;
+mod aftermath;
 mod census;
 mod cluster;
+mod departures;
 mod failures;
 mod filesystems;
 mod fuse;
 mod health;
 mod helpers;
 mod history;
+mod missing;
 mod mounts;
 mod names;
 mod overview;
 mod processes;
+mod transfers;
 mod waits;
 
 use crate::{
     host::{Fresh, KernelLog, MountTable, Node},
     kernel::{self, CallTable, FuseHolder, Inspector, References, Thread},
     model::{
-        Death, Device, Helper, Moment, Obstacle, Resource, Snapshot, Text, TimeoutKind, Timeouts, Use,
+        Death, Device, Helper, Job, Moment, Obstacle, Resource, Snapshot, Text, TimeoutKind, Timeouts, Use,
         bounded::Cache,
         fuse::{Opcode, Request},
         kubelet::VolumePath,
@@ -56,6 +60,7 @@ pub struct Gatherer {
     mounts: mounts::Mounts,
     abandoned: abandoned::Abandoned,
     cluster: cluster::Watch,
+    departures: departures::Departures,
     call_facts: Cache<failures::LoopKey, failures::KnownFacts>,
     /// The daemons that were found by looking, since they had not replied, and when.
     found_daemons: HashMap<Device, (u32, Moment)>,
@@ -110,6 +115,7 @@ impl Gatherer {
             mounts: mounts::Mounts::default(),
             abandoned: abandoned::Abandoned::default(),
             cluster: cluster::Watch::default(),
+            departures: departures::Departures::default(),
             call_facts: Cache::new(1024),
             found_daemons: HashMap::new(),
             deaths: Cache::new(4096),
@@ -140,6 +146,10 @@ impl Gatherer {
         self.running_helpers(&census)
     }
 
+    pub fn timeout(&self) -> Duration {
+        self.settings.timeouts.default
+    }
+
     pub fn cutoff(&self, now: Moment) -> Moment {
         Moment(now.0.saturating_sub(self.settings.timeouts.shortest().as_nanos() as u64 / 2))
     }
@@ -147,6 +157,7 @@ impl Gatherer {
     /// Also returns the helpers that turn out to have done their job.
     pub fn snapshot(&mut self, mut symptoms: Symptoms) -> (Snapshot, Vec<Arc<Helper>>) {
         let (began, mut gaps) = (kernel::now(), Vec::new());
+        self.departures.begin_scan();
         let mut threads = self.sweep(self.troubled, &mut gaps);
         let requests = self.inspector.fuse_requests();
         let cutoff = self.cutoff(kernel::now());
@@ -256,6 +267,12 @@ impl<'a> Pass<'a> {
             uses.extend(found.iter().filter(|each| seen.insert(each.path.clone())).cloned());
         }
         uses
+    }
+
+    /// Whether the pods that a job was for have gone, so that no further try will come.
+    fn is_deserted(&mut self, job: Option<Job>, uses: &[Use], last_try: Moment) -> bool {
+        let Gatherer { departures, names, .. } = self.gatherer;
+        job.is_some_and(|job| departures.is_deserted(names, &job, uses, last_try, self.snapshot.clock.now))
     }
 
     /// Read once a pass. An empty table, and a note of the gap, if it cannot be read.

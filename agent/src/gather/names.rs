@@ -51,6 +51,12 @@ impl Names {
         self.facts(uid).map_or_else(|| self.files.pod(uid), |facts| facts.pod.clone())
     }
 
+    /// Whether the API server has said that a pod is being deleted, or has been.
+    pub fn is_deleted(&self, uid: &str) -> bool {
+        let is_live = || self.cluster.as_ref().is_some_and(|cluster| cluster.pods.is_live(uid));
+        self.facts(uid).is_some_and(|facts| facts.is_deleted || !is_live())
+    }
+
     /// The pod and the container that a cgroup is of.
     pub fn of_cgroup(&self, path: &Text) -> (Option<Pod>, Option<Text>) {
         let Some(uid) = cgroup::pod_uid(path) else { return (None, None) };

@@ -3,7 +3,7 @@
 use super::{Pass, history::Counter};
 use crate::model::{
     Pod, Role, Text, ThreadState,
-    snapshot::{Process, ProcessDetail},
+    snapshot::{Output, Process, ProcessDetail},
 };
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -41,12 +41,13 @@ impl Pass<'_> {
         let everyone: BTreeSet<_> =
             parents(&above).into_iter().chain(above).chain(involved).filter(|pid| *pid != 0).collect();
         let (zombies, mut pods, mut details) = (self.census.zombies(), HashMap::new(), 0);
+        let served = self.gatherer.inspector.fuse_served();
         for pid in everyone {
             let Some(mut process) = self.process(pid, &mut pods) else { continue };
             process.zombies = zombies.get(&pid).copied().unwrap_or(0);
             let is_driver = role_by_name(&process.comm) == Some(Role::Driver);
             if (is_driver || self.suspects.contains(&pid)) && details < MAX_DETAILED {
-                process.detail = self.detail(pid).map(Box::new);
+                process.detail = self.detail(pid, served.get(&pid).copied()).map(Box::new);
                 details += 1;
             }
             self.snapshot.processes.insert(pid, process);
@@ -79,7 +80,8 @@ impl Pass<'_> {
         })
     }
 
-    fn detail(&mut self, pid: u32) -> Option<ProcessDetail> {
+    /// `served` is the count and the size of the FUSE requests that it has answered.
+    fn detail(&mut self, pid: u32, served: Option<(u64, u64)>) -> Option<ProcessDetail> {
         let (thread, threads, now) =
             (self.census.living(pid)?, self.census.process(pid), self.snapshot.clock.now);
         let mut counts = BTreeMap::new();
@@ -93,11 +95,19 @@ impl Pass<'_> {
         });
         stacks.truncate(MAX_STACKS);
         let (inspector, history) = (&self.gatherer.inspector, &mut self.gatherer.history);
-        let (bytes, cpu) = inspector.activity(threads);
+        let activity = inspector.activity(threads);
+        let bytes = history.transfers(pid, now, &activity);
+        let mut sample = |counter: fn(u32) -> Counter, value| history.sample(counter(pid), now, value);
         Some(ProcessDetail {
             stacks,
-            io: history.sample(Counter::Bytes(pid), now, bytes),
-            cpu_ns: history.sample(Counter::Cpu(pid), now, cpu),
+            io: sample(Counter::Bytes, bytes.all),
+            output: served.map(|(answers, answered_bytes)| Output {
+                written: sample(Counter::Written, bytes.written),
+                uploaded: sample(Counter::Uploaded, bytes.uploaded),
+                answers: sample(Counter::Answers, answers),
+                answered_bytes: sample(Counter::AnsweredBytes, answered_bytes),
+            }),
+            cpu_ns: sample(Counter::Cpu, activity.cpu_ns),
             tracer: threads
                 .iter()
                 .find_map(|thread| inspector.tracer(thread))

@@ -3,6 +3,7 @@
 //! Nothing here opens anything at or below a volume's mount point, and whatever can block runs on a worker.
 
 mod block;
+mod changes;
 mod files;
 mod fresh;
 mod kernel_log;
@@ -13,6 +14,7 @@ mod node;
 mod workers;
 
 pub use block::{block_device, block_family};
+pub use changes::missing_since;
 pub use files::{Presence, presence};
 pub use fresh::Fresh;
 pub use kernel_log::KernelLog;

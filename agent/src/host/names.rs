@@ -14,7 +14,7 @@ use crate::model::{
 use crate::{lock, sha256_hex};
 use serde::Deserialize;
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fs::File,
     io::{self, Read},
     os::fd::OwnedFd,
@@ -227,6 +227,13 @@ impl KubeletFiles {
             let uids = list(&pods, b".")?.into_iter().filter(|uid| str::from_utf8(uid).is_ok_and(&is_wanted));
             let plugins = uids.flat_map(|uid| children([&uid, b"/volumes".as_slice()].concat()));
             Ok(plugins.flat_map(children).map(whole).take(MAX_ENTRIES).collect())
+        })
+    }
+
+    /// The UIDs of the pods that have a directory. Kubelet removes it once a pod and its volumes have gone.
+    pub fn pod_directories(&self, root: &Text) -> Result<HashSet<String>, Unavailable> {
+        self.in_kubelet_directory(root, "pods", |pods| {
+            Ok(list(&pods, b".")?.into_iter().filter_map(|uid| String::from_utf8(uid).ok()).collect())
         })
     }
 

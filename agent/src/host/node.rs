@@ -42,10 +42,7 @@ impl Node {
 
     fn running_kubelet(&self) -> Option<u32> {
         let pid = Some(self.kubelet.load(Ordering::Relaxed)).filter(|pid| *pid != 0)?;
-        // `status` never blocks, and a zombie has no namespace.
-        let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-        (status.starts_with(b"Name:\tkubelet\n") && !status.windows(8).any(|part| part == b"State:\tZ"))
-            .then_some(pid)
+        living_status(pid)?.starts_with(b"Name:\tkubelet\n").then_some(pid)
     }
 
     /// The process whose mount namespace is the node's.
@@ -117,9 +114,20 @@ impl Node {
         Path::new(&format!("/proc/{pid}")).exists()
     }
 
+    /// Whether a process or a thread is there, and is no zombie.
+    pub fn is_running(&self, id: u32) -> bool {
+        living_status(id).is_some()
+    }
+
     /// Whether the node's files can be read.
     pub fn check(&self) -> Result<(), Unavailable> {
         let pid = self.pid();
         on_worker("root", b"", move || files::open_root(pid).map(drop))
     }
+}
+
+/// `None` for a zombie too, which has no namespace and does nothing. Reading `status` never blocks.
+fn living_status(id: u32) -> Option<Vec<u8>> {
+    let status = fs::read(format!("/proc/{id}/status")).ok()?;
+    (!status.windows(8).any(|part| part == b"State:\tZ")).then_some(status)
 }

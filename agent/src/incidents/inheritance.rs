@@ -28,6 +28,8 @@ pub struct Carried {
     /// Its numbers and times mean nothing now, so it is never found again.
     #[serde(default)]
     pub is_of_earlier_boot: bool,
+    #[serde(default)]
+    pub recurrences: u32,
 }
 
 impl Carried {
@@ -47,7 +49,12 @@ impl Carried {
             paths: finding.paths.iter().take(MAX_KEPT).cloned().collect(),
             alarm: Alarm::of(&finding.diagnosis),
             is_of_earlier_boot: false,
+            recurrences: 0,
         }
+    }
+
+    pub fn with_recurrences(self, recurrences: u32) -> Self {
+        Self { recurrences, ..self }
     }
 
     pub fn has_expired(&self, running_for: Duration) -> bool {

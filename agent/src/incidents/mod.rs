@@ -1,64 +1,44 @@
 //! Turns successive findings into incidents that open, update and close. It is pure.
 
 mod inheritance;
+mod open;
+mod quiet;
+mod recurrence;
 
 pub use inheritance::Carried;
+pub use open::Scan;
 
-use crate::model::{Change, ClosedReason, Culprit, Diagnosis, Finding, Moment, Root, State, snapshot::Age};
+use crate::model::{Aftermath, Change, ClosedReason, Finding, Moment, Root, State, snapshot::Age};
+use open::{Holds, Open};
 use std::{
     collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher, RandomState},
-    sync::Arc,
     time::Duration,
 };
 
 /// Findings come gravest first and in turns by tenant, so no flood hides a grave one, or another pod's.
 pub const MAX_OPEN: usize = 1024;
-/// A start that is read from the scheduler's clock differs a little from look to look.
-const AGE_JITTER: Duration = Duration::from_millis(100);
-const UPDATE_INTERVAL: Duration = Duration::from_secs(1);
-
-struct Open {
-    id: String,
-    latest: Arc<Finding>,
-    published: Arc<Finding>,
-    published_at: Moment,
-}
 
 #[derive(Default)]
 pub struct Ledger {
     open: BTreeMap<Root, Open>,
+    closed: recurrence::RecentlyClosed,
+    holds: Holds,
     ids: RandomState,
     /// Findings that had no room, so that each is counted once.
     left_out: BTreeSet<Root>,
     lost: u64,
-    last_look: Moment,
     /// What the last agent had open and this one has not found yet, and when this one began.
     inherited: (Vec<Carried>, Moment),
 }
 
-fn is_news(before: &Diagnosis, after: &Diagnosis) -> bool {
-    // Each try of a retry loop may be a new process of the same program.
-    let culprit =
-        |diagnosis: &Diagnosis| diagnosis.culprit.clone().map(|culprit| Culprit { pid: None, ..culprit });
-    (before.cause, before.severity, before.progressing, culprit(before))
-        != (after.cause, after.severity, after.progressing, culprit(after))
-}
-
-fn affects_others(before: &Finding, after: &Finding) -> bool {
-    let pods = |finding: &Finding| finding.diagnosis.pods.iter().cloned().collect::<BTreeSet<_>>();
-    let kinds = |finding: &Finding| {
-        finding.diagnosis.evidence.iter().map(|note| note.kind.clone()).collect::<BTreeSet<_>>()
-    };
-    before.ids != after.ids
-        || before.related != after.related
-        || before.diagnosis.volumes != after.diagnosis.volumes
-        || pods(before) != pods(after)
-        || kinds(before) != kinds(after)
-}
-
-fn shares_a_wait(before: &Finding, after: &Finding, last_look: Moment) -> bool {
-    if !can_continue(before, after, last_look) {
+fn shares_a_wait(open: &Open, after: &Finding) -> bool {
+    let before = &open.found;
+    // Each try of a job is a new process, and can fail in a new way.
+    if before.stuck.jobs.iter().any(|job| after.stuck.jobs.contains(job)) {
+        return true;
+    }
+    if !can_continue(open, after) {
         return false;
     }
     let is_victim = |tid| after.diagnosis.victims.iter().any(|victim| victim.tid == tid);
@@ -69,98 +49,101 @@ fn shares_a_wait(before: &Finding, after: &Finding, last_look: Moment) -> bool {
             && before.uses.iter().any(|one| after.uses.iter().any(|other| one.is_same(other))))
 }
 
-/// A finding that began after the last look has a start of its own, unless its root and volumes are the same.
+/// A finding that began after the fault was last seen has a start of its own, unless its root and volumes are the same.
 /// Its thread and device numbers prove nothing: the kernel gives them out again.
-fn can_continue(before: &Finding, after: &Finding, last_look: Moment) -> bool {
+fn can_continue(open: &Open, after: &Finding) -> bool {
+    let before = &open.found;
     let has_same_volumes = || {
         before.uses.is_empty() && after.uses.is_empty()
             || before.diagnosis.volumes.iter().any(|volume| after.diagnosis.volumes.contains(volume))
     };
-    after.age.since <= last_look || (before.root == after.root && has_same_volumes())
-}
-
-impl Open {
-    fn change(&self, state: State, time: Moment) -> Change {
-        Change {
-            id: self.id.clone(),
-            state,
-            closed_reason: None,
-            merged_into: None,
-            time,
-            is_news: true,
-            related: Vec::new(),
-            finding: Arc::clone(&self.latest),
-        }
-    }
+    after.age.since <= open.found_in.now || (before.root == after.root && has_same_volumes())
 }
 
 impl Ledger {
+    pub fn new(timeout: Duration) -> Self {
+        Self { holds: Holds::new(timeout), ..Self::default() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
     pub fn inherit(&mut self, carried: Vec<Carried>, now: Moment) {
         self.inherited = (carried.into_iter().take(MAX_OPEN).collect(), now);
     }
 
     /// What the next agent should inherit.
     pub fn carried(&self) -> Vec<Carried> {
-        let open = self.open.values().map(|open| Carried::new(&open.id, &open.published));
+        let open = self
+            .open
+            .values()
+            .map(|open| Carried::new(&open.id, &open.published).with_recurrences(open.recurrences));
         open.chain(self.inherited.0.iter().cloned()).collect()
     }
 
-    /// The ID of a new incident, and its start if that was before this agent's.
-    fn christen(&mut self, finding: &mut Finding, now: Moment) -> String {
+    /// Opens an incident. It has its old ID if the fault has come back, and its old start too if it outlasted an agent.
+    fn begin(&mut self, mut finding: Finding, scan: Scan) -> Open {
+        if let Some(closed) = self.closed.take(&finding, scan.now) {
+            let mut open = Open::new(closed.id, finding, scan);
+            open.recurrences = closed.recurrences;
+            open.recur(scan.now - closed.last_found, self.holds);
+            return open;
+        }
         let inherited = &mut self.inherited.0;
-        let Some(index) = inherited.iter().position(|carried| carried.is(finding)) else {
-            return format!("{:016x}", self.ids.hash_one((&finding.root, now)));
+        let Some(index) = inherited.iter().position(|carried| carried.is(&finding)) else {
+            return Open::new(
+                format!("{:016x}", self.ids.hash_one((&finding.root, scan.now))),
+                finding,
+                scan,
+            );
         };
-        let Carried { id, since, is_lower_bound, .. } = inherited.remove(index);
+        let Carried { id, since, is_lower_bound, recurrences, .. } = inherited.remove(index);
         let timeout = finding.age.deadline - finding.age.since;
         finding.age = Age { since, is_lower_bound, deadline: since + timeout };
-        id
+        let mut open = Open::new(id, finding, scan);
+        open.recurrences = recurrences;
+        open
     }
 
-    pub fn update(&mut self, mut findings: Vec<Finding>, now: Moment) -> Vec<Change> {
+    /// For findings with no past, as those of a bundle.
+    pub fn update(&mut self, findings: Vec<Finding>, now: Moment) -> Vec<Change> {
+        self.follow(findings, Scan { began: now, now }, |_, _| Aftermath::default())
+    }
+
+    /// Takes in a scan. `aftermath` says what has become of a fault's work since a time at which it was still stuck.
+    pub fn follow(
+        &mut self,
+        mut findings: Vec<Finding>,
+        scan: Scan,
+        mut aftermath: impl FnMut(&Finding, Moment) -> Aftermath,
+    ) -> Vec<Change> {
         let left_out: BTreeSet<_> =
             findings.drain(MAX_OPEN.min(findings.len())..).map(|finding| finding.root).collect();
         self.lost += left_out.difference(&self.left_out).count() as u64;
         self.left_out = left_out;
 
-        let (mut before, mut changes) = (std::mem::take(&mut self.open), Vec::new());
-        let last_look = self.last_look;
+        let (mut before, mut changes, now) = (std::mem::take(&mut self.open), Vec::new(), scan.now);
         let by_root: BTreeMap<_, _> = findings.iter().map(|finding| (&finding.root, finding)).collect();
-        let goes_on = |root: &Root, open: &Open| {
-            by_root.get(root).is_some_and(|finding| can_continue(&open.latest, finding, last_look))
-        };
-        let mut uprooted: Vec<_> =
+        let goes_on =
+            |root: &Root, open: &Open| by_root.get(root).is_some_and(|finding| can_continue(open, finding));
+        let mut missed: Vec<_> =
             before.extract_if(.., |root, open| !goes_on(root, open)).map(|(_, open)| open).collect();
-        for mut finding in findings {
+        for finding in findings {
             let root = finding.root.clone();
             // The same wait, traced to another root, is still the same incident.
-            let mut same_wait = || {
-                uprooted
-                    .iter()
-                    .position(|open| shares_a_wait(&open.latest, &finding, last_look))
-                    .map(|index| uprooted.remove(index))
+            let same_wait = || {
+                missed.iter().position(|open| shares_a_wait(open, &finding)).map(|index| missed.remove(index))
             };
-            let open = match before.remove(&root).or_else(&mut same_wait) {
+            let open = match before.remove(&root).or_else(same_wait) {
                 Some(mut open) => {
-                    // The oldest waiter can leave while the fault stays.
-                    if open.latest.age.since < finding.age.since + AGE_JITTER {
-                        finding.age = open.latest.age;
-                    }
-                    open.latest = Arc::new(finding);
-                    let is_news = is_news(&open.published.diagnosis, &open.latest.diagnosis);
-                    if now - open.published_at >= UPDATE_INTERVAL
-                        && (is_news || affects_others(&open.published, &open.latest))
-                    {
-                        (open.published, open.published_at) = (Arc::clone(&open.latest), now);
-                        changes.push(Change { is_news, ..open.change(State::Update, now) });
-                    }
+                    open.renew(finding, scan, self.holds);
+                    changes.extend(open.update(now));
                     open
                 }
                 None => {
-                    let (id, finding) = (self.christen(&mut finding, now), Arc::new(finding));
-                    let open =
-                        Open { id, latest: Arc::clone(&finding), published: finding, published_at: now };
-                    changes.push(open.change(State::Open, now));
+                    let mut open = self.begin(finding, scan);
+                    changes.push(open.publish(State::Open, now));
                     open
                 }
             };
@@ -168,25 +151,51 @@ impl Ledger {
         }
         let (inherited, started) = &mut self.inherited;
         inherited.retain(|carried| !carried.has_expired(now - *started));
-        changes.extend(uprooted.iter().map(|ended| self.close(ended, now)));
-        self.last_look = now;
+        for open in missed {
+            changes.extend(self.settle(open, now, &mut aftermath));
+        }
         changes.into_iter().map(|change| self.linked(change)).collect()
+    }
+
+    /// Closes an incident that the scan did not find, or keeps it open until its work is seen to succeed.
+    fn settle(
+        &mut self,
+        mut open: Open,
+        now: Moment,
+        aftermath: impl FnOnce(&Finding, Moment) -> Aftermath,
+    ) -> Option<Change> {
+        let mut found_now = self.open.values().filter(|other| other.found_in.now == now);
+        if let Some(other) = found_now.find(|other| shares_a_wait(&open, &other.found)) {
+            return Some(Change {
+                merged_into: Some(other.id.clone()),
+                ..open.close(ClosedReason::Merged, now)
+            });
+        }
+        let aftermath = aftermath(&open.found, open.found_in.began);
+        let has_no_room = self.open.len() >= MAX_OPEN || self.open.contains_key(&open.found.root);
+        let forced =
+            if aftermath.has_recovered() { ClosedReason::Recovered } else { ClosedReason::Abandoned };
+        let Some(reason) = open.miss(&aftermath, now, self.holds).or(has_no_room.then_some(forced)) else {
+            let update = open.update(now);
+            self.open.insert(open.found.root.clone(), open);
+            return update;
+        };
+        let closing = open.close(reason, now);
+        self.closed.remember(&open, &closing.finding);
+        Some(closing)
+    }
+
+    /// The threads whose syscalls will show whether a fault is over, each with a time at which it was waiting.
+    pub fn waiters(&self) -> impl Iterator<Item = (u32, Moment)> {
+        self.open.values().flat_map(|open| {
+            let in_syscalls = open.found.stuck.threads.iter().filter(|(_, syscall)| syscall.is_some());
+            in_syscalls.map(|(tid, _)| (*tid, open.found_in.began))
+        })
     }
 
     fn linked(&self, change: Change) -> Change {
         let related = change.finding.related.iter().filter_map(|root| Some(self.open.get(root)?.id.clone()));
         Change { related: related.collect(), ..change }
-    }
-
-    /// An incident whose threads now count under another has not recovered.
-    fn close(&self, ended: &Open, now: Moment) -> Change {
-        let merged_into = self
-            .open
-            .values()
-            .find(|other| shares_a_wait(&ended.latest, &other.latest, self.last_look))
-            .map(|other| other.id.clone());
-        let reason = if merged_into.is_some() { ClosedReason::Merged } else { ClosedReason::Recovered };
-        Change { closed_reason: Some(reason), merged_into, ..ended.change(State::Closed, now) }
     }
 
     /// The open incidents as they are now, gravest first.
@@ -200,10 +209,7 @@ impl Ledger {
     }
 
     pub fn close_all(&mut self, now: Moment) -> Vec<Change> {
-        let close = |open: Open| Change {
-            closed_reason: Some(ClosedReason::AgentStopped),
-            ..open.change(State::Closed, now)
-        };
+        let close = |open: Open| open.close(ClosedReason::AgentStopped, now);
         std::mem::take(&mut self.open).into_values().map(close).collect()
     }
 

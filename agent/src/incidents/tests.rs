@@ -1,7 +1,7 @@
 //! Drives the ledger with made-up findings.
 
 use super::*;
-use crate::model::{Cause, Note, Severity, Stack, Victim, snapshot::Age};
+use crate::model::{Cause, Diagnosis, Note, Remedy, Severity, Stack, Victim, snapshot::Age};
 
 fn at(millis: u64) -> Moment {
     Moment(millis * 1_000_000)
@@ -21,6 +21,7 @@ fn finding(root: u32, cause: Cause, since: u64, tid: u32) -> Finding {
     };
     Finding {
         related: Vec::new(),
+        stuck: Default::default(),
         failed_calls: Vec::new(),
         failed_helpers: Vec::new(),
         root: Root::Process(root),
@@ -49,6 +50,86 @@ fn finding(root: u32, cause: Cause, since: u64, tid: u32) -> Finding {
     }
 }
 
+fn scan(ledger: &mut Ledger, findings: Vec<Finding>, millis: u64, aftermath: &Aftermath) -> Vec<Change> {
+    ledger.follow(findings, Scan { began: at(millis), now: at(millis) }, |_, _| aftermath.clone())
+}
+
+fn works() -> Aftermath {
+    Aftermath { success: Some(at(0)), ..Aftermath::default() }
+}
+
+/// A ledger with the default timeout, and a critical finding on a path.
+fn ledger_and_alarm(cause: Cause) -> (Ledger, Finding) {
+    let mut alarm = Finding { paths: vec!["/volume".into()], ..finding(1, cause, 0, 5) };
+    alarm.diagnosis.severity = Severity::Critical;
+    (Ledger::new(Duration::from_secs(10)), alarm)
+}
+
+fn milder(alarm: &Finding, cause: Cause) -> Finding {
+    let mut finding = alarm.clone();
+    (finding.diagnosis.cause, finding.diagnosis.severity) = (cause, Severity::Info);
+    finding
+}
+
+#[test]
+fn the_closing_record_says_what_the_fault_was_and_offers_no_stale_step() {
+    let (mut ledger, mut alarm) = ledger_and_alarm(Cause::ServerUnreachable);
+    let step = || Remedy::new("true", "node", "Look.");
+    alarm.diagnosis.remedy = vec![step(), step().about(5), step().risking("Data.")];
+    scan(&mut ledger, vec![alarm.clone()], 10_000, &works());
+    for second in 11..60 {
+        scan(&mut ledger, vec![milder(&alarm, Cause::Unknown)], second * 1000, &works());
+    }
+    assert_eq!(ledger.current(at(60_000))[0].finding.diagnosis.severity, Severity::Info);
+    let closing = &scan(&mut ledger, Vec::new(), 60_000, &works())[0].finding.diagnosis;
+    assert_eq!((closing.cause, closing.severity), (Cause::ServerUnreachable, Severity::Critical));
+    assert_eq!(closing.remedy, [step()]);
+}
+
+#[test]
+fn severity_does_not_swing_with_each_sample() {
+    let (mut ledger, alarm) = ledger_and_alarm(Cause::FuseDaemonUnresponsive);
+    let slow = milder(&alarm, Cause::FuseDaemonUnresponsive);
+    let mut swings = |period: u64, seconds: std::ops::Range<u64>| {
+        let sample = |second: u64| {
+            let finding = if (second / period).is_multiple_of(2) { &alarm } else { &slow };
+            scan(&mut ledger, vec![finding.clone()], second * 1000, &works()).len()
+        };
+        seconds.map(sample).sum::<usize>()
+    };
+    assert_eq!(swings(10, 0..600), 1, "a burst shows as progress for one timeout");
+    assert_eq!(swings(30, 600..1200), 2, "it eases once, and then waits longer");
+}
+
+#[test]
+fn work_that_failed_keeps_its_incident_open_until_it_is_abandoned() {
+    let (mut ledger, alarm) = ledger_and_alarm(Cause::DeviceStalled);
+    let mut failed = Aftermath::default();
+    failed.succeeded(at(10_100));
+    failed.failed(at(10_200), "fsync ended with ENOSPC".to_owned());
+    scan(&mut ledger, vec![alarm], 10_000, &failed);
+    let changes: Vec<_> =
+        (11..200).flat_map(|second| scan(&mut ledger, Vec::new(), second * 1000, &failed)).collect();
+    let [quiet, closing] = &changes[..] else { panic!("{changes:#?}") };
+    assert!(quiet.is_quiet && quiet.finding.diagnosis.summary.contains("fsync ended with ENOSPC"));
+    assert_eq!((closing.closed_reason, closing.time), (Some(ClosedReason::Abandoned), at(151_000)));
+}
+
+#[test]
+fn a_fault_that_comes_back_keeps_its_id_and_stops_closing() {
+    let (mut ledger, alarm) = ledger_and_alarm(Cause::FuseDaemonStopped);
+    // It is overdue for one timeout in three.
+    let findings = |second: u64| Vec::from_iter((second % 30 < 10 && second < 300).then(|| alarm.clone()));
+    let changes: Vec<_> =
+        (0..500).flat_map(|second| scan(&mut ledger, findings(second), second * 1000, &works())).collect();
+    assert!(changes.iter().all(|change| change.id == changes[0].id));
+    let closings = changes.iter().filter(|change| change.state == State::Closed);
+    assert_eq!(closings.map(|change| change.recurrences).collect::<Vec<_>>(), [0, 9]);
+
+    let elsewhere = Finding { paths: vec!["/other".into()], ..alarm.clone() };
+    assert_ne!(scan(&mut ledger, vec![elsewhere], 501_000, &works())[0].id, changes[0].id);
+}
+
 #[test]
 fn an_incident_keeps_its_id_and_start_and_updates_at_most_once_a_second() {
     let mut ledger = Ledger::default();
@@ -56,7 +137,7 @@ fn an_incident_keeps_its_id_and_start_and_updates_at_most_once_a_second() {
     assert!(ledger.update(vec![finding(1, Cause::FuseDeadlock, 50, 6)], at(600)).is_empty());
     let updated = ledger.update(vec![finding(1, Cause::FuseDeadlock, 50, 6)], at(1100));
     assert!(ledger.update(vec![finding(1, Cause::FuseDeadlock, 50, 6)], at(5000)).is_empty());
-    let closed = ledger.update(Vec::new(), at(5100));
+    let closed = scan(&mut ledger, Vec::new(), 5100, &works());
     let all = [opened, updated, closed].concat();
     assert_eq!(
         all.iter().map(|change| change.state).collect::<Vec<_>>(),

@@ -84,6 +84,8 @@ fn layout(types: &Types) -> Option<FuseLayout> {
         request_opcode: offset(Deep::RequestOpcode)?,
         request_node: offset(Deep::RequestNode)?,
         request_error: offset(Deep::RequestError)?,
+        request_length: offset(Deep::RequestLength)?,
+        reply_length: offset(Deep::ReplyLength)?,
         send_argument: 0,
         end_argument: types.parameter(ENDER, "fuse_req").unwrap_or(0),
     })

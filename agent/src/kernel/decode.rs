@@ -160,6 +160,7 @@ impl Decoder {
                     mount_namespace_depth: exit.user_namespace_depths[1],
                 },
             ),
+            has_slept: exit.sleeps != 0,
             file: Some(exit.file).filter(|file| *file != 0),
             teardown: (exit.work != 0).then(|| Teardown {
                 device: Device(exit.device as u32),

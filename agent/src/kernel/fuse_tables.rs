@@ -1,6 +1,6 @@
 //! Reads and tidies the maps in which the probes keep FUSE requests, latencies and daemons.
 
-use super::{loaded::take_map, members::Deep, memory::Memory};
+use super::{Answer, loaded::take_map, members::Deep, memory::Memory};
 use crate::model::{
     Device, Errno, Moment,
     fuse::{InFlight, Latency, Opcode, Request, Traffic},
@@ -31,6 +31,9 @@ pub struct FuseTables {
 pub struct Replies {
     pub count: u64,
     pub first: Moment,
+    /// When the first and the youngest request that got a reply were sent.
+    pub first_sent: Moment,
+    pub youngest_sent: Moment,
     /// The process that wrote the last one.
     pub server: Option<u32>,
     pub root_failing: Option<(Moment, Errno)>,
@@ -104,11 +107,34 @@ impl FuseTables {
         self.connections.get(&device.0, 0).map_or(Replies::default(), |connection| Replies {
             count: connection.answered,
             first: Moment(connection.born_ns),
+            first_sent: Moment(connection.first_sent_ns),
+            youngest_sent: Moment(connection.youngest_sent_ns),
             server: Some(connection.server).filter(|pid| *pid != 0),
             // One failure can be a hiccup.
             root_failing: (connection.failures > 1)
                 .then_some((Moment(connection.failing_since_ns), Errno(connection.failure_errno as i32))),
         })
+    }
+
+    /// The latest answer to each kind of request.
+    pub fn latest_answers(&self, device: Device) -> Vec<(Opcode, Answer)> {
+        let Ok(connection) = self.connections.get(&device.0, 0) else { return Vec::new() };
+        let latest = |opcode: Opcode| {
+            let found = self.histograms.get(&HistogramKey { device: device.0, opcode: opcode.0 }, 0).ok();
+            let found = found.filter(|found| found.born_ns == connection.born_ns)?;
+            Some((opcode, Answer::new(found.latest_ns, found.latest_errno as i32)))
+        };
+        Opcode::all().filter_map(latest).collect()
+    }
+
+    /// By daemon: how many requests it has answered on all its connections, and their size with the replies.
+    pub fn served(&self) -> BTreeMap<u32, (u64, u64)> {
+        let mut served = BTreeMap::<_, (u64, u64)>::new();
+        for connection in entries(&self.connections).collect::<BTreeMap<_, _>>().into_values() {
+            let (count, bytes) = served.entry(connection.server).or_default();
+            (*count, *bytes) = (*count + connection.answered, *bytes + connection.bytes);
+        }
+        served
     }
 
     /// Frees the entries of connections that are older than `listed` and were not in the list then.

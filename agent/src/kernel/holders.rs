@@ -119,6 +119,21 @@ impl Search<'_> {
             .collect()
     }
 
+    /// The processes that have one of these mount namespaces open, as through `/proc/PID/ns/mnt`.
+    pub fn namespace_holders(&self, namespaces: &[u32]) -> BTreeSet<u32> {
+        let memory = self.memory;
+        let is_one = |descriptor: &&Descriptor| {
+            let namespace = || {
+                let inode = memory.pointer(descriptor.file, Core::FileInode)?;
+                let superblock = self.superblocks.at(memory.pointer(inode, Deep::InodeSuper)?)?;
+                memory.read::<u32>(inode, Core::InodeNumber).filter(|_| superblock.fstype == *"nsfs")
+            };
+            descriptor.mode & libc::S_IFMT == libc::S_IFREG
+                && namespace().is_some_and(|found| namespaces.contains(&found))
+        };
+        self.references.descriptors.iter().filter(is_one).map(|descriptor| descriptor.pid).collect()
+    }
+
     fn unix_socket(&self, descriptor: &Descriptor) -> Option<u64> {
         let socket = (descriptor.mode & libc::S_IFMT == libc::S_IFSOCK && descriptor.private != 0)
             .then(|| self.memory.pointer(descriptor.private, Deep::SocketState))??;

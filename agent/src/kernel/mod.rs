@@ -26,6 +26,7 @@ mod sleepers;
 mod superblocks;
 mod threads;
 mod tracefs;
+mod waiters;
 
 pub use decode::Decoder;
 pub use descriptors::References;
@@ -33,8 +34,10 @@ pub use events::{CallTable, Events};
 pub use fuse_state::FuseHolder;
 pub use inspector::{Inspector, ServerState};
 pub use open::{CallsChoice, Choices, FuseChoice, open, release_memory};
+pub use process::{Activity, Socket};
 pub use superblocks::Superblock;
 pub use threads::Thread;
+pub use waiters::Answer;
 
 use crate::model::{Clock, Moment};
 use rustix::time::{ClockId, clock_gettime};

@@ -12,6 +12,7 @@ use super::{
     memory::Memory,
     nfs::StaleRoots,
     one_line,
+    waiters::Waiters,
 };
 use crate::model::{HelperKind, Status, Way};
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -178,9 +179,9 @@ fn load(choices: Choices) -> Result<(Events, Inspector)> {
     let calls = CallTable::new(take_map(&mut ebpf, "CALLS")?);
     let work_function = memory.offset(Core::WorkFunction).unwrap_or_default();
     let events = Events::new(&mut ebpf, Arc::clone(&loaded), calls, work_function, links)?;
-    let (tables, stale_roots) = (FuseTables::new(&mut ebpf)?, StaleRoots::new(&mut ebpf)?);
+    let maps = (FuseTables::new(&mut ebpf)?, StaleRoots::new(&mut ebpf)?, Waiters::new(&mut ebpf)?);
     drop(ebpf);
-    Ok((events, Inspector::new(memory, settings, status, modules, fuse, tables, stale_roots)))
+    Ok((events, Inspector::new(memory, settings, status, modules, fuse, maps)))
 }
 
 fn load_iterators(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {

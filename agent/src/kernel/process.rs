@@ -29,8 +29,25 @@ fn descriptor_table(memory: &Memory, task: u64) -> Option<(u64, u32)> {
     Some((memory.pointer(table, Core::TableFiles)?, memory.read(table, Core::TableSize)?))
 }
 
-/// The bytes that a process has moved, and the CPU time that it has used.
-pub fn activity(memory: &Memory, threads: &[&Thread]) -> (u64, u64) {
+/// The counters of a process.
+#[derive(Clone, Default)]
+pub struct Activity {
+    /// Bytes through `read`, `write` and the like, on any descriptor. `recv` and `send` are not counted.
+    pub read: u64,
+    pub written: u64,
+    pub cpu_ns: u64,
+    pub sockets: Vec<Socket>,
+}
+
+/// A TCP connection.
+#[derive(Clone, Copy)]
+pub struct Socket {
+    pub inode: u64,
+    pub acknowledged: u64,
+    pub received: u64,
+}
+
+pub fn activity(memory: &Memory, threads: &[&Thread]) -> Activity {
     let total = |of_thread: Deep, of_exited: Deep| {
         let signal = threads.first().and_then(|thread| memory.pointer(thread.raw.task, Core::TaskSignal));
         let exited = signal.and_then(|signal| memory.read(signal, of_exited)).unwrap_or(0);
@@ -39,14 +56,15 @@ pub fn activity(memory: &Memory, threads: &[&Thread]) -> (u64, u64) {
             .filter_map(|thread| memory.read(thread.raw.task, of_thread))
             .fold(exited, u64::wrapping_add)
     };
-    let through_files = total(Deep::TaskBytesRead, Deep::SignalBytesRead)
-        .wrapping_add(total(Deep::TaskBytesWritten, Deep::SignalBytesWritten));
-    // `send` and `recv` are not in those counts.
-    let through_tcp = threads.iter().find_map(|thread| tcp_bytes(memory, thread.raw.task)).unwrap_or(0);
-    (through_files.wrapping_add(through_tcp), total(Deep::TaskRuntime, Deep::SignalRuntime))
+    Activity {
+        read: total(Deep::TaskBytesRead, Deep::SignalBytesRead),
+        written: total(Deep::TaskBytesWritten, Deep::SignalBytesWritten),
+        cpu_ns: total(Deep::TaskRuntime, Deep::SignalRuntime),
+        sockets: threads.iter().find_map(|thread| tcp_sockets(memory, thread.raw.task)).unwrap_or_default(),
+    }
 }
 
-fn tcp_bytes(memory: &Memory, task: u64) -> Option<u64> {
+fn tcp_sockets(memory: &Memory, task: u64) -> Option<Vec<Socket>> {
     let (files, size) = descriptor_table(memory, task)?;
     let of_file = |file: u64| {
         let socket = memory
@@ -55,15 +73,15 @@ fn tcp_bytes(memory: &Memory, task: u64) -> Option<u64> {
         let state = memory.pointer(socket, Deep::SocketState)?;
         let is_tcp = memory.read(state, Deep::SocketProtocol) == Some(libc::IPPROTO_TCP as u16)
             && memory.read(state, Deep::SocketType) == Some(libc::SOCK_STREAM as u16);
-        Some(
-            memory
-                .read::<u64>(state, Deep::TcpBytesAcked)?
-                .wrapping_add(memory.read(state, Deep::TcpBytesReceived)?),
-        )
-        .filter(|_| is_tcp)
+        let state = is_tcp.then_some(state)?;
+        Some(Socket {
+            inode: memory.read(memory.pointer(file, Core::FileInode)?, Core::InodeNumber)?,
+            acknowledged: memory.read(state, Deep::TcpBytesAcked)?,
+            received: memory.read(state, Deep::TcpBytesReceived)?,
+        })
     };
     let files = memory.words(files, size.min(MAX_DESCRIPTORS) as usize)?;
-    Some(files.into_iter().filter(|file| *file != 0).filter_map(of_file).fold(0, u64::wrapping_add))
+    Some(files.into_iter().filter(|file| *file != 0).filter_map(of_file).collect())
 }
 
 /// The task that traces it.

@@ -1,10 +1,13 @@
 //! The RPC transports behind NFS mounts and calls.
 
 use super::{members::Deep, memory::Memory, superblocks::Superblock};
-use crate::model::Endpoint;
+use crate::model::{Endpoint, Text, snapshot::RpcKind};
 use mountwatch_ebpf::layout::Core;
 
 const XPRT_CONNECTED: u64 = 1 << 1;
+
+/// More than any version of NFS has.
+const MAX_PROCEDURES: u32 = 128;
 
 /// A `struct rpc_xprt`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,6 +19,30 @@ pub fn client(memory: &Memory, superblock: &Superblock) -> Option<u64> {
         memory.pointer(superblock.address, Deep::SuperPrivate).filter(|_| superblock.is_nfs())?,
         Deep::NfsServerClient,
     )
+}
+
+/// How many of a client's calls have succeeded. Each filesystem has a client of its own, even on a shared transport.
+pub fn successes(memory: &Memory, client: u64, kind: RpcKind) -> Option<u64> {
+    let count = memory.read::<u32>(client, Deep::ClientProcedures)?.min(MAX_PROCEDURES) as usize;
+    let length = |member| Some(memory.offset(member)? as usize / 8);
+    let (size, calls, errors) =
+        (length(Deep::StatisticsSize)?, length(Deep::StatisticsCalls)?, length(Deep::StatisticsErrors)?);
+    let statistics = memory.words(memory.pointer(client, Deep::ClientStatistics)?, count * size)?;
+    // These are READ, and WRITE with COMMIT. Before version 4 the index is the number in the protocol.
+    let (reads, writes): (_, &[usize]) = match memory.read::<u32>(client, Deep::ClientVersion)? {
+        2 => (6, &[8]),
+        3 => (6, &[7, 21]),
+        _ => (1, &[2, 3]),
+    };
+    let is_wanted = |index: &usize| match kind {
+        RpcKind::Any => true,
+        RpcKind::Read => *index == reads,
+        RpcKind::Write => writes.contains(index),
+    };
+    let succeeded = |index: usize| {
+        Some(statistics.get(index * size + calls)?.saturating_sub(*statistics.get(index * size + errors)?))
+    };
+    (0..count).filter(is_wanted).try_fold(0_u64, |sum, index| Some(sum.wrapping_add(succeeded(index)?)))
 }
 
 impl Transport {
@@ -30,6 +57,11 @@ impl Transport {
             port: memory.string::<8>(self.0 + 8, Deep::TransportAddress).unwrap_or_default(),
             net_ns: memory.read(memory.pointer(self.0, Deep::TransportNet)?, Core::NetNamespaceInode)?,
         })
+    }
+
+    /// `tcp`, `udp` or `rdma`, which is the third of its display strings.
+    pub fn protocol(self, memory: &Memory) -> Option<Text> {
+        memory.string::<8>(self.0 + 16, Deep::TransportAddress)
     }
 
     /// Whether it is connected, and how many replies it has had.

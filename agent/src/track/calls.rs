@@ -48,6 +48,7 @@ impl Calls {
         let (mut operation, continues) =
             self.running.remove(&returned.tid).filter(|(call, _)| call.started == returned.started)?;
         (operation.errno, operation.credentials) = (returned.errno, returned.credentials);
+        operation.has_slept = returned.has_slept;
         self.sequences.extend(&mut operation, continues, returned.file);
         let Some(teardown) = returned.teardown else {
             return Some(Operation { ended: Some(returned.time), ..operation });

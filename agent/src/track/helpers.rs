@@ -2,7 +2,7 @@
 
 use super::{Ended, retries::Retries};
 use crate::model::{
-    Death, Ending, Helper, HelperKind, Moment, Operation, Syscall, Text, fuse::Reply, snapshot::Tries,
+    Death, Ending, Helper, HelperKind, Job, Moment, Operation, Syscall, fuse::Reply, snapshot::Tries,
 };
 use std::{
     collections::{HashMap, HashSet},
@@ -26,16 +26,9 @@ pub struct Helpers {
     failures: Retries<Job, (Arc<Helper>, Ending)>,
 }
 
-/// What makes two runs the same job: the kind of work, and the last path that is given.
-type Job = (HelperKind, Text);
-
+/// `None` for a helper that another of its kind runs, since the two are one try.
 fn job(helper: &Helper) -> Option<Job> {
-    // `fsck` fails because its `e2fsck` does, and that is one try.
-    helper
-        .parent
-        .as_ref()
-        .is_none_or(|parent| parent.kind != helper.kind)
-        .then_some((helper.kind, helper.paths.first()?.clone()))
+    helper.job().filter(|_| helper.parent.as_ref().is_none_or(|parent| parent.kind != helper.kind))
 }
 
 impl Helpers {

@@ -7,6 +7,7 @@ mod changes;
 mod churn;
 mod failures;
 mod helpers;
+mod results;
 mod retries;
 mod sequences;
 #[cfg(test)]
@@ -14,12 +15,13 @@ mod tests;
 mod walks;
 
 use crate::model::{
-    Death, Ending, Helper, Moment, Observation, Operation, TeardownTicket,
+    Death, Ending, Helper, Job, Moment, Observation, Operation, TeardownTicket,
     fuse::Reply,
     snapshot::{Churn, Tries},
 };
 use calls::Calls;
 use helpers::Helpers;
+pub use results::TryResult;
 pub use retries::{GIVEN_UP_AFTER, MIN_TRIES};
 use std::{sync::Arc, time::Duration};
 pub use walks::Walk;
@@ -63,6 +65,7 @@ pub struct Tracker {
     helpers: Helpers,
     failures: failures::Failures,
     changes: changes::Changes,
+    results: results::Results,
     walks: walks::Walks,
     churn: churn::Counter,
     deaths: Vec<Death>,
@@ -169,7 +172,13 @@ impl Tracker {
             .collect()
     }
 
+    /// How the latest try of a job has ended, if the job has shown a symptom.
+    pub fn result_of(&self, job: &Job) -> Option<TryResult> {
+        self.results.latest(job)
+    }
+
     pub fn take_ended(&mut self) -> Vec<Ended> {
+        self.ended.iter().for_each(|ended| self.results.note(ended));
         std::mem::take(&mut self.ended)
     }
 
@@ -180,7 +189,7 @@ impl Tracker {
 
     /// Calls and walks are left out if they began after `cutoff`.
     pub fn symptoms(&mut self, now: Moment, cutoff: Moment) -> Symptoms {
-        Symptoms {
+        let symptoms = Symptoms {
             calls: self
                 .calls(cutoff)
                 .filter(|call| self.calls.has_lasted(call, now - cutoff))
@@ -194,6 +203,8 @@ impl Tracker {
             deaths: std::mem::take(&mut self.deaths),
             churn: self.churn.busiest(now),
             calls_ended: self.calls_ended,
-        }
+        };
+        self.results.watch(&symptoms, cutoff);
+        symptoms
     }
 }

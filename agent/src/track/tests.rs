@@ -30,6 +30,7 @@ fn finish(tracker: &mut Tracker, started: u64, file: Option<FileId>, teardown: O
         time: at(started + 1),
         errno: None,
         credentials: None,
+        has_slept: false,
         file,
         teardown,
     };

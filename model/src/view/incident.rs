@@ -1,7 +1,7 @@
 //! An incident on one screen: verdict, culprit, chain, who is affected, evidence and what to do.
 
 use super::{list, time_of_day};
-use crate::{Culprit, Holder, Incident, Span, State, Text, Victim, plural};
+use crate::{ClosedReason, Culprit, Holder, Incident, Remedy, Span, State, Text, Victim, plural};
 use std::time::Duration;
 
 const SHOWN_VICTIMS: usize = 3;
@@ -21,6 +21,10 @@ pub fn incident_line(incident: &Incident) -> String {
     let (diagnosis, time) = (&incident.diagnosis, time_of_day(&incident.time));
     let news = match (incident.closed_reason, &incident.merged_into) {
         (_, Some(other)) => format!("closed after {}: merged into {other}", age(incident)),
+        (Some(ClosedReason::Abandoned), None) => format!(
+            "closed after {}: abandoned. Nobody waits any more, and nothing has shown that the volume works",
+            age(incident)
+        ),
         (Some(reason), None) => format!("closed after {}: {reason}", age(incident)),
         (None, None) => format!(
             "now affects {} and {}",
@@ -57,6 +61,9 @@ pub fn holder(holder: &Holder) -> String {
 
 fn victim(victim: &Victim) -> String {
     let threads = if victim.threads > 1 { format!(" x{}", victim.threads) } else { String::new() };
+    if victim.threads == 0 {
+        return format!("{} (pid {}) is left with the dead mount", victim.comm, victim.pid);
+    }
     let frames = victim.stack.frames().take(SHOWN_FRAMES).collect::<Vec<_>>().join(" < ");
     format!(
         "{} (pid {}){threads} in {}: {frames}",
@@ -66,13 +73,24 @@ fn victim(victim: &Victim) -> String {
     )
 }
 
+/// Records of the first release have no advice, and then the command comes first.
+fn remedy(remedy: &Remedy) -> [String; 3] {
+    let indent = if remedy.advice.is_empty() { "" } else { "  " };
+    let risk = format!("  where: {}. Risk: {}", remedy.place, remedy.risk);
+    [remedy.advice.clone(), format!("{indent}{}", remedy.command), risk]
+}
+
 pub fn incident(incident: &Incident) -> String {
     let diagnosis = &incident.diagnosis;
     let severity = diagnosis.severity.to_string().to_uppercase();
     let update = if incident.state == State::Update { ", updated" } else { "" };
     let progress = if diagnosis.progressing { ", progressing" } else { "" };
+    let again = match incident.recurrences {
+        0 => String::new(),
+        count => format!(", back {}", plural(count, "time")),
+    };
     let head = format!(
-        "{} {severity} {}, for {}{progress} (incident {}{update})",
+        "{} {severity} {}, for {}{progress}{again} (incident {}{update})",
         time_of_day(&incident.time),
         diagnosis.cause,
         age(incident),
@@ -125,15 +143,6 @@ pub fn incident(incident: &Incident) -> String {
         "evidence",
         diagnosis.evidence.iter().take(SHOWN_EVIDENCE).map(|note| note.text.clone()).collect(),
     );
-    section(
-        "to do",
-        diagnosis
-            .remedy
-            .iter()
-            .flat_map(|remedy| {
-                [remedy.command.clone(), format!("  where: {}. Risk: {}", remedy.place, remedy.risk)]
-            })
-            .collect(),
-    );
+    section("to do", diagnosis.remedy.iter().flat_map(remedy).collect());
     lines.into_iter().map(|line| Text::from(line).to_string()).collect::<Vec<_>>().join("\n")
 }

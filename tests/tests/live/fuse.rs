@@ -72,6 +72,7 @@ fn a_request_whose_waiter_was_killed_leaves_no_ghost() -> Result<()> {
     hang.fuse.daemon.resume()?;
     assert_eq!(hang.fuse.requests(Some(Opcode::Statfs))?, 1, "only the request that checked the mount");
 
+    node.actor("app")?.run(call::statfs(&hang.site.path))?;
     agent.expect_recovery(&incident)?;
     agent.skip_seen();
     agent.expect_quiet()?;

@@ -47,7 +47,9 @@ pub fn draft<'a>(snapshot: &Snapshot, subject: Text, waits: &[&'a AwaitedVolume]
     explanation.evidence.extend(common);
     let describe = match &attach.attachment {
         Some(name) => Some(describe(name)),
-        None => first.place.pod.as_ref().and_then(|pod| remedies::kubectl("describe pod", pod, "None.")),
+        None => first.place.pod.as_ref().and_then(|pod| {
+            remedies::kubectl("describe pod", pod, "Read what Kubernetes says of the attach.")
+        }),
     };
     explanation.remedy.extend(describe);
     explanation.expected = snapshot.clock.now - first.age.since < snapshot.timeouts.of_attach();
@@ -67,7 +69,7 @@ pub fn draft<'a>(snapshot: &Snapshot, subject: Text, waits: &[&'a AwaitedVolume]
 
 fn describe(attachment: &Text) -> Remedy {
     let command = format!("kubectl describe volumeattachment -- {}", attachment.quoted());
-    remedies::anywhere(command, "None. It shows what the driver last answered.")
+    remedies::anywhere(command, "See what the driver last answered.")
 }
 
 /// The summary is a clause about the volume.
@@ -100,12 +102,11 @@ fn elsewhere(other: &Elsewhere, volume: &Volume) -> Explanation {
     let find = other.node.as_ref().filter(|_| other.usage == Usage::NoSuchNode).map(|machine| {
         let nodes = "kubectl get nodes --output=custom-columns=NAME:.metadata.name,ID:.spec.providerID";
         let command = format!("{nodes} | grep -i -F -e {}", machine.quoted());
-        remedies::anywhere(command, "None. It shows which node that machine is, if any.")
+        remedies::anywhere(command, "Find which node that machine is, if any.")
     });
-    let ask = (other.usage != Usage::NoSuchNode).then(|| Remedy {
-        command: format!("mountwatch why {subject}"),
-        place: other.node.clone().unwrap_or_default().to_string(),
-        risk: "None. It says whether the volume is mounted there, and what keeps it.".to_owned(),
+    let ask = (other.usage != Usage::NoSuchNode).then(|| {
+        let advice = "Ask that node whether the volume is mounted there, and what keeps it.";
+        Remedy::new(format!("mountwatch why {subject}"), other.node.clone().unwrap_or_default(), advice)
     });
     let taint = other.node.as_ref().filter(|_| other.usage == Usage::NodeNotReady).map(|node| {
         remedies::anywhere(
@@ -113,14 +114,15 @@ fn elsewhere(other: &Elsewhere, volume: &Volume) -> Explanation {
                 "kubectl taint node -- {} node.kubernetes.io/out-of-service=nodeshutdown:NoExecute",
                 node.quoted()
             ),
-            "Detaches all that node's volumes by force. Power it off first: two writers corrupt a disk.",
+            "Only after you have powered that node off, have Kubernetes detach all its volumes by force.",
         )
+        .risking("If that node still runs, two nodes write to its disks and corrupt them.")
     });
     let is_unknown_to_api = other.attachment.is_none() && other.usage != Usage::InUse;
     let by_hand = volume.pv.as_ref().filter(|_| is_unknown_to_api).map(|volume| {
         remedies::anywhere(
             format!("kubectl describe pv -- {}", volume.quoted()),
-            "None. Detach the disk under `Source` with the provider's own tools, once you know that nothing has it mounted.",
+            "Find the disk under `Source`. Detach it with the provider's own tools only once you know that nothing has it mounted.",
         )
     });
     Explanation {

@@ -59,17 +59,21 @@ pub fn blame<'a>(scene: &Scene<'a>, volume: &Volume, message: Option<&Message>) 
 
 fn halted_kubelet<'a>(scene: &Scene) -> Option<Blame<'a>> {
     let kubelet = scene.snapshot.cluster.kubelet?;
-    let (state, command, risk) = match kubelet.state {
-        None => ("has exited", "systemctl status kubelet".to_owned(), "None. It shows why it does not run."),
+    let (state, command, advice) = match kubelet.state {
+        None => (
+            "has exited",
+            "systemctl status kubelet".to_owned(),
+            "See why kubelet does not run, and start it.",
+        ),
         Some(ThreadState::Stopped) => (
             "is stopped by a signal",
             format!("kill -CONT {}", kubelet.pid),
-            "None, unless someone stopped it on purpose.",
+            "Continue kubelet, unless someone stopped it on purpose.",
         ),
         Some(ThreadState::Traced | ThreadState::Frozen) => (
             "is held by a debugger or a frozen cgroup",
             format!("cat /proc/{0}/status /proc/{0}/cgroup", kubelet.pid),
-            "None.",
+            "Find its debugger under TracerPid, or else its frozen cgroup, and release it.",
         ),
         Some(_) => return None,
     };
@@ -78,7 +82,7 @@ fn halted_kubelet<'a>(scene: &Scene) -> Option<Blame<'a>> {
         culprit: Some(Culprit { pid: Some(kubelet.pid), comm: Some("kubelet".into()), ..Culprit::default() }),
         reason: Some(format!("kubelet (pid {}) {state}", kubelet.pid)),
         related: Vec::new(),
-        remedy: vec![remedies::on_node(scene.snapshot, command, risk)],
+        remedy: vec![remedies::on_node(scene.snapshot, command, advice)],
     })
 }
 
@@ -111,7 +115,14 @@ fn blocked<'a>(scene: &Scene<'a>, role: Role, driver: Option<&Text>) -> Option<B
             .then(|| Culprit { driver: driver.cloned(), ..words::culprit(scene.snapshot, pid) }),
         reason: is_certain
             .then(|| format!("{name} is stuck on another volume ({})", related[0].diagnosis.cause)),
-        remedy: related[0].diagnosis.remedy.iter().take(usize::from(is_certain)).cloned().collect(),
+        remedy: related[0]
+            .diagnosis
+            .remedy
+            .iter()
+            .take(usize::from(is_certain))
+            .filter(|step| step.is_harmless())
+            .cloned()
+            .collect(),
         related,
     })
 }

@@ -84,21 +84,28 @@ fn explain_orphans(snapshot: &Snapshot, orphans: &[&Orphan], is_mounted: bool) -
         .strip_suffix(b"/mount")
         .filter(|_| orphans[0].place.volume.plugin == Some("csi".into()));
     let remedy = match (is_mounted, csi_directory.map(Text::from)) {
-        (true, _) => remedies::unmount(
-            snapshot,
-            "--verbose",
-            places().map(|place| &place.path),
-            "None if nothing uses it. Never delete the directory recursively: that would wipe the volume.",
-        ),
-        (false, Some(directory)) => Some(remedies::on_node(
-            snapshot,
-            format!("rmdir {}; rm {1}/vol_data.json && rmdir {1}", first.quoted(), directory.quoted()),
-            "Loses kubelet's note of the volume. rmdir refuses a directory that holds data or a mount.",
-        )),
+        (true, _) => {
+            let advice =
+                "Unmount it. Never delete the directory recursively, because that would wipe the volume.";
+            let unmount = remedies::unmount(snapshot, "--verbose", places().map(|place| &place.path), advice);
+            unmount.map(|step| step.risking("Whatever still uses the volume at this path loses it."))
+        }
+        (false, Some(directory)) => {
+            let (mount, directory) = (first.quoted(), directory.quoted());
+            let command = format!(
+                "{{ rmdir {mount} || ! test -e {mount}; }} && rm -f {directory}/vol_data.json && rmdir {directory}"
+            );
+            let step = remedies::on_node(
+                snapshot,
+                command,
+                "Remove the directory. This stops if it holds data or a mount.",
+            );
+            Some(step.risking("Kubelet's note of the volume's driver and handle is lost."))
+        }
         (false, None) => Some(remedies::on_node(
             snapshot,
             format!("rmdir {}", first.quoted()),
-            "None. It refuses a directory that holds data, which was then written to the node's own disk.",
+            "Remove the directory. This refuses if it holds data, which was then written to the node's own disk.",
         )),
     };
     let left = if is_mounted { "is still mounted" } else { "is left as a directory with nothing mounted" };

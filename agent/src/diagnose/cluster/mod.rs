@@ -5,9 +5,9 @@ mod blame;
 mod leftovers;
 mod mounts;
 
-use super::{Explanation, finding::distinct};
+use super::{Explanation, finding::distinct, remedies};
 use crate::model::{
-    Cause, Diagnosis, Finding, Note, Root, Severity, Snapshot, Text, Use, plural, snapshot::Age,
+    Cause, Diagnosis, Finding, Note, Root, Severity, Snapshot, StuckWork, Text, Use, plural, snapshot::Age,
 };
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -92,6 +92,8 @@ impl Draft<'_> {
             () if explanation.holds_up => Severity::Critical,
             () => Severity::Warning,
         };
+        let awaited =
+            || snapshot.cluster.awaited.iter().filter(|wait| places().any(|place| *place == wait.place));
         let trouble = snapshot.cluster.trouble.iter().map(|trouble| Note::new("gap", trouble));
         Some(Finding {
             root: Root::Path(self.cause, self.subject),
@@ -104,6 +106,11 @@ impl Draft<'_> {
             failed_calls: Vec::new(),
             failed_helpers: Vec::new(),
             related: distinct(self.related.iter().map(|finding| &finding.root)),
+            stuck: StuckWork {
+                awaited: distinct(awaited().map(|wait| &wait.place)),
+                awaits_attach: awaited().next().is_some() && awaited().all(|wait| wait.attach.is_some()),
+                ..StuckWork::default()
+            },
             diagnosis: Diagnosis {
                 severity,
                 progressing: false,
@@ -118,7 +125,7 @@ impl Draft<'_> {
                 volumes: distinct(places().map(|place| &place.volume)),
                 chain: self.chain.into_iter().chain(explanation.last_link).collect(),
                 evidence: explanation.evidence.into_iter().chain(trouble).collect(),
-                remedy: explanation.remedy,
+                remedy: remedies::in_safe_order(snapshot, explanation.remedy),
             },
         })
     }

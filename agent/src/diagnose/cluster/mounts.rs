@@ -74,7 +74,7 @@ pub fn messages(waits: &[&AwaitedVolume]) -> Vec<Note> {
 
 pub fn kubelet_log(snapshot: &Snapshot, name: &Text) -> Remedy {
     let command = format!("journalctl --unit=kubelet --since=-1h | grep -F -e {}", name.quoted());
-    remedies::on_node(snapshot, command, "None. It shows what kubelet has tried.")
+    remedies::on_node(snapshot, command, "See what kubelet has tried.")
 }
 
 fn not_attempted<'a>(
@@ -90,7 +90,7 @@ fn not_attempted<'a>(
             .map(|(claim, namespace)| {
                 format!("kubectl describe pvc --namespace={} -- {}", namespace.quoted(), claim.quoted())
             })
-            .map(|command| remedies::anywhere(command, "None. It shows why the claim is not bound."))
+            .map(|command| remedies::anywhere(command, "See why the claim is not bound."))
             .collect(),
         ..Blame::default()
     };
@@ -111,7 +111,7 @@ fn not_attempted<'a>(
     let find_driver = blame.culprit.as_ref().filter(|culprit| culprit.pid.is_none()).map(|_| {
         let command =
             format!("kubectl get pods --all-namespaces --field-selector={}", Text::from(node).quoted());
-        remedies::anywhere(command, "None. Find the driver's pod among them, and read its log.")
+        remedies::anywhere(command, "Find the driver's pod among these, and read its log.")
     });
     Draft {
         cause: Cause::MountNotAttempted,
@@ -174,12 +174,10 @@ fn race<'a>(
         format!("the pod arrived {gap} after the last one let go, before the unstaging was over"),
     );
     let restart = wait.place.pod.as_ref().and_then(|pod| {
-        let when = if is_unstaging { "It helps only once the driver has finished unstaging. " } else { "" };
-        remedies::kubectl(
-            "delete pod",
-            pod,
-            format!("{when}The pod has not started, so nothing is lost if a controller makes it anew."),
-        )
+        let when = if is_unstaging { "Once the driver has finished unstaging, delete" } else { "Delete" };
+        let delete =
+            remedies::kubectl("delete pod", pod, format!("{when} the waiting pod, which has not started."))?;
+        Some(delete.risking("The pod is not replaced unless it has a controller."))
     });
     Draft {
         cause: Cause::UnmountMountRace,

@@ -2,19 +2,24 @@
 
 use super::{Gatherer, Onset, Pass, key};
 use crate::{
+    host::Fresh,
     kernel::{self, Superblock},
     model::{Device, Moment, Operation, Text, cgroup, faults::StateKind, kubelet::VolumePath},
 };
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
+
+const MAX_PINS: usize = 64;
 
 #[derive(Default)]
 pub struct Suspects {
     /// When the last check began.
     checked: Option<Moment>,
     by_device: HashMap<Device, Suspect>,
+    /// Searching every descriptor on the node is too dear for each pass.
+    pins: HashMap<Device, Fresh<BTreeSet<u32>>>,
 }
 
 #[derive(Clone)]
@@ -85,6 +90,8 @@ impl Gatherer {
             ))
         };
         self.mounts.leaks.by_device = self.inspector.filesystems().filter_map(suspect).collect();
+        let Suspects { pins, by_device, .. } = &mut self.mounts.leaks;
+        pins.retain(|device, _| by_device.contains_key(device));
     }
 }
 
@@ -102,6 +109,11 @@ impl Pass<'_> {
         for (device, suspect) in
             suspects.map(|(device, suspect)| (*device, suspect.clone())).collect::<Vec<_>>()
         {
+            // Whoever has such a copy has lost its volume, and is a victim.
+            let table = self.node_mounts();
+            if !self.gatherer.keepers_of_lost_volume(device, &table).is_empty() {
+                continue;
+            }
             let copies: Vec<_> =
                 suspect.copies.iter().filter(|copy| self.is_left_behind(copy, &suspect)).cloned().collect();
             if copies.is_empty() || suspect.copies.iter().any(|copy| self.is_in_use(device, copy, &suspect)) {
@@ -123,6 +135,7 @@ impl Pass<'_> {
             let target = suspect.unmount.as_ref().and_then(|call| call.target.clone());
             let paths: Vec<_> =
                 target.into_iter().chain(copies.iter().map(|(_, directory)| directory.clone())).collect();
+            let pinned_by = self.pins(device, &copies);
             let kind = StateKind::Leak { device, fstype: suspect.fstype, copies };
             self.add_state(
                 format!("leak {device}").into(),
@@ -131,8 +144,36 @@ impl Pass<'_> {
                 suspect.unmount,
                 pids,
                 &paths.iter().collect::<Vec<_>>(),
-            );
+            )
+            .pinned_by = pinned_by;
         }
+    }
+
+    /// The processes that keep a namespace with no process alive: by a descriptor, or by a thread that has entered it.
+    fn pins(&mut self, device: Device, copies: &[(u32, Text)]) -> Vec<u32> {
+        let namespaces = copies.iter().map(|(namespace, _)| *namespace);
+        let empty: Vec<_> =
+            namespaces.filter(|namespace| self.census.in_namespace(*namespace).is_empty()).collect();
+        if empty.is_empty() {
+            return Vec::new();
+        }
+        let mut known = self.gatherer.mounts.leaks.pins.remove(&device).unwrap_or_default();
+        let mut pids = known.get(|| {
+            let references = self.references();
+            self.gatherer.inspector.namespace_holders(&empty, &references)
+        });
+        self.gatherer.mounts.leaks.pins.insert(device, known);
+        pids.extend(
+            self.census
+                .threads
+                .iter()
+                .filter(|thread| empty.contains(&thread.mount_ns()))
+                .map(|thread| thread.pid()),
+        );
+        pids.retain(|pid| self.census.living(*pid).is_some() && *pid != std::process::id());
+        let pids: Vec<_> = pids.into_iter().take(MAX_PINS).collect();
+        self.suspects.extend(&pids);
+        pids
     }
 
     /// A namespace without a process that the agent can see may be another node's, unless this node's unmount fits it.

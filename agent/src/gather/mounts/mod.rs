@@ -3,6 +3,7 @@
 //! Calls only say where to look. The tables are read afterwards, at a bounded share of the time and never per call,
 //! and a state counts once it has lasted.
 
+mod former;
 mod leaks;
 mod namespaces;
 mod sightings;
@@ -40,6 +41,7 @@ pub struct Mounts {
     unmounts: FairCache<Text, Arc<Operation>>,
     unmounted: FairCache<Device, Arc<Operation>>,
     onsets: HashMap<Text, (Onset, bool)>,
+    former: former::FormerMounts,
     leaks: leaks::Suspects,
     namespaces: namespaces::Watchlist,
     table: table::Findings,
@@ -54,6 +56,7 @@ impl Default for Mounts {
             unmounts: FairCache::new(MAX_HISTORY),
             unmounted: FairCache::new(MAX_HISTORY),
             onsets: HashMap::new(),
+            former: former::FormerMounts::default(),
             leaks: leaks::Suspects::default(),
             namespaces: namespaces::Watchlist::default(),
             table: table::Findings::default(),
@@ -194,7 +197,7 @@ impl Pass<'_> {
         call: Option<Arc<Operation>>,
         pids: Vec<u32>,
         paths: &[&Text],
-    ) {
+    ) -> &mut BadState {
         let (since, is_lower_bound) = self.gatherer.mounts.onset(&subject, first_sight);
         let uses = self.uses_of(paths.iter().copied());
         let mut age = self.age(TimeoutKind::State, since, is_lower_bound, None, &uses);
@@ -206,6 +209,14 @@ impl Pass<'_> {
                 .map_or(since, |born| born + (age.deadline - since));
         }
         self.suspects.extend(pids.iter().take(64));
-        self.snapshot.states.push(BadState { subject, age, uses, kind, call, pids });
+        self.snapshot.states.push_mut(BadState {
+            subject,
+            age,
+            uses,
+            kind,
+            call,
+            pids,
+            pinned_by: Vec::new(),
+        })
     }
 }

@@ -96,6 +96,7 @@ impl Gatherer {
         }
         findings.is_first_look = findings.read.replace(read).is_none()
             || (findings.is_first_look && findings.changed == Moment(0));
+        self.mounts.former.note(&table, read, |device| self.inspector.filesystem(device).is_some());
         let count = table.all().len();
         findings.counts.retain(|(time, _)| read - *time < GROWTH_WINDOW);
         if findings.counts.len() < GROWTH_SAMPLES

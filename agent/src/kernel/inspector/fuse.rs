@@ -3,17 +3,18 @@
 use super::Inspector;
 use crate::{
     kernel::{
-        Superblock,
+        Answer, Superblock,
         fuse_state::{self, ChannelState, FuseHolder},
         fuse_tables::Replies,
         now,
     },
     model::{
-        Device,
-        fuse::{Request, Traffic},
+        Device, Way,
+        fuse::{Opcode, Request, Traffic},
     },
 };
 use mountwatch_ebpf::records::Descriptor;
+use std::collections::BTreeMap;
 
 impl Inspector {
     pub fn fuse_requests(&mut self) -> Vec<Request> {
@@ -22,6 +23,20 @@ impl Inspector {
 
     pub fn fuse_replies(&self, connection: Device) -> Replies {
         self.tables.replies(connection)
+    }
+
+    pub fn sees_fuse_replies(&self) -> bool {
+        matches!(self.status.probes.fuse, Way::Tracepoint | Way::Kprobe)
+    }
+
+    /// The latest answer to each kind of request.
+    pub fn fuse_answers(&self, connection: Device) -> Vec<(Opcode, Answer)> {
+        self.tables.latest_answers(connection)
+    }
+
+    /// By daemon: how many requests it has answered, and their size with the replies.
+    pub fn fuse_served(&self) -> BTreeMap<u32, (u64, u64)> {
+        self.tables.served()
     }
 
     pub fn fuse_state(&self, superblock: &Superblock) -> Option<ChannelState> {

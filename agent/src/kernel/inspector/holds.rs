@@ -45,6 +45,11 @@ impl Inspector {
         self.search(references).claimants(devices)
     }
 
+    /// The processes that keep one of these mount namespaces alive through a descriptor.
+    pub fn namespace_holders(&self, namespaces: &[u32], references: &References) -> BTreeSet<u32> {
+        self.search(references).namespace_holders(namespaces)
+    }
+
     /// The namespace and directory of a filesystem's mounts, if it has some and none is in namespace `node`.
     pub fn mounts_elsewhere(&self, superblock: &Superblock, node: u32) -> Option<Vec<(u32, (Device, Text))>> {
         let memory = &self.memory;

@@ -20,6 +20,7 @@ use super::{
     sleepers::Sleepers,
     superblocks::Superblocks,
     threads::Threads,
+    waiters::Waiters,
 };
 use crate::model::{Moment, Status, Way};
 use mountwatch_ebpf::{layout::Core, tables::Settings};
@@ -33,6 +34,7 @@ pub struct Inspector {
     fuse: FuseSense,
     tables: FuseTables,
     stale_roots: StaleRoots,
+    waiters: Waiters,
     threads: Threads,
     sleepers: Sleepers,
     superblocks: Superblocks,
@@ -55,8 +57,7 @@ impl Inspector {
         status: Status,
         modules: Vec<&'static str>,
         fuse: FuseSense,
-        tables: FuseTables,
-        stale_roots: StaleRoots,
+        (tables, stale_roots, waiters): (FuseTables, StaleRoots, Waiters),
     ) -> Self {
         let (threads, sleepers, superblocks) = (Threads::new(), Sleepers::default(), Superblocks::default());
         Self {
@@ -67,6 +68,7 @@ impl Inspector {
             fuse,
             tables,
             stale_roots,
+            waiters,
             threads,
             sleepers,
             superblocks,

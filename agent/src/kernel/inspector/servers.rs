@@ -6,7 +6,7 @@ use crate::{
         Superblock, Thread,
         rpc::{self, Transport},
     },
-    model::{Endpoint, Moment},
+    model::{Endpoint, Moment, Text, snapshot::RpcKind},
 };
 use std::hash::BuildHasher;
 
@@ -14,6 +14,7 @@ use std::hash::BuildHasher;
 pub struct ServerState {
     pub transport: u64,
     pub endpoint: Endpoint,
+    pub protocol: Option<Text>,
     pub connected: bool,
     pub replies: u64,
 }
@@ -28,6 +29,11 @@ impl Inspector {
         self.server(Transport::of_client(&self.memory, rpc::client(&self.memory, superblock)?)?)
     }
 
+    /// How many calls of an NFS filesystem have succeeded.
+    pub fn rpc_successes(&self, superblock: &Superblock, kind: RpcKind) -> Option<u64> {
+        rpc::successes(&self.memory, rpc::client(&self.memory, superblock)?, kind)
+    }
+
     /// The server of the call that a thread waits for.
     pub fn server_of_thread(&self, thread: &Thread) -> Option<ServerState> {
         self.server(self.sleepers.get(thread.tid())?.transport?)
@@ -38,6 +44,7 @@ impl Inspector {
         Some(ServerState {
             transport: self.disguise.hash_one(transport.0),
             endpoint: transport.endpoint(&self.memory)?,
+            protocol: transport.protocol(&self.memory),
             connected,
             replies,
         })

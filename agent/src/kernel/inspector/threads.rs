@@ -3,15 +3,17 @@
 use super::Inspector;
 use crate::{
     kernel::{
+        Activity, Answer,
         members::Deep,
         now,
         obstacle::{LockAddress, Sleeping},
+        one_line,
         paths::Location,
         process,
         sleepers::Sources,
         threads::{MAX_THREADS, Thread},
     },
-    model::{Resource, Sleeper, Text, Way},
+    model::{Moment, Resource, Sleeper, Text, Way},
 };
 use anyhow::{Result, ensure};
 use std::hash::BuildHasher;
@@ -88,9 +90,32 @@ impl Inspector {
         process::cgroup(&self.memory, thread)
     }
 
-    /// The bytes that the process with these threads has moved, and the CPU time that it has used.
-    pub fn activity(&self, threads: &[&Thread]) -> (u64, u64) {
+    /// What the process with these threads has done so far.
+    pub fn activity(&self, threads: &[&Thread]) -> Activity {
         process::activity(&self.memory, threads)
+    }
+
+    /// Has the probes note how the waits of these threads end, after the time that each comes with.
+    /// With mount calls off, no syscall is probed.
+    pub fn watch_waits(&mut self, waits: impl Iterator<Item = (u32, Moment)>) {
+        const SENSE: &str = "waiters";
+        let has_failed = self.status.degraded.iter().any(|each| each.sense == SENSE);
+        let is_on = !has_failed && self.status.probes.calls != Way::Off;
+        if let Err(error) = self.waiters.watch(&self.memory.loaded, waits.filter(|_| is_on)) {
+            log::warn!("how waits end is not seen: {}", one_line(&error));
+            if !has_failed {
+                self.status.degrade(SENSE, one_line(&error));
+            }
+        }
+    }
+
+    pub fn is_watched(&self, tid: u32) -> bool {
+        self.waiters.is_watched(tid)
+    }
+
+    /// The syscall that a watched thread has returned from, and how that ended.
+    pub fn wait_end(&self, tid: u32) -> Option<(&'static str, Answer)> {
+        self.waiters.end_of(tid)
     }
 
     /// The thread that traces it.

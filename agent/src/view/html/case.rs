@@ -10,6 +10,7 @@ pub const IN_FULL: usize = 5;
 pub enum Standing {
     Open,
     Recovered,
+    Abandoned,
     Merged,
     /// The agent stopped first, or only its journal could be read.
     EndNotSeen,
@@ -38,6 +39,7 @@ impl<'a> Case<'a> {
     fn past(incident: &'a Incident) -> Self {
         let standing = match incident.closed_reason {
             Some(ClosedReason::Recovered) => Standing::Recovered,
+            Some(ClosedReason::Abandoned) => Standing::Abandoned,
             Some(ClosedReason::Merged) => Standing::Merged,
             Some(ClosedReason::AgentStopped | ClosedReason::Newer(_)) | None => Standing::EndNotSeen,
         };
@@ -58,6 +60,7 @@ impl<'a> Case<'a> {
             Standing::Open if self.incident.diagnosis.progressing => "Open, progressing",
             Standing::Open => "Still open",
             Standing::Recovered => "Over",
+            Standing::Abandoned => "Abandoned",
             Standing::Merged => "Merged",
             Standing::EndNotSeen => "End not seen",
         }

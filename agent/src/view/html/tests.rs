@@ -75,7 +75,8 @@ fn each_cause_has_its_summary_evidence_and_remedies_on_the_page() {
         causes.extend(cases.iter().map(|case| case.incident.diagnosis.cause));
         for diagnosis in cases.iter().take(case::IN_FULL).map(|case| &case.incident.diagnosis) {
             let evidence = diagnosis.evidence.iter().map(|note| &note.text);
-            let remedies = diagnosis.remedy.iter().flat_map(|remedy| [&remedy.command, &remedy.risk]);
+            let remedies =
+                diagnosis.remedy.iter().flat_map(|remedy| [&remedy.command, &remedy.advice, &remedy.risk]);
             for text in evidence.chain(remedies).chain([&diagnosis.summary]) {
                 assert!(page.contains(&maud::html! { (Text::from(text.as_str())) }.0), "{text}\n{page}");
             }

@@ -42,6 +42,7 @@ pub fn verdict(case: &Case) -> Markup {
 
 pub fn remedy(remedy: &Remedy) -> Markup {
     html! {
+        @if !remedy.advice.is_empty() { p { (remedy.advice) } }
         pre { code { (remedy.command) } }
         p { strong { "Where: " } (remedy.place) ". " strong { "Risk: " } (remedy.risk) }
     }
@@ -65,6 +66,10 @@ fn period(case: &Case) -> Markup {
                 }
             }
             Standing::Recovered => { "It lasted " (age) ", from " (since) ", and recovered at " (until) "." }
+            Standing::Abandoned => {
+                "It began at " (since) ". By " (until) " nobody was waiting any more, "
+                "and nothing had shown that the volume works."
+            }
             Standing::Merged => {
                 "It began at " (since) ", and after " (age) " became part of incident "
                 code { (incident.merged_into.as_deref().unwrap_or("unknown")) } "."

@@ -61,11 +61,13 @@ fn diagnosis(incident: &Incident) -> Page {
         remedies.iter().map(|each| Text::from(each.command.as_str()).to_string()).collect();
     let paragraph = |(index, line): (usize, &str)| {
         let prose = |indent, tone| Paragraph::Prose { text: line.to_owned(), indent, tone };
-        match (index, line.split_at_checked(LABEL_WIDTH)) {
+        let label =
+            |command: &String| line.strip_suffix(command).filter(|label| label.len() <= LABEL_WIDTH + 2);
+        match (index, commands.iter().find_map(label)) {
             (0, _) => prose(2, tone(incident.diagnosis.severity)),
             (1, _) => prose(2, Tone::Strong),
-            (_, Some((label, rest))) if commands.iter().any(|command| command == rest) => {
-                Paragraph::Command { label: label.to_owned(), command: rest.to_owned() }
+            (_, Some(label)) => {
+                Paragraph::Command { label: label.to_owned(), command: line[label.len()..].to_owned() }
             }
             _ => prose(LABEL_WIDTH + 2, Tone::Plain),
         }

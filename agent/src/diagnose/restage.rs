@@ -1,0 +1,109 @@
+//! How to have a broken volume set up again without losing writes.
+//!
+//! Kubelet stages a volume again only after its last pod on the node has gone, and goes by its own memory and not by the
+//! mount table. A container that starts after a detach therefore gets the bare directory, and writes to the node's disk.
+//! So every pod of the volume stops first, and only then is anything aborted or unmounted.
+
+use super::{case::Case, finding::distinct, remedies};
+use crate::model::{Device, Pod, Remedy, Text, kubelet::VolumePath, plural, view};
+use std::collections::BTreeMap;
+
+const BARE_DIRECTORY: &str =
+    "A container that still uses the volume, or starts with it, then writes to the node's own disk.";
+
+/// `when` starts a sentence, as in "If the server will not come back".
+pub fn stop_pods(case: &Case, when: &str) -> Vec<Remedy> {
+    let pods = distinct(case.uses().filter_map(|each| each.pod.as_ref()));
+    let (named, unnamed): (Vec<_>, Vec<_>) =
+        pods.iter().partition(|pod| pod.namespace.is_some() && pod.name.is_some());
+    let find =
+        remedies::find_pods(unnamed, "Find the names of these pods of the volume. They must be deleted too.");
+
+    let is_staged = case.uses().any(|each| each.pod.is_none());
+    let node = case.snapshot.node.quoted();
+    let cordon = (is_staged && !pods.is_empty()).then(|| {
+        let advice = format!(
+            "{when}, first keep replacement pods off this node, since they would get the same broken mount. Run \
+             `kubectl uncordon {node}` once the volume is unmounted."
+        );
+        remedies::anywhere(format!("kubectl cordon -- {node}"), advice).risking("No new pod starts on this node meanwhile.")
+    });
+
+    let opening = if cordon.is_some() { "Then".to_owned() } else { format!("{when},") };
+    let mut by_namespace: BTreeMap<_, Vec<&Pod>> = BTreeMap::new();
+    named
+        .into_iter()
+        .for_each(|pod| by_namespace.entry(pod.namespace.clone().unwrap_or_default()).or_default().push(pod));
+    let delete = |(index, (namespace, own)): (usize, (Text, Vec<&Pod>))| {
+        let names: Vec<_> = own.iter().filter_map(|pod| pod.name.as_ref()).map(Text::quoted).collect();
+        let command = format!(
+            "kubectl delete pod --wait=false --namespace={} -- {}",
+            namespace.quoted(),
+            names.join(" ")
+        );
+        let advice = match (index, &pods[..]) {
+            (0, [only]) => format!(
+                "{opening} stop the volume's only pod on this node, {only}. Kubelet then sets the volume up anew."
+            ),
+            (0, _) => format!(
+                "{opening} stop all {} of the volume on this node: {}. Kubelet sets it up anew only when the last has gone.",
+                plural(pods.len(), "pod"),
+                view::list(&pods, 8)
+            ),
+            _ => format!("Stop those in namespace {namespace} too."),
+        };
+        remedies::anywhere(command, advice)
+            .risking("Each pod is interrupted, and is not replaced unless it has a controller.")
+    };
+    find.into_iter().chain(cordon).chain(by_namespace.into_iter().enumerate().map(delete)).collect()
+}
+
+fn has_pods(case: &Case) -> bool {
+    case.uses().any(|each| each.pod.is_some())
+}
+
+/// Ends a FUSE connection after its pods have been told to stop.
+pub fn abort(case: &Case, connection: Device, when: &str) -> Vec<Remedy> {
+    let snapshot = case.snapshot;
+    let opening = if has_pods(case) { "Then" } else { &format!("{when},") };
+    let abort = remedies::on_node(
+        snapshot,
+        format!("echo 1 > /sys/fs/fuse/connections/{}/abort", connection.0),
+        format!("{opening} abort the connection. That frees every waiter, which SIGKILL may not."),
+    );
+    // The hypervisor serves virtiofs, and there is no such file for it.
+    let has_file = snapshot.filesystems.get(&connection).is_some_and(|found| found.fstype != *"virtiofs");
+    let abort = has_file.then(|| {
+        abort.risking("Every waiter gets an error, and data that the daemon has not stored is lost.")
+    });
+    stop_pods(case, when).into_iter().chain(abort).collect()
+}
+
+/// The last step, for mounts that kubelet cannot remove by itself. `loss` is what the unmount itself can cost.
+fn unmount(case: &Case, option: &str, mut points: Vec<&Text>, when: &str, loss: &str) -> Option<Remedy> {
+    // If there are too many, the staging directory is the one to leave.
+    points.sort_by_key(|point| VolumePath::parse(point).is_none_or(|path| path.pod_uid.is_none()));
+    let advice = match has_pods(case) {
+        true => {
+            "Only if every one of those pods has been deleted and some stay in Terminating, unmount by hand."
+                .to_owned()
+        }
+        false => format!("{when}, unmount it."),
+    };
+    let step = remedies::unmount(case.snapshot, option, points, &advice)?;
+    Some(step.risking(format!("{loss}{BARE_DIRECTORY}")))
+}
+
+/// For a filesystem on which every call fails.
+pub fn detach(case: &Case, device: Device, when: &str) -> Option<Remedy> {
+    unmount(case, "--lazy", case.snapshot.filesystems.get(&device)?.mount_points.iter().collect(), when, "")
+}
+
+/// For the filesystems of a server that does not answer. A lazy unmount would only hide the hang.
+pub fn force(case: &Case, when: &str) -> Vec<Remedy> {
+    let filesystems = case.filesystems.iter().filter_map(|device| case.snapshot.filesystems.get(device));
+    let remote = filesystems.filter(|filesystem| filesystem.server.is_some() || case.filesystems.len() == 1);
+    let points = remote.flat_map(|filesystem| &filesystem.mount_points).collect();
+    let force = unmount(case, "--force", points, when, "Writes that the server has not received are lost. ");
+    stop_pods(case, when).into_iter().chain(force).collect()
+}

@@ -1,0 +1,66 @@
+//! Finds which path of a call that failed with ENOENT was missing when the call was made.
+
+use crate::{
+    host::{self, MountTable, Presence},
+    model::{Clock, Operation, Syscall, Text},
+};
+use std::{sync::Arc, time::Duration};
+
+const MAX_PATHS: usize = 32;
+/// A directory's times come from a clock that advances in scheduler ticks.
+const CLOCK_SLACK: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Then {
+    Missing,
+    /// It is missing now, and its directory has changed since the call. Kubelet removes a target after each failure.
+    MaybeRemoved,
+    /// It is inside a volume, where the agent may not look.
+    Unknown,
+    Present,
+}
+
+/// The kernel looks up the target, then the source, then an overlay's layers. `pid` has the caller's `table`.
+pub fn missing_path(
+    call: &Operation,
+    source: Option<&Text>,
+    pid: u32,
+    table: &Arc<MountTable>,
+    clock: &Clock,
+) -> Option<Text> {
+    let layers = call.options.iter().filter_map(|option| {
+        let (key, value) = option.as_str().split_once('=')?;
+        matches!(key, "lowerdir" | "lowerdir+" | "upperdir" | "workdir")
+            .then(|| value.split(':').map(Text::from))
+    });
+    let paths = call.target.iter().chain(source).cloned().chain(layers.flatten());
+    let called = clock.wall_time(call.started);
+    let judge = |path: Text| {
+        let is_older = |changed| changed + CLOCK_SLACK < called;
+        let then = match host::presence(pid, &path, table) {
+            Presence::Missing if host::missing_since(pid, &path, table).is_some_and(is_older) => {
+                Then::Missing
+            }
+            Presence::Missing => Then::MaybeRemoved,
+            Presence::Unknown => Then::Unknown,
+            Presence::Present | Presence::Block(_) => Then::Present,
+        };
+        (path, then)
+    };
+    let paths: Vec<_> =
+        paths.filter(|path| path.as_bytes().starts_with(b"/")).take(MAX_PATHS).map(judge).collect();
+    let all = |wanted: Then| paths.iter().filter(move |(_, then)| *then == wanted).map(|(path, _)| path);
+
+    let certain = all(Then::Missing).next();
+    // A call that has slept may have heard from its server, so only a sure miss speaks against the export.
+    if certain.is_some() || (call.export().is_some() && call.has_slept) {
+        return certain.cloned();
+    }
+    let other_than_target = all(Then::MaybeRemoved).find(|path| Some(*path) != call.target.as_ref());
+    let doubtful: Vec<_> = all(Then::MaybeRemoved).chain(all(Then::Unknown)).collect();
+    let only_doubtful = doubtful.first().copied().filter(|_| doubtful.len() == 1);
+    other_than_target
+        .or(only_doubtful)
+        .or(call.target.as_ref().filter(|_| call.syscall == Syscall::Umount2))
+        .cloned()
+}

@@ -1,0 +1,18 @@
+//! Tells whether a path that is missing now was missing at an earlier time.
+
+use super::{MountTable, files::open_outside_volumes, on_worker};
+use crate::model::Text;
+use std::{fs::File, io, sync::Arc, time::SystemTime};
+
+/// When the nearest directory above a missing path last gained or lost an entry. The path has been missing since.
+pub fn missing_since(pid: u32, path: &Text, mounts: &Arc<MountTable>) -> Option<SystemTime> {
+    let (mut above, mounts) = (path.clone(), Arc::clone(mounts));
+    let read = move || loop {
+        above = Text::path([above.as_bytes(), b".."]);
+        match open_outside_volumes(pid, &above, &mounts) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && above != *"/" => {}
+            opened => return File::from(opened?).metadata()?.modified(),
+        }
+    };
+    on_worker("presence", path.as_bytes(), read).ok()
+}

@@ -1,0 +1,230 @@
+//! The life of one open incident: how its verdict changes, and when it may close.
+
+use super::quiet;
+use crate::model::{
+    Aftermath, Cause, Change, ClosedReason, Culprit, Diagnosis, Finding, Moment, Severity, State,
+};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+/// A start that is read from the scheduler's clock differs a little from scan to scan.
+const AGE_JITTER: Duration = Duration::from_millis(100);
+const UPDATE_INTERVAL: Duration = Duration::from_secs(1);
+/// Kubelet waits up to two minutes between tries, and so does no hold here last much longer.
+const LONGEST_HOLD: Duration = Duration::from_secs(150);
+
+/// How long an incident waits for better evidence. All follow from the agent's timeout.
+#[derive(Clone, Copy, Default)]
+pub struct Holds {
+    /// How long work may go without a success before it counts as abandoned.
+    unproven: Duration,
+    /// How long a milder verdict must last. Progress is measured over a timeout, so one burst does not fill this.
+    milder: Duration,
+}
+
+impl Holds {
+    pub fn new(timeout: Duration) -> Self {
+        let milder = 2 * timeout.clamp(Duration::from_secs(2), Duration::from_secs(30));
+        Self { unproven: timeout.saturating_mul(14).min(LONGEST_HOLD).max(timeout.saturating_mul(2)), milder }
+    }
+}
+
+/// The start and the end of a scan.
+#[derive(Clone, Copy)]
+pub struct Scan {
+    pub began: Moment,
+    pub now: Moment,
+}
+
+pub struct Open {
+    pub id: String,
+    /// What the last scan that found the fault said, and that scan.
+    pub found: Arc<Finding>,
+    pub found_in: Scan,
+    /// What the incident says now.
+    shown: Arc<Finding>,
+    pub published: Arc<Finding>,
+    published_at: Moment,
+    published_recurrences: u32,
+    /// The latest verdict that was an alarm with a known cause.
+    telling: Option<Arc<Finding>>,
+    pub recurrences: u32,
+    /// When a scan first missed the fault.
+    quiet_since: Option<Moment>,
+    recovered_at: Option<Moment>,
+    /// How long it stays open after a recovery, since it has come back before.
+    calm: Duration,
+    milder_since: Option<Moment>,
+    /// How often it has turned grave again after a milder verdict was accepted.
+    swings: u32,
+    has_eased: bool,
+}
+
+fn is_news(before: &Diagnosis, after: &Diagnosis) -> bool {
+    // Each try of a retry loop may be a new process of the same program.
+    let culprit =
+        |diagnosis: &Diagnosis| diagnosis.culprit.clone().map(|culprit| Culprit { pid: None, ..culprit });
+    (before.cause, before.severity, before.progressing, culprit(before))
+        != (after.cause, after.severity, after.progressing, culprit(after))
+}
+
+fn affects_others(before: &Finding, after: &Finding) -> bool {
+    let pods = |finding: &Finding| finding.diagnosis.pods.iter().cloned().collect::<BTreeSet<_>>();
+    let kinds = |finding: &Finding| {
+        finding.diagnosis.evidence.iter().map(|note| note.kind.clone()).collect::<BTreeSet<_>>()
+    };
+    let steps = |finding: &Finding| finding.diagnosis.remedy.len();
+    before.ids != after.ids
+        || before.related != after.related
+        || before.diagnosis.volumes != after.diagnosis.volumes
+        || pods(before) != pods(after)
+        || kinds(before) != kinds(after)
+        || steps(before) != steps(after)
+}
+
+/// A fault that is ending passes through these: a server that is back has not answered the old calls yet.
+fn is_vaguer(before: &Diagnosis, after: &Diagnosis) -> bool {
+    let says_less = match after.cause {
+        Cause::Unknown => before.cause != Cause::Unknown,
+        Cause::ServerStalled => before.cause == Cause::ServerUnreachable,
+        _ => false,
+    };
+    before.severity > Severity::Info && (says_less || after.severity == Severity::Info)
+}
+
+impl Open {
+    pub fn new(id: String, finding: Finding, scan: Scan) -> Self {
+        let finding = Arc::new(finding);
+        let mut open = Self {
+            id,
+            found: Arc::clone(&finding),
+            found_in: scan,
+            shown: Arc::clone(&finding),
+            published: Arc::clone(&finding),
+            published_at: scan.now,
+            published_recurrences: 0,
+            telling: None,
+            recurrences: 0,
+            quiet_since: None,
+            recovered_at: None,
+            calm: Duration::ZERO,
+            milder_since: None,
+            swings: 0,
+            has_eased: false,
+        };
+        open.show(finding);
+        open
+    }
+
+    /// Counts a return of the fault after `gap`. If such gaps are short, the next one does not close the incident.
+    pub fn recur(&mut self, gap: Duration, holds: Holds) {
+        self.recurrences = self.recurrences.saturating_add(1);
+        if gap < LONGEST_HOLD {
+            self.calm = self.calm.max(2 * gap).max(holds.milder).min(LONGEST_HOLD);
+        }
+    }
+
+    fn show(&mut self, finding: Arc<Finding>) {
+        if finding.diagnosis.severity > Severity::Info && finding.diagnosis.cause != Cause::Unknown {
+            self.telling = Some(Arc::clone(&finding));
+        }
+        self.shown = finding;
+    }
+
+    /// A scan has found the fault again. A graver verdict counts at once, and a milder one once it has lasted.
+    pub fn renew(&mut self, mut finding: Finding, scan: Scan, holds: Holds) {
+        if self.recovered_at.take().is_some() {
+            self.recur(scan.now - self.found_in.now, holds);
+        }
+        // The oldest waiter can leave while the fault stays.
+        if self.found.age.since < finding.age.since + AGE_JITTER {
+            finding.age = self.found.age;
+        }
+        let (before, after) = (&self.shown.diagnosis, &finding.diagnosis);
+        // What a quiet incident shows is old, and any finding says more.
+        let is_vaguer = is_vaguer(before, after) && self.quiet_since.take().is_none();
+        let is_milder = is_vaguer || after.severity < before.severity;
+        self.swings += u32::from(after.severity > before.severity && std::mem::take(&mut self.has_eased));
+        self.quiet_since = None;
+        self.milder_since = is_milder.then(|| self.milder_since.unwrap_or(scan.now));
+        let hold = holds.milder.saturating_mul(1 << self.swings.min(8)).min(LONGEST_HOLD);
+        let is_held = self.milder_since.is_some_and(|since| scan.now - since < hold);
+        let severity = before.severity;
+        (self.found, self.found_in) = (Arc::new(finding), scan);
+
+        if !is_held {
+            self.has_eased |= self.milder_since.take().is_some();
+            self.show(Arc::clone(&self.found));
+        } else if !is_vaguer {
+            let mut held = Finding::clone(&self.found);
+            held.diagnosis.severity = severity;
+            self.shown = Arc::new(held);
+        }
+    }
+
+    /// A scan has not found the fault. Says why the incident closes, if it does.
+    pub fn miss(&mut self, aftermath: &Aftermath, now: Moment, holds: Holds) -> Option<ClosedReason> {
+        self.milder_since = None;
+        let quiet_since = *self.quiet_since.get_or_insert(now);
+        self.recovered_at = aftermath.has_recovered().then(|| self.recovered_at.unwrap_or(now));
+        let last_sign = aftermath.failure.as_ref().map_or(self.found_in.now, |(time, _)| *time);
+        let reason = match self.recovered_at {
+            Some(time) => (aftermath.is_over || now - time >= self.calm).then_some(ClosedReason::Recovered),
+            None if aftermath.is_awaited => None,
+            None => (aftermath.is_deserted || now - last_sign >= holds.unproven)
+                .then_some(ClosedReason::Abandoned),
+        };
+        // The evidence of a recovery can be a moment behind, and is worth no update of its own.
+        if reason.is_none() && now - quiet_since >= UPDATE_INTERVAL {
+            let mut finding = Finding::clone(self.telling.as_ref().unwrap_or(&self.found));
+            (finding.age, finding.diagnosis.severity) = (self.found.age, self.shown.diagnosis.severity);
+            self.shown = Arc::new(quiet::reword(finding, aftermath, self.recurrences));
+        }
+        reason
+    }
+
+    /// The update that is due, if there is one.
+    pub fn update(&mut self, now: Moment) -> Option<Change> {
+        let failure = |finding: &Finding| quiet::note(&finding.diagnosis).cloned();
+        let has_quietened = failure(&self.shown).is_some_and(|note| failure(&self.published) != Some(note));
+        let is_news = is_news(&self.published.diagnosis, &self.shown.diagnosis)
+            || (has_quietened && self.recovered_at.is_none());
+        let has_changed = is_news
+            || affects_others(&self.published, &self.shown)
+            || self.recurrences != self.published_recurrences;
+        (has_changed && now - self.published_at >= UPDATE_INTERVAL)
+            .then(|| Change { is_news, ..self.publish(State::Update, now) })
+    }
+
+    pub fn publish(&mut self, state: State, now: Moment) -> Change {
+        (self.published, self.published_at) = (Arc::clone(&self.shown), now);
+        self.published_recurrences = self.recurrences;
+        self.change(state, now)
+    }
+
+    pub fn change(&self, state: State, time: Moment) -> Change {
+        Change {
+            id: self.id.clone(),
+            state,
+            closed_reason: None,
+            merged_into: None,
+            time,
+            is_news: true,
+            related: Vec::new(),
+            recurrences: self.recurrences,
+            is_quiet: self.quiet_since.is_some(),
+            finding: Arc::clone(&self.shown),
+        }
+    }
+
+    /// The closing record says what the fault was, and not how it looked while it was ending.
+    pub fn close(&self, reason: ClosedReason, now: Moment) -> Change {
+        let mut change = Change { closed_reason: Some(reason), ..self.change(State::Closed, now) };
+        if reason != ClosedReason::AgentStopped {
+            let mut finding = Finding::clone(self.telling.as_ref().unwrap_or(&self.found));
+            finding.age = self.found.age;
+            finding.diagnosis.remedy.retain(|remedy| remedy.is_harmless() && remedy.pid.is_none());
+            (change.finding, change.is_quiet) = (Arc::new(finding), false);
+        }
+        change
+    }
+}

@@ -1,0 +1,39 @@
+//! What an incident says while its fault does not show, and is not yet known to be over.
+
+use crate::model::{Aftermath, Diagnosis, Finding, Note, Remedy, plural};
+
+const KIND: &str = "outcome";
+
+/// The evidence that says how the stuck work ended.
+pub fn note(diagnosis: &Diagnosis) -> Option<&Note> {
+    diagnosis.evidence.iter().find(|note| note.kind == KIND)
+}
+
+/// Nobody waits, so no step that can lose anything is called for.
+pub fn reword(mut finding: Finding, aftermath: &Aftermath, recurrences: u32) -> Finding {
+    let state = match &aftermath.failure {
+        _ if aftermath.has_recovered() => {
+            format!("It works at the moment, but the fault has come back {}", plural(recurrences, "time"))
+        }
+        _ if aftermath.is_awaited => "The pod is still held up, and a new try has begun".to_owned(),
+        Some((_, how)) => format!("Nothing has shown that the volume works since {how}"),
+        None => "Nobody waits now, but nothing has shown that the volume works".to_owned(),
+    };
+    let diagnosis = &mut finding.diagnosis;
+    diagnosis.summary = format!("{state}. Before that: {}", diagnosis.summary);
+    diagnosis.evidence.insert(0, Note::new(KIND, state));
+    (diagnosis.victim_count, diagnosis.progressing) = (0, false);
+    diagnosis.victims.clear();
+    diagnosis.blocked.clear();
+    diagnosis.remedy.retain(|remedy| {
+        remedy.is_harmless() && remedy.pid.is_none_or(|pid| !aftermath.exited.contains(&pid))
+    });
+    let test = aftermath.mount_point.as_ref().filter(|_| !aftermath.has_recovered()).map(|point| {
+        let advice = "Test the volume, then try the work that was stuck. The incident closes when that is seen to succeed.";
+        Remedy::new(format!("timeout 10 stat --file-system {}", point.quoted()), &aftermath.node, advice)
+    });
+    diagnosis.remedy.extend(test);
+    finding.calls.clear();
+    finding.helpers.clear();
+    finding
+}

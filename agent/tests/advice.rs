@@ -1,0 +1,127 @@
+//! Holds every remedy to the rules of safe advice, on the saved snapshots and on variations of them.
+
+use mountwatch::{
+    diagnose::diagnose,
+    model::{Cause, Diagnosis, Pod, Remedy, Role, Snapshot, ThreadState, snapshot::Process},
+};
+use std::{error::Error, fs, path::Path, process::Command};
+
+type Outcome<T> = Result<T, Box<dyn Error>>;
+
+const SNAPSHOTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/snapshots");
+
+fn load(name: impl AsRef<Path>) -> Outcome<Snapshot> {
+    Ok(serde_json::from_slice(&fs::read(Path::new(SNAPSHOTS).join(name))?)?)
+}
+
+/// Every diagnosis of every snapshot, after `change` has been made to each of its processes.
+fn diagnoses(change: impl Fn(&mut Process)) -> Outcome<Vec<Diagnosis>> {
+    let mut all = Vec::new();
+    for entry in fs::read_dir(SNAPSHOTS)? {
+        let mut snapshot = load(entry?.file_name())?;
+        snapshot.processes.values_mut().for_each(&change);
+        all.extend(diagnose(&snapshot).into_iter().map(|finding| finding.diagnosis));
+    }
+    Ok(all)
+}
+
+fn kills(step: &Remedy) -> bool {
+    step.command.starts_with("kill ") && !step.command.starts_with("kill -CONT")
+}
+
+#[test]
+fn each_step_has_advice_apart_from_its_risk_and_the_harmless_ones_come_first() -> Outcome<()> {
+    const CAN_LOSE: [&str; 7] =
+        ["umount", "/abort", "delete pod", "cordon", "--unfreeze", "dmsetup resume", "taint"];
+    for diagnosis in diagnoses(|_| ())? {
+        let steps = &diagnosis.remedy;
+        assert!(steps.is_sorted_by_key(|step| !step.is_harmless()), "{steps:#?}");
+        for step in steps {
+            assert!(step.advice.ends_with('.') && step.risk.ends_with('.'), "{step:#?}");
+            assert!(step.is_harmless() || !step.risk.starts_with("None"), "{step:#?}");
+            let can_lose = kills(step) || CAN_LOSE.iter().any(|word| step.command.contains(word));
+            assert!(!(can_lose && step.is_harmless()), "{step:#?}");
+            assert!(Command::new("bash").args(["-n", "-c", &step.command]).status()?.success(), "{step:#?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn every_pod_of_a_volume_is_stopped_before_it_is_aborted_or_detached() -> Outcome<()> {
+    let is_drastic =
+        |step: &Remedy| ["/abort", " --lazy ", " --force "].iter().any(|word| step.command.contains(word));
+    let mut checked = Vec::new();
+    for entry in fs::read_dir(SNAPSHOTS)? {
+        for finding in diagnose(&load(entry?.file_name())?) {
+            let steps = &finding.diagnosis.remedy;
+            let Some(first) = steps.iter().position(is_drastic) else { continue };
+            for pod in finding.uses.iter().filter_map(|each| each.pod.as_ref()) {
+                let name = pod.name.as_ref().map_or(pod.uid.clone(), ToString::to_string);
+                assert!(steps[..first].iter().any(|step| step.command.contains(&name)), "{pod}: {steps:#?}");
+            }
+            checked.push(finding.diagnosis.cause);
+        }
+    }
+    let causes = [Cause::FuseDaemonGone, Cause::FuseDeadlock, Cause::StaleMount, Cause::ServerUnreachable];
+    assert!(causes.iter().all(|cause| checked.contains(cause)), "{checked:?}");
+    Ok(())
+}
+
+#[test]
+fn kubelet_and_the_runtime_are_never_killed() -> Outcome<()> {
+    let changes: [fn(&mut Process); 3] = [
+        |process| process.role = Some(Role::Kubelet),
+        |process| process.role = Some(Role::Runtime),
+        |process| (process.comm, process.pod) = ("k3s-agent".into(), None),
+    ];
+    assert!(diagnoses(|_| ())?.iter().flat_map(|each| &each.remedy).any(kills));
+    for change in changes {
+        for diagnosis in diagnoses(change)? {
+            assert!(!diagnosis.remedy.iter().any(kills), "{diagnosis:#?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_holder_in_a_container_keeps_its_container_and_is_ended_through_its_pod() -> Outcome<()> {
+    let pod = Pod { namespace: Some("shop".into()), name: Some("web-0".into()), ..Pod::unnamed("u-1") };
+    let all =
+        diagnoses(|process| (process.pod, process.container) = (Some(pod.clone()), Some("app".into())))?;
+    for cause in [Cause::TargetBusy, Cause::DeviceClaimed, Cause::NamespaceLeak] {
+        let by_process = all.iter().filter(|each| {
+            each.cause == cause && each.culprit.as_ref().is_some_and(|culprit| culprit.pid.is_some())
+        });
+        let by_process: Vec<_> = by_process.collect();
+        for diagnosis in &by_process {
+            assert_eq!(
+                diagnosis.culprit.as_ref().and_then(|culprit| culprit.container.clone()),
+                Some("app".into())
+            );
+            assert!(!diagnosis.remedy.iter().any(kills), "{diagnosis:#?}");
+        }
+        let mut steps = by_process.iter().flat_map(|each| &each.remedy);
+        assert!(steps.any(|step| step.command == "kubectl delete pod --namespace=shop -- web-0"), "{cause}");
+    }
+    Ok(())
+}
+
+#[test]
+fn no_step_names_a_process_that_has_exited() -> Outcome<()> {
+    for state in [None, Some(ThreadState::Zombie)] {
+        for diagnosis in diagnoses(|process| process.state = state)? {
+            // Kubelet's own state is among the cluster's facts.
+            let of_processes = diagnosis.remedy.iter().filter(|_| !diagnosis.cause.is_of_cluster());
+            for step in of_processes {
+                let words = step.command.split([' ', '/']).collect::<Vec<_>>();
+                let names_one = |pair: &[&str]| {
+                    ["proc", "kill", "-CONT", "--target", "fuse-daemon"].contains(&pair[0])
+                        && pair[1].parse::<u32>().is_ok()
+                };
+                assert!(!words.windows(2).any(names_one), "{step:#?}");
+            }
+        }
+    }
+    Ok(())
+}
