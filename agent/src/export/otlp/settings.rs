@@ -142,6 +142,8 @@ fn resource(variables: &Variables, node: &Text) -> Resource {
     let mut attributes = vec![
         KeyValue::new("service.name", "mountwatch"),
         KeyValue::new("service.version", env!("CARGO_PKG_VERSION")),
+        // Prometheus ignores the other attributes, and without this one merges all nodes into one series.
+        KeyValue::new("service.instance.id", node.to_string()),
         KeyValue::new("k8s.node.name", node.to_string()),
         KeyValue::new("host.name", node.to_string()),
     ];
@@ -245,5 +247,14 @@ mod tests {
         let values =
             ["service.name", "host.name", "k8s.node.name"].map(|key| resource.get(&key.into()).unwrap());
         assert_eq!(values.map(|value| value.to_string()), ["d", "b,c", "node1"]);
+    }
+
+    #[test]
+    fn the_instance_is_the_node_unless_it_is_given() {
+        for (more, expected) in [("", "node1"), ("service.instance.id=east/node1", "east/node1")] {
+            let settings =
+                read(&format!("_ENDPOINT=http://a OTEL_RESOURCE_ATTRIBUTES={more}")).unwrap().unwrap();
+            assert_eq!(settings.resource.get(&"service.instance.id".into()), Some(expected.into()));
+        }
     }
 }

@@ -32,7 +32,13 @@ fn headers_compression_and_resource_apply_to_every_signal(protocol: Protocol) ->
     }
     assert!(logs.headers["x-tenant"] == "logs" && !logs.headers.contains_key("authorization"));
     assert_eq!([&traces, &logs, &metrics].map(|request| request.was_compressed), [true, true, false]);
-    let resource = json!({"service.name": "storage", "k8s.cluster.name": "east 1", "k8s.node.name": incident.event["node"]});
+    let resource = json!({
+        "service.name": "storage",
+        // Prometheus tells the nodes' series apart by this alone.
+        "service.instance.id": incident.event["node"],
+        "k8s.cluster.name": "east 1",
+        "k8s.node.name": incident.event["node"],
+    });
     for request in [traces, logs, metrics] {
         require(&request.items[0]["resource"], resource.clone())?;
         require_mention(request.headers["user-agent"].to_str()?, "mountwatch/")?;
