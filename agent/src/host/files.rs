@@ -92,3 +92,38 @@ pub fn presence(pid: u32, path: &Text, mounts: &Arc<MountTable>) -> Presence {
         Err(_) => Presence::Unknown,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Looks for a name in a real directory, which the mount table lists as a filesystem of this type.
+    fn look(fstype: &str, name: &str) -> Presence {
+        let directory = tempfile::tempdir().unwrap();
+        let top = directory.path().canonicalize().unwrap();
+        std::fs::create_dir_all(top.join("mount/there")).unwrap();
+        std::fs::create_dir(top.join("beside")).unwrap();
+        std::os::unix::fs::symlink("../mount", top.join("beside/link")).unwrap();
+        let top = top.display();
+        let table =
+            format!("1 1 8:1 / / rw - ext4 root rw\n2 1 0:40 / {top}/mount rw - {fstype} source rw\n");
+        let mounts = Arc::new(MountTable::read(table.as_bytes()).unwrap());
+        presence(std::process::id(), &format!("{top}/{name}").as_str().into(), &mounts)
+    }
+
+    #[test]
+    fn only_known_local_filesystems_are_entered() {
+        for fstype in ["ext4", "xfs", "btrfs", "zfs", "overlay", "tmpfs", "devtmpfs", "erofs", "proc"] {
+            assert!(look(fstype, "mount/there") == Presence::Present, "{fstype}");
+            assert!(look(fstype, "beside/link/absent") == Presence::Missing, "{fstype}");
+        }
+        for fstype in
+            ["nfs4", "fuse.ext4", "autofs", "gpfs", "beegfs", "gfs2", "ocfs2", "wekafs", "ext4-remote"]
+        {
+            assert!(look(fstype, "mount") == Presence::Present, "{fstype}");
+            for name in ["mount/there", "mount/absent", "beside/link/absent", "beside/../mount/absent"] {
+                assert!(look(fstype, name) == Presence::Unknown, "{name} on {fstype}");
+            }
+        }
+    }
+}

@@ -10,6 +10,50 @@ use std::{
 /// Ten times the kernel's default for `fs.mount-max`.
 const MAX_MOUNTS: usize = 1_000_000;
 
+/// The filesystem types that ask no server, daemon or other node. Remote ones are too many to list.
+const LOCAL: &[&str] = &[
+    // On a disk.
+    "ext2",
+    "ext3",
+    "ext4",
+    "xfs",
+    "btrfs",
+    "zfs",
+    "f2fs",
+    "bcachefs",
+    "jfs",
+    "reiserfs",
+    "nilfs2",
+    "ubifs",
+    "vfat",
+    "exfat",
+    // Images and layers.
+    "squashfs",
+    "erofs",
+    "iso9660",
+    "overlay",
+    "aufs",
+    // In memory.
+    "tmpfs",
+    "ramfs",
+    "rootfs",
+    "devtmpfs",
+    "hugetlbfs",
+    // The kernel's own.
+    "proc",
+    "sysfs",
+    "devpts",
+    "cgroup",
+    "cgroup2",
+    "mqueue",
+    "bpf",
+    "configfs",
+    "debugfs",
+    "tracefs",
+    "securityfs",
+    "selinuxfs",
+];
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mount {
     pub id: u32,
@@ -49,12 +93,9 @@ impl Mount {
         directory.is_within(&self.root).then(|| Text::path([self.point.as_bytes(), below]))
     }
 
-    /// Whether it is a volume, or a filesystem that someone else answers for.
+    /// Whether it is a volume, or a filesystem that someone else may answer for.
     pub fn is_off_limits(&self) -> bool {
-        const REMOTE: [&str; 9] =
-            ["fuse", "virtiofs", "nfs", "cifs", "smb", "ceph", "lustre", "9p", "autofs"];
-        REMOTE.iter().any(|start| self.fstype.as_str().starts_with(start))
-            || VolumePath::parse(&self.point).is_some()
+        !LOCAL.contains(&self.fstype.as_str()) || VolumePath::parse(&self.point).is_some()
     }
 }
 
