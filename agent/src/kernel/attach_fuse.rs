@@ -15,8 +15,9 @@ use aya::{
 };
 use mountwatch_ebpf::{layout::MISSING, tables::FuseLayout};
 
-/// Best first. The static ones may be inlined, and the last misses background requests.
-const SENDERS: [&str; 3] = ["fuse_dev_queue_req", "queue_request_and_unlock", "request_wait_answer"];
+/// Best first. The static ones may be inlined, and the last two miss background requests.
+const SENDERS: [&str; 4] =
+    ["fuse_dev_queue_req", "queue_request_and_unlock", "request_wait_answer", "__fuse_request_send"];
 const ENDER: &str = "fuse_request_end";
 
 pub struct FuseSense {

@@ -98,8 +98,7 @@ impl<'a> Sleeping<'a> {
             // A request has one waiter, whose neighbour is therefore the queue's head.
             let request =
                 memory.container(self.word(memory.field(entry, Deep::WaiterLink)?)?, Deep::RequestWaiters)?;
-            let connection =
-                memory.pointer(memory.pointer(request, Deep::RequestOwner)?, Deep::OwnerConnection)?;
+            let connection = self.connection_of_request(request)?;
             Some(FuseWait {
                 request,
                 unique: memory.read(request, Deep::RequestUnique)?,
@@ -107,6 +106,16 @@ impl<'a> Sleeping<'a> {
                 opcode: Opcode(memory.read(request, Deep::RequestOpcode)?),
             })
         })
+    }
+
+    /// The same frames can show a wait for INIT or for room in the queue, where there is no request yet.
+    /// So the request's owner, a channel or a mount, must be pointed back to.
+    fn connection_of_request(&self, request: u64) -> Option<u64> {
+        let memory = self.memory;
+        let owner = memory.pointer(request, Deep::RequestOwner)?;
+        let connection = memory.pointer(owner, Deep::OwnerConnection)?;
+        let mount = || memory.pointer(memory.pointer(owner, Deep::FuseMountSuper)?, Deep::SuperPrivate);
+        (memory.pointer(connection, Deep::ConnectionChannel).or_else(mount)? == owner).then_some(connection)
     }
 
     pub fn rpc_task(&self) -> Option<RpcWait> {
@@ -181,13 +190,7 @@ impl<'a> Sleeping<'a> {
 
     pub fn resource(&self, reading: Reading, superblocks: &Superblocks) -> Option<Resource> {
         let memory = self.memory;
-        let fits = |superblock: &&Superblock| {
-            reading.fstypes.is_empty()
-                || reading
-                    .fstypes
-                    .iter()
-                    .any(|start| superblock.fstype.as_bytes().starts_with(start.as_bytes()))
-        };
+        let fits = |superblock: &&Superblock| reading.allows(superblock.fstype.as_str());
         let filesystem = |superblock: &Superblock| Resource::Filesystem(superblock.device);
         let pointed_into =
             || self.pointers().filter_map(|word| superblocks.around(memory, word)).filter(fits);

@@ -147,7 +147,9 @@ impl Threads {
             let (stack, reading) = self.stack(memory, &addresses);
             let mut thread = Thread { raw, reading: None, stack };
             // Tail calls can hide every frame that would show a wait for a file lock.
-            let reading = reading.filter(|_| !matches!(thread.syscall(), Some("flock" | "fcntl")));
+            let reading = reading.filter(|reading| {
+                !(reading.primitive.can_be_file_lock() && matches!(thread.syscall(), Some("flock" | "fcntl")))
+            });
             thread.reading = reading.filter(|reading| match thread.state() {
                 ThreadState::Uninterruptible | ThreadState::Frozen => true,
                 ThreadState::Sleeping => reading.in_any_state,

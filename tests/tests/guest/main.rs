@@ -9,6 +9,7 @@ mod lifecycles;
 mod limits;
 mod nfs;
 mod nfs_server;
+mod waiters;
 mod ways;
 
 use anyhow::Result;

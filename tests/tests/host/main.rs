@@ -26,3 +26,4 @@ mod stories;
 mod top;
 mod victims;
 mod xfs;
+mod xfs_events;
