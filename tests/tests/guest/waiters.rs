@@ -9,7 +9,7 @@ use crate::guest_node;
 use crate::nfs_server::NfsServer;
 
 #[test]
-fn writers_and_lockers_are_victims_of_a_stopped_server() -> Result<()> {
+fn writers_and_lockers_are_victims_of_an_unreachable_server() -> Result<()> {
     let node = guest_node()?;
     let (driver, site) = (node.actor("csi-driver")?, PodVolume::create(&node)?);
     let server = NfsServer::mount(&node, &driver, &site.path)?;
@@ -32,17 +32,18 @@ fn writers_and_lockers_are_victims_of_a_stopped_server() -> Result<()> {
     std::fs::write(node.outside(server.share.join("lock")), "")?;
 
     let agent = Agent::run(&node)?;
-    server.stop()?;
+    // A restart would make the client reclaim its files, and Linux 6.1 can panic if an unmount overlaps that.
+    server.unplug()?;
     first.hang(call::fsync(file), "nfs_commit_inode")?;
     second.hang(write(same_file, 1), "nfs_lock_and_join_requests")?;
     locker.hang(call::lock(lock_file), "rpc_wait_bit_killable")?;
 
-    agent
-        .expect_incident(json!({
-            "cause": "server-unreachable",
-            "culprit": {"server": server.address},
-            "pods": [site.pod.json()],
-            "victims": [first.json(), second.json(), locker.json()],
-        }))
-        .map(drop)
+    agent.expect_incident(json!({
+        "cause": "server-unreachable",
+        "culprit": {"server": server.address},
+        "pods": [site.pod.json()],
+        "victims": [first.json(), second.json(), locker.json()],
+    }))?;
+    server.resume()?;
+    [first, second, locker].iter().try_for_each(|actor| actor.finish().map(drop))
 }
