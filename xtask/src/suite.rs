@@ -16,8 +16,8 @@ const X86_GUESTS: [Guest; 2] = [Guest::Linux6_1, Guest::Linux6_12];
 /// An agent takes ten seconds to start and stop under emulation, so only `long` runs every test on every kernel. In
 /// `test`, the modules that are not named here run on both guests, and all live ones run on this machine.
 const ON_NO_GUEST: [&str; 8] = ["cli", "joining", "otlp", "pods", "redaction", "staging", "trace", "why"];
-const ON_6_1_ALONE: [&str; 4] = ["block", "busy", "fuse_causes", "locks"];
-const ON_6_12_ALONE: [&str; 9] = [
+const ON_6_1_ALONE: [&str; 5] = ["block", "busy", "exports", "fuse_causes", "locks"];
+const ON_6_12_ALONE: [&str; 10] = [
     "containers",
     "daemons",
     "healthy",
@@ -27,6 +27,7 @@ const ON_6_12_ALONE: [&str; 9] = [
     "namespaces",
     "reports",
     "retries",
+    "waiters",
 ];
 const FUZZ_EACH: Duration = Duration::from_secs(60);
 

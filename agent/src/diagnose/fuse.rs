@@ -14,7 +14,7 @@ use crate::model::{
 /// Frames in which a daemon asks the kernel to drop cached data, which can wait for one of its own requests.
 pub const INVALIDATES: &[&str] = &["fuse_reverse_inval", "fuse_notify"];
 
-const IF_STORE_IS_LOST: &str = "Only if the back end is well or will not come back";
+const IF_STORE_IS_LOST: &str = "If the fault is not the back end's, or that will not come back";
 const SHOWN_STACKS: usize = 3;
 const SHOWN_HOLDERS: usize = 3;
 
@@ -141,7 +141,8 @@ fn end_debugger(snapshot: &Snapshot, tracer: u32) -> Remedy {
             "If the debugger started the daemon, the daemon may end with it and lose what it has not stored.",
         ),
     };
-    step.about(tracer)
+    // An older snapshot does not describe the debugger, which was running all the same.
+    if snapshot.processes.contains_key(&tracer) { step.about(tracer) } else { step }
 }
 
 fn thaw(snapshot: &Snapshot, pid: u32, detail: Option<&ProcessDetail>) -> Remedy {
@@ -283,8 +284,9 @@ pub fn gone(case: &Case, device: Device) -> Option<Explanation> {
             .processes
             .get(&death.process.pid)
             .filter(|process| process.state == Some(ThreadState::Zombie));
-        let unreaped = zombie.map(|zombie| {
-            format!("; it is a zombie that {} has not reaped", words::process(snapshot, zombie.parent))
+        let unreaped = zombie.map(|zombie| match zombie.parent {
+            0 => "; it is a zombie that its parent has not reaped".to_owned(),
+            parent => format!("; it is a zombie that {} has not reaped", words::process(snapshot, parent)),
         });
         explanation.evidence.push(Note::new(
             "process-exit",

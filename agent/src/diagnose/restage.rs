@@ -43,7 +43,7 @@ pub fn stop_pods(case: &Case, when: &str) -> Vec<Remedy> {
         );
         let advice = match (index, &pods[..]) {
             (0, [only]) => format!(
-                "{opening} stop the volume's only pod on this node, {only}. Kubelet then sets the volume up anew."
+                "{opening} stop the volume's only pod on this node, {only}. Kubelet sets the volume up anew for the next one."
             ),
             (0, _) => format!(
                 "{opening} stop all {} of the volume on this node: {}. Kubelet sets it up anew only when the last has gone.",

@@ -22,8 +22,11 @@ const WAITS_FOR_IO: &[&str] = &[
     "bit_wait_io",
     "blk_",
     "submit_bio_wait",
-    "balance_dirty_pages",
-    "sync_",
+    "sync_dirty_buffer",
+    "sync_mapping_buffers",
+    "sync_page_io",
+    "sync_io",
+    "ll_rw_block",
     "wb_wait",
     "jbd2_",
     "wait_transaction_locked",
@@ -32,9 +35,6 @@ const WAITS_FOR_IO: &[&str] = &[
     "xfs_ail_",
     "xfs_log_",
     "cleanup_mnt",
-    "vfs_fsync",
-    "do_fsync",
-    "file_write_and_wait",
     "iomap_dio",
     "blkdev_",
     "ext4_sync_",
@@ -44,7 +44,12 @@ const WAITS_FOR_IO: &[&str] = &[
 ];
 const FLUSHES: &[&str] = &[
     "balance_dirty_pages",
-    "sync_",
+    "sync_filesystem",
+    "sync_inode",
+    "sync_fs_one_sb",
+    "sync_file_range",
+    "sync_bdevs",
+    "sync_blockdev",
     "vfs_fsync",
     "do_fsync",
     "file_write_and_wait",
@@ -203,7 +208,10 @@ impl<'a> Tracer<'a> {
             return self.cycle(&links[position..]);
         }
         let is_io = wait.is_none_or(|wait| {
-            wait.obstacle.in_io || wait.stack.0.is_empty() || wait.stack.has(WAITS_FOR_IO)
+            wait.obstacle.in_io
+                || wait.stack.0.is_empty()
+                || wait.stack.has(WAITS_FOR_IO)
+                || wait.stack.has(FLUSHES)
         });
         self.through(Link::Filesystem(device), links, |links| {
             let Some(filesystem) = self.snapshot.filesystems.get(&device) else {

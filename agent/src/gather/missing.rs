@@ -58,7 +58,10 @@ pub fn missing_path(
     }
     let other_than_target = all(Then::MaybeRemoved).find(|path| Some(*path) != call.target.as_ref());
     let doubtful: Vec<_> = all(Then::MaybeRemoved).chain(all(Then::Unknown)).collect();
-    let only_doubtful = doubtful.first().copied().filter(|_| doubtful.len() == 1);
+    // Any other filesystem has reasons of its own for ENOENT.
+    let needs_only_paths = call.is_bind() || call.fstype.as_ref().is_none_or(host::is_local);
+    let is_suspect = |path: &&Text| needs_only_paths || all(Then::MaybeRemoved).any(|gone| gone == *path);
+    let only_doubtful = doubtful.first().copied().filter(|_| doubtful.len() == 1).filter(is_suspect);
     other_than_target
         .or(only_doubtful)
         .or(call.target.as_ref().filter(|_| call.syscall == Syscall::Umount2))

@@ -50,6 +50,10 @@ impl Pass<'_> {
                 process.detail = self.detail(pid, served.get(&pid).copied()).map(Box::new);
                 details += 1;
             }
+            let tracer = process.detail.as_ref().and_then(|detail| detail.tracer);
+            if let Some((tracer, found)) = tracer.and_then(|pid| Some((pid, self.process(pid, &mut pods)?))) {
+                self.snapshot.processes.entry(tracer).or_insert(found);
+            }
             self.snapshot.processes.insert(pid, process);
         }
         self.add_departed();
@@ -91,7 +95,7 @@ impl Pass<'_> {
         let mut stacks: Vec<_> = counts.into_iter().map(|(stack, count)| (count, stack.clone())).collect();
         // Parked threads say least.
         stacks.sort_by_key(|(count, stack)| {
-            (stack.has(&["futex_", "ep_poll", "do_nanosleep"]), u32::MAX - count)
+            (stack.has(&["futex_", "ep_poll", "do_epoll_wait", "do_nanosleep"]), u32::MAX - count)
         });
         stacks.truncate(MAX_STACKS);
         let (inspector, history) = (&self.gatherer.inspector, &mut self.gatherer.history);

@@ -19,7 +19,7 @@ pub use files::{Presence, presence};
 pub use fresh::Fresh;
 pub use kernel_log::KernelLog;
 pub use limits::{mount_limit, swap_files};
-pub use mountinfo::{Mount, MountTable};
+pub use mountinfo::{Mount, MountTable, is_local};
 pub use names::KubeletFiles;
 pub use node::Node;
 pub use workers::{Unavailable, on_worker};

@@ -54,6 +54,10 @@ const LOCAL: &[&str] = &[
     "selinuxfs",
 ];
 
+pub fn is_local(fstype: &Text) -> bool {
+    LOCAL.contains(&fstype.as_str())
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mount {
     pub id: u32,
@@ -95,7 +99,7 @@ impl Mount {
 
     /// Whether it is a volume, or a filesystem that someone else may answer for.
     pub fn is_off_limits(&self) -> bool {
-        !LOCAL.contains(&self.fstype.as_str()) || VolumePath::parse(&self.point).is_some()
+        !is_local(&self.fstype) || VolumePath::parse(&self.point).is_some()
     }
 }
 

@@ -87,7 +87,8 @@ impl KubeletFiles {
         let (pods, listing) = &mut *lock(&self.pods);
         let mut listed = false;
         listing.get_eagerly(|| {
-            let (pid, mounts) = (self.node.pid(), self.node.mounts().unwrap_or_default());
+            // Without the table, nothing would keep the lookup out of a volume.
+            let (pid, Ok(mounts)) = (self.node.pid(), self.node.mounts()) else { return };
             let entries = on_worker("pod-logs", b"", move || {
                 list(&open_outside_volumes(pid, &POD_LOGS.into(), &mounts)?, b".")
             });

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use mountwatch_tests::kubernetes::NODE;
 use mountwatch_tests::kubernetes::paths::AGENTS_EVENTS;
-use mountwatch_tests::pattern::{require_mention, with};
+use mountwatch_tests::pattern::{forbid_mention, require_mention, with};
 use mountwatch_tests::{Fuse, Opcode, Reaction, call, settings, wait};
 use serde_json::{Value, json};
 
@@ -99,4 +99,35 @@ fn a_fault_that_turns_into_slow_work_is_called_off_but_not_at_every_swing() -> R
     fuse.daemon.kill()?;
     app.kill()?;
     wait::slowly("it is called off", || Ok((count(&incident, "VolumeRecovered")? == 2).then_some(())))
+}
+
+#[test]
+fn a_fault_that_comes_and_goes_has_few_events_and_one_that_nobody_retries_is_not_called_recovered()
+-> Result<()> {
+    let site = Site::start("flapping")?;
+    let (api, tenant, agent) = (&site.control_plane.api, site.add_tenant(|_| ())?, site.start_agent()?);
+    let (fuse, app) = (site.put_on_fuse(&tenant)?, site.node.actor("app")?);
+    let hang = || {
+        fuse.daemon.stop()?;
+        app.hang(call::statfs(&tenant.site.path), Fuse::WAIT)?;
+        sleep(settings::timeout() * 2);
+        anyhow::Ok(())
+    };
+    for _ in 0..5 {
+        hang()?;
+        fuse.daemon.resume()?;
+        app.finish()?;
+        sleep(settings::timeout());
+    }
+    hang()?;
+    let incident = agent.expect_incident(with(tenant.names(), json!({"recurrences": 5})))?;
+    app.kill()?;
+
+    let note = &api.expect(AGENTS_EVENTS, event(&tenant, &incident, "VolumeWaitAbandoned"))?["note"];
+    forbid_mention(note, "is over")?;
+    let events = api.list(AGENTS_EVENTS, &json!({"regarding": tenant.site.pod.json()}))?;
+    let is_its_own =
+        |event: &Value| event["metadata"]["annotations"]["mountwatch/incident"] == incident["id"];
+    ensure!(events.len() <= 4 && events.iter().all(is_its_own), "{events:#?}");
+    Ok(())
 }

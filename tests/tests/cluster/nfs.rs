@@ -1,8 +1,8 @@
-//! An NFS server goes away, and a pod that uses it cannot be deleted.
+//! An NFS server goes away, or does not have the export that a pod asks for.
 
 use anyhow::{Context, Result};
 use mountwatch_tests::kubernetes::NODE;
-use mountwatch_tests::pattern::{require, require_mention, with};
+use mountwatch_tests::pattern::{forbid_mention, require, require_mention, with};
 use mountwatch_tests::{Pod, names};
 use serde_json::{Value, json};
 
@@ -69,6 +69,28 @@ fn an_outage_leaves_a_pod_terminating() -> Result<()> {
     let recovered = json!({"type": "Normal", "reason": "VolumeRecovered", "regarding": mirror.json()});
     cluster.expect_event(with(of_incident, recovered))?;
     cluster.require_unblamed(&twin)
+}
+
+#[test]
+fn a_wrong_export_is_named_although_kubelet_removes_the_target() -> Result<()> {
+    let tenant = Tenant::new("typo")?;
+    let (cluster, server) = (tenant.cluster, NfsServer::start(&tenant)?);
+    let pod =
+        tenant.add_pod("web", pod_with(json!({"nfs": {"server": server.address, "path": "/shaer"}})))?;
+    require_mention(cluster.expect_kubernetes_event(&pod, "FailedMount")?, "No such file or directory")?;
+
+    let diagnosis =
+        json!({"cause": "export-missing", "culprit": {"server": server.address}, "pods": [pod.json()]});
+    let incident = cluster.diagnose(&subject(&pod), diagnosis)?;
+    require_mention(&incident["summary"], "/shaer")?;
+    require_mention(cluster.expect_warning(&pod, "ExportMissing")?, "/shaer")?;
+    cluster.save_snapshot(&incident, "kubelet")?;
+
+    cluster.api.delete(&pod.api_path())?;
+    tenant.wait_until_gone(&pod)?;
+    cluster.expect_closing(&incident, "abandoned")?;
+    let causes = cluster.incident_records()?.into_iter().filter(|record| record["id"] == incident["id"]);
+    causes.map(|record| record["cause"].clone()).try_for_each(|cause| forbid_mention(cause, "path-missing"))
 }
 
 /// Gives its mirror pod, but with the UID that the node and `kubectl describe` know it by.

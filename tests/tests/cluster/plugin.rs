@@ -52,6 +52,10 @@ impl Cluster {
 
     /// Waits until the agent has closed the incident because its fault is over.
     pub fn expect_recovery(&self, incident: &Value) -> Result<()> {
+        self.expect_closing(incident, "recovered")
+    }
+
+    pub fn expect_closing(&self, incident: &Value, reason: &str) -> Result<()> {
         wait::slowly(&format!("{} closes", incident["cause"]), || {
             let is_open = matches(&self.bulletin()?, &json!({"incidents": [{"id": incident["id"]}]}));
             Ok((!is_open).then_some(()))
@@ -62,8 +66,8 @@ impl Cluster {
         })?;
         // On a slow node the mount that ends a wait can itself be overdue, and takes the incident over.
         match closed["merged_into"].as_str() {
-            Some(id) => self.expect_recovery(&json!({"id": id, "cause": closed["cause"]})),
-            None => require(&closed, json!({"closed_reason": "recovered"})),
+            Some(id) => self.expect_closing(&json!({"id": id, "cause": closed["cause"]}), reason),
+            None => require(&closed, json!({"closed_reason": reason})),
         }
     }
 

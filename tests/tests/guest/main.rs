@@ -4,6 +4,7 @@ mod boot;
 mod cgroups;
 mod clock;
 mod device_mapper;
+mod exports;
 mod holders;
 mod lifecycles;
 mod limits;

@@ -2,13 +2,13 @@
 
 use std::fs;
 
-use anyhow::Result;
-use mountwatch_tests::pattern::require_mention;
-use mountwatch_tests::{PodVolume, Scene, call, settings};
+use anyhow::{Result, ensure};
+use mountwatch_tests::pattern::{commands, require, require_mention};
+use mountwatch_tests::{Agent, PodVolume, Scene, call, settings, wait};
 use serde_json::json;
 
-use crate::guest_scene;
 use crate::nfs_server::NfsServer;
+use crate::{guest_node, guest_scene};
 
 const RPC_WAIT: &str = "rpc_wait_bit_killable";
 
@@ -45,9 +45,34 @@ fn a_stopped_server_blocks_kubelet_and_the_runtime() -> Result<()> {
             "blocked": ["kubelet", "runtime"],
         }),
     )?;
+    let test_server = || scene.node.run(&["sh", "-c", commands(&incident)[0]]);
+    ensure!(test_server().is_err(), "the first step finds no fault: {incident:#}");
     server.resume()?;
+    require_mention(test_server()?, "open")?;
     kubelet.finish()?;
-    scene.agent.expect_recovery(&incident).map(drop)
+    require(&scene.agent.expect_recovery(&incident)?, json!({"cause": "server-unreachable"}))
+}
+
+#[test]
+fn a_soft_mount_that_gives_up_has_not_recovered() -> Result<()> {
+    let node = guest_node()?;
+    let (app, site) = (node.actor("app")?, PodVolume::create(&node)?);
+    let server = NfsServer::start(&node, &app, None)?;
+    server.mount_export(&node, &app, "share", &site.path, "soft,timeo=50,retrans=1")?;
+    let agent = Agent::run(&node)?;
+
+    server.unplug()?;
+    app.hang(call::statfs(&site.path), RPC_WAIT)?;
+    let incident =
+        agent.expect_incident(json!({"cause": "server-unreachable", "pods": [site.pod.json()]}))?;
+    assert_eq!(app.outcome()?, Err(libc::EIO));
+
+    let quiet = agent.expect_doubt(&incident)?;
+    require_mention(&quiet["summary"], "EIO")?;
+    server.resume()?;
+    wait::for_some("the server answers again", || Ok(app.run(call::statfs(&site.path)).ok()))?;
+    let closing = agent.expect_recovery(&incident)?;
+    require(&closing, json!({"cause": "server-unreachable", "severity": "critical"}))
 }
 
 #[test]

@@ -4,9 +4,12 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use anyhow::{Result, ensure};
-use mountwatch_tests::{Action, Actor, Node, call};
+use mountwatch_tests::{Action, Actor, Disk, Node, call};
 
-const SERVE: &str = "ip link set eth0 up; rpc.nfsd --no-nfs-version 3 --grace-time 10 2";
+/// It speaks only version 4, on an unusual port, and has no rpcbind.
+const SERVE: &str = "ip link set eth0 up; rpc.nfsd --no-nfs-version 3 --port 2050 --grace-time 10 8";
+/// Retries come quickly, so that a waiter wakes many times before the agent's timeout.
+pub const HARD: &str = "hard,noac,timeo=10";
 
 static NEXT_SUBNET: AtomicU8 = AtomicU8::new(1);
 
@@ -20,18 +23,28 @@ pub struct NfsServer {
 impl NfsServer {
     /// Starts a server that `client` can reach, and has `client` mount it on `target`.
     pub fn mount(node: &Node, client: &Actor, target: &Path) -> Result<NfsServer> {
-        let server = NfsServer::start(node, client)?;
-        // Retries come quickly, so that a waiter wakes many times before the agent's timeout.
-        let options = format!("vers=4.2,hard,noac,timeo=10,addr={}", server.address);
-        client.run(call::mount(format!("{}:/share", server.address), target, "nfs4", 0, &options))?;
+        let server = NfsServer::start(node, client, None)?;
+        server.mount_export(node, client, "share", target, HARD)?;
+        Ok(server)
+    }
+
+    pub fn mount_export(
+        &self,
+        node: &Node,
+        client: &Actor,
+        name: &str,
+        target: &Path,
+        options: &str,
+    ) -> Result<()> {
+        let options = format!("vers=4.2,port=2050,addr={},{options}", self.address);
+        client.run(call::mount(format!("{}:/{name}", self.address), target, "nfs4", 0, &options))?;
         // An unmount ends the session with the server, so it must come before the server's own end.
-        let (pid, target) = (server.host.pid, target.display());
+        let (pid, target) = (self.host.pid, target.display());
         let unmount = format!(
             "nsenter --target {pid} --net --mount sh -c '{SERVE}'
              until umount --force --no-canonicalize --internal-only {target}; do sleep 0.1; done"
         );
-        node.defer(Action::run(&["sh", "-c", &unmount]))?;
-        Ok(server)
+        node.defer(Action::run(&["sh", "-c", &unmount]))
     }
 
     pub fn stop(&self) -> Result<()> {
@@ -47,12 +60,15 @@ impl NfsServer {
         shell(&self.host, SERVE)
     }
 
-    fn start(node: &Node, client: &Actor) -> Result<NfsServer> {
+    /// It exports `share`, and the disk as `disk`.
+    pub fn start(node: &Node, client: &Actor, disk: Option<&Disk>) -> Result<NfsServer> {
         let subnet = NEXT_SUBNET.fetch_add(1, Ordering::Relaxed);
         let (address, export, host) =
             (format!("10.77.{subnet}.2"), node.directory("export")?, node.actor("server")?);
         node.init().run(call::mount_tmpfs(&export))?;
         let share = node.mkdir(export.join("share"))?;
+        let on_disk = node.mkdir(export.join("disk"))?;
+        disk.iter().try_for_each(|disk| disk.mount(node, &on_disk))?;
         host.run(call::unshare(libc::CLONE_NEWNET | libc::CLONE_NEWNS))?;
         host.run(call::umount(&node.kubelet_root, libc::MNT_DETACH))?;
         let (link, pid, export) = (format!("nfs{subnet}"), host.pid, export.display());
@@ -68,6 +84,7 @@ impl NfsServer {
              mount -t tmpfs state /var/lib/nfs
              touch /var/lib/nfs/etab /var/lib/nfs/rmtab
              exportfs -i -o rw,no_root_squash,fsid=0,insecure '*:{export}'
+             ! mountpoint -q {export}/disk || exportfs -i -o rw,no_root_squash,fsid=1,insecure '*:{export}/disk'
              rpc.mountd --no-nfs-version 3
              {SERVE}"
         );

@@ -12,11 +12,9 @@ use crate::nfs_server::NfsServer;
 fn writers_and_lockers_are_victims_of_an_unreachable_server() -> Result<()> {
     let node = guest_node()?;
     let (driver, site) = (node.actor("csi-driver")?, PodVolume::create(&node)?);
-    let server = NfsServer::mount(&node, &driver, &site.path)?;
+    let server = NfsServer::start(&node, &driver, None)?;
     // With these options a write of several pages is sent but not committed. The COMMIT then locks their requests.
-    let options = format!("vers=4.2,hard,timeo=10,write=wait,wsize=4096,addr={}", server.address);
-    let remount = call::mount(format!("{}:/share", server.address), &site.path, "nfs4", 0, &options);
-    driver.run(call::umount(&site.path, 0).then(remount))?;
+    server.mount_export(&node, &driver, "share", &site.path, "hard,timeo=10,write=wait,wsize=4096")?;
     let (first, second, locker) = (node.actor("first")?, node.actor("second")?, node.actor("locker")?);
     // The node's end waits for the unmount, which their open files would keep busy.
     for actor in [&first, &second, &locker] {
