@@ -12,10 +12,15 @@ use crate::{
     model::{Moment, bounded::Cache},
 };
 use futures_util::StreamExt;
-use kube::runtime::watcher::{self, Event, watcher};
+use kube::{
+    Client,
+    client::Body,
+    runtime::watcher::{self, Event, watcher},
+};
 use serde::de::IgnoredAny;
 use std::{
     collections::HashMap,
+    fmt,
     pin::pin,
     sync::{Arc, Mutex},
     time::Duration,
@@ -28,6 +33,8 @@ const MAX_PODS: usize = 16_384;
 const MAX_DEPARTED: usize = 4096;
 /// A watch that has lasted this long was a good one, whatever ended it.
 const STEADY_AFTER: Duration = Duration::from_secs(60);
+/// A watch that ends sooner than this has failed, although the server gave no error.
+const SHORTEST_WATCH: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct KnownPod {
@@ -144,7 +151,8 @@ impl Pods {
     async fn follow(&self, api: &Api<'_>, node: &str, lookups: &Lookups) -> String {
         // The API server answers this from its cache, which has an index of pods by node.
         let config = watcher::Config::default().fields(&format!("spec.nodeName={node}")).any_semantic();
-        let mut events = pin!(watcher(kube::Api::<WatchedPod>::all(api.client.clone()), config));
+        let client = refusing_quick_watches(api.client.clone());
+        let mut events = pin!(watcher(kube::Api::<WatchedPod>::all(client), config));
         let mut listed = None;
         let why = loop {
             let patience = if listed.is_some() { DEADLINE } else { Duration::MAX };
@@ -212,9 +220,39 @@ impl State {
     }
 }
 
+#[derive(Debug)]
+struct EndsAtOnce;
+
+impl fmt::Display for EndsAtOnce {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("the API server, or a proxy in front of it, ends each watch at once")
+    }
+}
+
+impl std::error::Error for EndsAtOnce {}
+
+/// The watcher renews a watch that has ended without a pause and without a word, so only its client can stop a loop.
+fn refusing_quick_watches(client: Client) -> Client {
+    let (namespace, mut last_watch) = (client.default_namespace().to_owned(), None::<Instant>);
+    let send = move |request: http::Request<Body>| {
+        let is_watch = request.uri().query().is_some_and(|query| query.contains("watch=true"));
+        let is_too_soon = is_watch
+            && last_watch.replace(Instant::now()).is_some_and(|last| last.elapsed() < SHORTEST_WATCH);
+        let client = client.clone();
+        async move {
+            match is_too_soon {
+                true => Err(kube::Error::Service(Box::new(EndsAtOnce))),
+                false => client.send(request).await,
+            }
+        }
+    };
+    Client::new(tower::service_fn(send), namespace)
+}
+
 fn explain(error: watcher::Error) -> String {
     use watcher::Error::{InitialListFailed, NoResourceVersion, WatchError, WatchFailed, WatchStartFailed};
     match error {
+        WatchStartFailed(kube::Error::Service(error)) if error.is::<EndsAtOnce>() => error.to_string(),
         InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => describe(&error),
         WatchError(status) => describe(&kube::Error::Api(status)),
         NoResourceVersion => UNREADABLE.to_owned(),

@@ -8,3 +8,4 @@ mod outages;
 mod races;
 mod site;
 mod warnings;
+mod watches;
