@@ -20,6 +20,7 @@ mod pod;
 pub mod redact;
 mod report;
 pub mod snapshot;
+pub mod stage;
 mod status;
 mod subject;
 mod text;

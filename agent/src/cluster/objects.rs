@@ -1,6 +1,9 @@
 //! The few fields that the agent reads of the objects that it fetches on demand.
 
-use crate::{model::Text, sha256_hex};
+use crate::{
+    model::{Text, stage::Condition},
+    sha256_hex,
+};
 use serde::{Deserialize, de::IgnoredAny};
 
 #[derive(Default, Deserialize)]
@@ -82,15 +85,6 @@ pub struct NodeStatus {
     conditions: Vec<Condition>,
     volumes_attached: Vec<Metadata>,
     volumes_in_use: Vec<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Condition {
-    #[serde(rename = "type")]
-    pub kind: String,
-    pub status: String,
-    pub last_transition_time: Option<String>,
 }
 
 impl NodeStatus {

@@ -1,10 +1,11 @@
 //! Reduces a Pod object, as it is parsed, to what the agent needs. Its environment and arguments are never kept.
 
-use super::{
-    migration::{InTree, Migrated, Origin},
-    objects::Condition,
+use super::migration::{InTree, Migrated, Origin};
+pub use crate::model::stage::Stage;
+use crate::model::{
+    Pod, Text, Workload,
+    stage::{ContainerStatus, PodStatus},
 };
-use crate::model::{Pod, Text, Workload};
 use kube::{Resource, api::ObjectMeta, core::NamespaceResourceScope};
 use serde::{Deserialize, de::IgnoredAny};
 use std::{borrow::Cow, collections::BTreeMap, time::SystemTime};
@@ -25,18 +26,6 @@ pub struct PodFacts {
     /// When the stage began, on the cluster's clocks.
     pub since: Option<SystemTime>,
     pub is_deleted: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
-    /// It has never had a sandbox, as far as kubelet has said.
-    New,
-    /// It has lost its sandbox, as after a reboot.
-    Restarting,
-    Running,
-    /// Its containers have been told to stop, and `since` is when they must have.
-    Stopping,
-    Finished,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -73,7 +62,7 @@ impl PodFacts {
     }
 
     pub fn is_starting(&self) -> bool {
-        matches!(self.stage, Stage::New | Stage::Restarting)
+        self.stage.is_starting()
     }
 }
 
@@ -119,7 +108,7 @@ impl Resource for WatchedPod {
 struct Wire {
     metadata: Metadata,
     spec: Spec,
-    status: Status,
+    status: PodStatus,
 }
 
 #[derive(Default, Deserialize)]
@@ -186,71 +175,7 @@ struct Volume {
     kinds: BTreeMap<String, IgnoredAny>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Status {
-    phase: String,
-    conditions: Vec<Condition>,
-    container_statuses: Vec<ContainerStatus>,
-    init_container_statuses: Vec<ContainerStatus>,
-    ephemeral_container_statuses: Vec<ContainerStatus>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ContainerStatus {
-    name: String,
-    #[serde(rename = "containerID")]
-    id: String,
-    state: ContainerState,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ContainerState {
-    running: Option<IgnoredAny>,
-    terminated: Option<Terminated>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Terminated {
-    finished_at: Option<String>,
-}
-
-fn time(text: &Option<String>) -> Option<SystemTime> {
-    humantime::parse_rfc3339(text.as_ref()?).ok()
-}
-
 impl Wire {
-    fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {
-        let status = &self.status;
-        [&status.container_statuses, &status.init_container_statuses, &status.ephemeral_container_statuses]
-            .into_iter()
-            .flatten()
-    }
-
-    fn stage(&self) -> (Stage, Option<SystemTime>) {
-        let condition = |kind| self.status.conditions.iter().find(|each| each.kind == kind);
-        let changed = |kind| time(&condition(kind)?.last_transition_time);
-        let sandbox = condition("PodReadyToStartContainers").map(|each| each.status.as_str());
-        let is_running = self.containers().any(|each| each.state.running.is_some());
-        let finished =
-            self.containers().filter_map(|each| time(&each.state.terminated.as_ref()?.finished_at)).max();
-        let deadline = time(&self.metadata.deletion_timestamp);
-        match self.status.phase.as_str() {
-            "Succeeded" | "Failed" => (Stage::Finished, finished),
-            _ if deadline.is_some() && is_running => (Stage::Stopping, deadline),
-            _ if deadline.is_some() => (Stage::Finished, None),
-            _ if is_running || sandbox == Some("True") => (Stage::Running, None),
-            "Pending" | "" if self.containers().all(|each| each.id.is_empty()) => {
-                (Stage::New, changed("PodScheduled").max(time(&self.metadata.creation_timestamp)))
-            }
-            _ if sandbox == Some("False") => (Stage::Restarting, changed("PodReadyToStartContainers")),
-            _ => (Stage::Running, None),
-        }
-    }
-
     /// A Deployment names its ReplicaSets after itself and the hash, which saves asking for them.
     fn workload(&self) -> Option<Workload> {
         let owner =
@@ -301,7 +226,8 @@ impl Wire {
 
 impl From<Wire> for WatchedPod {
     fn from(wire: Wire) -> Self {
-        let (stage, since) = wire.stage();
+        let (stage, since) =
+            wire.status.stage(&wire.metadata.creation_timestamp, &wire.metadata.deletion_timestamp);
         let container = |each: &ContainerStatus| {
             Some((each.id.split_once("://")?.1.to_owned(), each.name.as_str().into()))
         };
@@ -312,7 +238,7 @@ impl From<Wire> for WatchedPod {
                 name: Some(wire.metadata.name.as_str().into()),
                 workload: wire.workload(),
             },
-            containers: wire.containers().filter_map(container).collect(),
+            containers: wire.status.containers().filter_map(container).collect(),
             volumes: wire.volumes(),
             stage,
             since,

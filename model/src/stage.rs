@@ -1,0 +1,97 @@
+//! Tells from a pod's status in the API where the pod is in its life.
+
+use serde::{Deserialize, de::IgnoredAny};
+use std::time::SystemTime;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// It has never had a sandbox, as far as kubelet has said.
+    New,
+    /// It has lost its sandbox, as after a reboot.
+    Restarting,
+    Running,
+    /// Its containers have been told to stop, and `since` is when they must have.
+    Stopping,
+    Finished,
+}
+
+impl Stage {
+    pub fn is_starting(self) -> bool {
+        matches!(self, Self::New | Self::Restarting)
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Condition {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub status: String,
+    pub last_transition_time: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodStatus {
+    phase: String,
+    conditions: Vec<Condition>,
+    container_statuses: Vec<ContainerStatus>,
+    init_container_statuses: Vec<ContainerStatus>,
+    ephemeral_container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct ContainerStatus {
+    pub name: String,
+    #[serde(rename = "containerID")]
+    pub id: String,
+    state: ContainerState,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ContainerState {
+    running: Option<IgnoredAny>,
+    terminated: Option<Terminated>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Terminated {
+    finished_at: Option<String>,
+}
+
+pub(crate) fn time(text: &Option<String>) -> Option<SystemTime> {
+    humantime::parse_rfc3339(text.as_ref()?).ok()
+}
+
+impl PodStatus {
+    pub fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {
+        [&self.container_statuses, &self.init_container_statuses, &self.ephemeral_container_statuses]
+            .into_iter()
+            .flatten()
+    }
+
+    /// The stage and when it began, given the two timestamps of the pod's metadata.
+    pub fn stage(&self, created: &Option<String>, deleted: &Option<String>) -> (Stage, Option<SystemTime>) {
+        let condition = |kind| self.conditions.iter().find(|each| each.kind == kind);
+        let changed = |kind| time(&condition(kind)?.last_transition_time);
+        let sandbox = condition("PodReadyToStartContainers").map(|each| each.status.as_str());
+        let is_running = self.containers().any(|each| each.state.running.is_some());
+        let finished =
+            self.containers().filter_map(|each| time(&each.state.terminated.as_ref()?.finished_at)).max();
+        let deadline = time(deleted);
+        match self.phase.as_str() {
+            "Succeeded" | "Failed" => (Stage::Finished, finished),
+            _ if deadline.is_some() && is_running => (Stage::Stopping, deadline),
+            _ if deadline.is_some() => (Stage::Finished, None),
+            _ if is_running || sandbox == Some("True") => (Stage::Running, None),
+            "Pending" | "" if self.containers().all(|each| each.id.is_empty()) => {
+                (Stage::New, changed("PodScheduled").max(time(created)))
+            }
+            _ if sandbox == Some("False") => (Stage::Restarting, changed("PodReadyToStartContainers")),
+            _ => (Stage::Running, None),
+        }
+    }
+}
