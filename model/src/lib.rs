@@ -28,6 +28,7 @@ mod thread;
 mod time;
 mod timeouts;
 pub mod view;
+pub mod waiting;
 mod work;
 
 pub use device::Device;

@@ -2,9 +2,10 @@
 
 use super::{
     Cause, Culprit, Incident, Moment, Operation, Snapshot, Status, Subject, Text, Use, fuse::Traffic,
-    journal::Timeline,
+    journal::Timeline, waiting::WaitingPod,
 };
 use serde::{Deserialize, Serialize};
+use std::time::Duration;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Question {
@@ -12,6 +13,9 @@ pub struct Question {
     pub with_snapshot: bool,
     #[serde(default)]
     pub with_activity: bool,
+    /// Asks for the pods that wait for a volume, from Events that were fetched at most this long ago.
+    #[serde(default)]
+    pub waiting_pods_within: Option<Duration>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -19,6 +23,10 @@ pub struct Answer {
     pub report: Report,
     pub snapshot: Option<Snapshot>,
     pub activity: Option<Activity>,
+    /// The agent is still fetching Events, so asking again will tell more. `None` from an agent that is too
+    /// old to list waiting pods.
+    #[serde(default)]
+    pub is_provisional: Option<bool>,
 }
 
 /// What is going on, fault or not.
@@ -98,6 +106,12 @@ pub struct Report {
     /// Incidents that do not involve the subject.
     pub other_incidents: usize,
     pub incidents: Vec<Incident>,
+    /// The subject's pods that Kubernetes says wait for a volume, longest wait first.
+    #[serde(default)]
+    pub waiting_pods: Vec<WaitingPod>,
+    /// Why there may be more of them.
+    #[serde(default)]
+    pub waiting_pods_unknown: Option<String>,
     /// The latest that involve the subject, latest first.
     #[serde(default)]
     pub past_incidents: Vec<Past>,

@@ -10,6 +10,7 @@ use mountwatch_model::{
     Degraded, Incident, Span, Text,
     bulletin::{self, Bulletin},
     plural, view,
+    waiting::WaitingPod,
 };
 use serde_json::Value;
 use std::{
@@ -32,6 +33,8 @@ pub struct Agent {
     /// It was asked about the subject, and has chosen its incidents itself.
     pub is_live: bool,
     pub incidents: Vec<Incident>,
+    /// Only a live answer has them.
+    pub waiting_pods: Vec<WaitingPod>,
     pub degraded: Vec<Degraded>,
     /// Why there may be more than `incidents`.
     pub doubts: Vec<String>,

@@ -1,7 +1,7 @@
 //! What was found, what could not be seen, and the exit code that follows.
 
 use crate::{events::Warning, kubectl::Forbidden, live::Look};
-use mountwatch_model::{Incident, Severity, Text};
+use mountwatch_model::{Incident, Severity, Text, waiting::WaitingPod};
 use serde::Serialize;
 use std::cmp::Reverse;
 
@@ -18,6 +18,7 @@ pub struct Answer {
     pub witnesses: Option<String>,
     pub degraded: Vec<Gap>,
     pub incidents: Vec<Found>,
+    pub waiting_pods: Vec<WaitingPod>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub events: Vec<Warning>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -78,12 +79,19 @@ impl Answer {
         }
     }
 
+    pub fn add_waiting(&mut self, waiting: WaitingPod) {
+        if self.waiting_pods.iter().all(|other| other.pod.uid != waiting.pod.uid) {
+            self.waiting_pods.push(waiting);
+        }
+    }
+
     /// The subject's own incidents first, then by gravity, by the pods affected and by age.
     pub fn sort(&mut self) {
         self.incidents.sort_by_key(|Found { incident, current, is_related }| {
             let diagnosis = &incident.diagnosis;
             (*is_related, Reverse((diagnosis.severity, *current, diagnosis.pods.len(), incident.age_ms)))
         });
+        self.waiting_pods.sort_by_key(|waiting| Reverse(waiting.age_ms));
         self.degraded.sort_by_key(|gap| !gap.blinds);
     }
 
@@ -93,7 +101,8 @@ impl Answer {
 
     pub fn exit_code(&self) -> u8 {
         let is_grave = |found: &Found| found.current && found.incident.diagnosis.severity > Severity::Info;
-        match self.incidents.iter().any(is_grave) || !self.events.is_empty() {
+        match self.incidents.iter().any(is_grave) || !self.events.is_empty() || !self.waiting_pods.is_empty()
+        {
             true => INCIDENT,
             false if self.is_blind() => COULD_NOT_LOOK,
             false => 0,

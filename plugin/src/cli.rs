@@ -30,7 +30,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Say what is stuck. Exits with 0 if nothing is above info, 1 if something is, and 2 if it could not look
+    /// Say what is stuck. Exits with 0 if nothing is above info, 1 if something is or a pod waits for a volume, and 2 if it could not look
     Why(Why),
     /// Save the support bundle of one node. It runs in the agent, and the right to do so amounts to root on the node
     Bundle(Bundle),

@@ -48,6 +48,25 @@ impl<T> Access<T> {
     }
 }
 
+#[derive(Deserialize)]
+pub struct Page<T> {
+    pub items: Vec<T>,
+    #[serde(default)]
+    metadata: PageMetadata,
+}
+
+#[derive(Default, Deserialize)]
+struct PageMetadata {
+    #[serde(default, rename = "continue")]
+    next_page: String,
+}
+
+impl<T> Page<T> {
+    pub fn is_last(&self) -> bool {
+        self.metadata.next_page.is_empty()
+    }
+}
+
 pub trait Kubectl: Sync {
     fn run(&self, arguments: &[&str]) -> Result<Output>;
 }
@@ -79,6 +98,18 @@ impl dyn Kubectl + '_ {
             Access::Granted(list) => Access::Granted(list.map(|list| list.items).unwrap_or_default()),
             Access::Forbidden => Access::Forbidden,
         })
+    }
+
+    /// The first `limit` objects at an API path that have these fields. `kubectl get` would fetch every page.
+    pub fn page<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        fields: &str,
+        limit: usize,
+    ) -> Result<Access<Page<T>>> {
+        let url = format!("{path}?limit={limit}&fieldSelector={}", fields.replace('=', "%3D"));
+        let Access::Granted(text) = self.text(&["get", "--raw", &url])? else { return Ok(Access::Forbidden) };
+        Ok(Access::Granted(serde_json::from_str(&text).with_context(|| format!("cannot read {url}"))?))
     }
 
     /// The first column of a table, which is far lighter than the objects.
@@ -148,6 +179,17 @@ impl Program {
             }
         }
     }
+}
+
+/// A run that hangs takes the whole timeout, and several often hang together.
+pub fn all_at_once<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> Result<U> + Sync) -> Vec<Result<U>> {
+    thread::scope(|scope| {
+        let running: Vec<_> = items.iter().map(|item| scope.spawn(|| work(item))).collect();
+        running
+            .into_iter()
+            .map(|each| each.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
 }
 
 /// Never joined, since a credential plugin can keep a pipe open after kubectl has ended.

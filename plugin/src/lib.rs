@@ -13,4 +13,5 @@ mod target;
 #[cfg(test)]
 mod tests;
 mod view;
+mod waiting;
 mod why;

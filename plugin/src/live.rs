@@ -3,7 +3,7 @@
 use crate::{
     agents::{Agent, Agents},
     answer::Answer,
-    kubectl::Kubectl,
+    kubectl::{Kubectl, all_at_once},
     scope::Scope,
     target::Name,
 };
@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow};
 use mountwatch_model::{Cause, Incident, Report, Source, Text, Way, plural};
 use serde::Serialize;
 use serde_json::Value;
-use std::{collections::BTreeSet, thread, time::SystemTime};
+use std::{collections::BTreeSet, time::SystemTime};
 
 /// How many of the subject's nodes are asked, and how many other nodes.
 const MOST_NODES: usize = 8;
@@ -74,17 +74,6 @@ fn completed(mut fresh: Agent, lease: &Agent, scope: &Scope) -> Agent {
     let missing: Vec<_> = lease.incidents.iter().filter(is_missing).cloned().collect();
     fresh.incidents.extend(missing);
     fresh
-}
-
-/// A kubelet that hangs takes the whole timeout, and those of several nodes often hang together.
-fn all_at_once<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> Result<U> + Sync) -> Vec<Result<U>> {
-    thread::scope(|scope| {
-        let running: Vec<_> = items.iter().map(|item| scope.spawn(|| work(item))).collect();
-        running
-            .into_iter()
-            .map(|each| each.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    })
 }
 
 /// Asks each node that holds a volume which is wanted elsewhere.
@@ -156,7 +145,7 @@ fn exec(
     };
     let mut rest = json.clone();
     let report = fresh.take_incidents(&mut rest).and_then(|()| Ok(serde_json::from_value::<Report>(rest)?));
-    let Report { status, source, .. } = report.context("its answer cannot be read")?;
+    let Report { status, source, waiting_pods, .. } = report.context("its answer cannot be read")?;
     if status.probes.calls == Way::Off && status.probes.sweep == Way::Off {
         fresh.doubts.push(crate::agents::BLIND.into());
     }
@@ -165,6 +154,6 @@ fn exec(
             .doubts
             .push("the agent did not answer, and a look without it sees no call that keeps failing".into());
     }
-    fresh.degraded = status.degraded;
+    (fresh.degraded, fresh.waiting_pods) = (status.degraded, waiting_pods);
     Ok((json, fresh))
 }

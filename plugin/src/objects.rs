@@ -1,25 +1,31 @@
 //! The few fields of API objects that the plugin reads.
 
 use crate::target::Name;
-use serde::Deserialize;
+use mountwatch_model::stage::PodStatus;
+use serde::{Deserialize, de::IgnoredAny};
 use std::collections::BTreeMap;
 
 #[derive(Deserialize)]
-pub struct Object<Spec> {
+pub struct Object<Spec, Status = IgnoredAny> {
     pub metadata: Metadata,
     #[serde(default)]
     pub spec: Spec,
+    #[serde(default)]
+    pub status: Status,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Metadata {
     pub name: String,
+    pub namespace: String,
+    pub creation_timestamp: Option<String>,
+    pub deletion_timestamp: Option<String>,
     pub uid: String,
     pub annotations: BTreeMap<String, String>,
 }
 
-pub type Pod = Object<PodSpec>;
+pub type Pod = Object<PodSpec, PodStatus>;
 pub type Claim = Object<ClaimSpec>;
 pub type Volume = Object<VolumeSpec>;
 pub type Lease = Object<LeaseSpec>;
@@ -36,7 +42,7 @@ pub struct PodSpec {
 struct PodVolume {
     name: String,
     persistent_volume_claim: Option<ClaimSource>,
-    ephemeral: Option<serde::de::IgnoredAny>,
+    ephemeral: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]

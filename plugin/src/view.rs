@@ -5,7 +5,7 @@ use crate::{
     events::Warning,
     live::{Look, Outcome},
 };
-use mountwatch_model::{Span, Text, plural, view};
+use mountwatch_model::{Span, Text, plural, view, waiting};
 use std::time::Duration;
 
 /// Beyond these, incidents get a line each.
@@ -22,6 +22,7 @@ pub fn text(answer: &Answer) -> String {
     }
     lines.extend(some_of(answer.incidents.iter().skip(IN_FULL).map(in_brief)));
     lines.extend(some_of(answer.events.iter().map(warning)));
+    lines.extend(waiting::lines(&answer.waiting_pods));
     lines.push(verdict(answer));
     lines.extend(answer.live.iter().map(look));
     let gaps = answer.degraded.iter().fold(Vec::new(), group_alike);
@@ -62,13 +63,17 @@ fn warning(warning: &Warning) -> String {
 fn verdict(answer: &Answer) -> String {
     let title = &answer.title;
     let source = answer.witnesses.as_ref().map(|who| format!(", according to {who}")).unwrap_or_default();
-    match (answer.incidents.len(), answer.events.len()) {
+    let waits = (!answer.waiting_pods.is_empty()).then(|| waiting::count(&answer.waiting_pods) + ".");
+    let rest = match (answer.incidents.len(), answer.events.len()) {
+        (0, 0) if waits.is_some() && answer.is_blind() => format!("Cannot tell what else is wrong {title}."),
+        (0, 0) if waits.is_some() => format!("There is no incident {title}{source}."),
         (0, 0) if answer.is_blind() => format!("Cannot tell whether anything is stuck {title}."),
         (0, 0) => format!("Nothing is stuck {title}{source}."),
         (0, warnings) => format!("{} {title}.", plural(warnings, "open warning")),
         (count @ ..=IN_FULL, _) => format!("{} {title}{source}.", plural(count, "incident")),
         (count, _) => format!("{count} incidents {title}{source}. For one in full, name its pod or volume."),
-    }
+    };
+    waits.into_iter().chain([rest]).collect::<Vec<_>>().join(" ")
 }
 
 fn look(Look { node, outcome }: &Look) -> String {

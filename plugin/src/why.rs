@@ -8,6 +8,7 @@ use crate::{
     live,
     scope::Scope,
     target::{Name, Target},
+    waiting,
 };
 use anyhow::Result;
 use mountwatch_model::{Degraded, Text, bulletin, plural};
@@ -22,6 +23,7 @@ pub struct Question {
 pub fn ask(kubectl: &dyn Kubectl, question: &Question, now: SystemTime) -> Result<Answer> {
     let scope = Scope::locate(kubectl, &question.target)?;
     let mut answer = Answer { schema: SCHEMA, title: scope.title.clone(), ..Answer::default() };
+    waiting::find(kubectl, &question.target, &scope, &mut answer, now);
     let only_node = scope.nodes.first().filter(|_| scope.is_confined);
     if only_node.is_some() || !scope.is_confined {
         match Agents::find(kubectl, question.agent_namespace.as_ref(), only_node, now)? {
@@ -38,10 +40,16 @@ pub fn ask(kubectl: &dyn Kubectl, question: &Question, now: SystemTime) -> Resul
                 }
             }
             Access::Forbidden => {
-                answer.events = events::warnings(kubectl, &scope, now)?;
-                let reason = "you may not read the agents' Leases, so this is from Events, which do not show that an \
-                              agent runs";
-                answer.doubt("leases", None, reason);
+                match events::warnings(kubectl, &scope, now) {
+                    Ok(events) => {
+                        answer.events = events;
+                        let reason = "you may not read the agents' Leases, so this is from Events, which do not \
+                                      show that an agent runs";
+                        answer.doubt("leases", None, reason);
+                    }
+                    Err(error) if answer.waiting_pods.is_empty() => return Err(error),
+                    Err(error) => answer.doubt("leases", None, format!("{error:#}")),
+                }
                 if question.live {
                     answer.note("live", None, "only its Lease says which pod to ask");
                 }
@@ -52,7 +60,8 @@ pub fn ask(kubectl: &dyn Kubectl, question: &Question, now: SystemTime) -> Resul
         answer.doubt("subject", None, doubt);
     }
     if let Some(error) = scope.unlisted_users {
-        answer.unlisted("subject", &error, "a node of its pods that has no agent goes unnoticed");
+        let consequence = "a pod that waits for it, or whose node has no agent, goes unnoticed";
+        answer.doubt("subject", None, format!("{error:#}, so {consequence}"));
     }
     answer.sort();
     Ok(answer)
@@ -75,6 +84,7 @@ fn no_agent(agents: &Agents) -> String {
 
 fn collect(scope: &Scope, agents: &Agents, answer: &mut Answer) {
     for agent in &agents.all {
+        agent.waiting_pods.iter().cloned().for_each(|waiting| answer.add_waiting(waiting));
         let has_news = collect_incidents(scope, agent, answer);
         if has_news || scope.nodes.is_empty() || scope.nodes.iter().any(|node| agent.node == **node) {
             agent.doubts.iter().for_each(|doubt| answer.doubt("agent", Some(&agent.node), doubt));

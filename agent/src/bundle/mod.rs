@@ -80,13 +80,16 @@ impl Bundle {
             subject.is_none_or(|subject| subject.is_involved_in(&change.finding))
         };
         let incidents: Vec<_> = all.into_iter().filter(is_asked).map(|(incident, _)| incident).collect();
+        let mut waiting_pods = self.report.waiting_pods.clone();
+        waiting_pods.retain(|waiting| subject.is_none_or(|subject| subject.is_pod(&waiting.pod)));
         Report {
             source: Source::Bundle,
             // A snapshot has only what is in trouble.
-            subject_known: subject.is_none() || !incidents.is_empty(),
+            subject_known: subject.is_none() || !incidents.is_empty() || !waiting_pods.is_empty(),
             volume_mounted: None,
             other_incidents: count - incidents.len(),
             incidents,
+            waiting_pods,
             ..self.report.clone()
         }
     }

@@ -33,8 +33,8 @@ pub struct Arguments {
 }
 
 pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
-    let answer =
-        source::answer(options, &Question { subject: None, with_snapshot: true, with_activity: true })?;
+    let question = Question { with_snapshot: true, with_activity: true, ..source::with_waiting_pods(None) };
+    let answer = source::answer(options, &question)?;
     let (report, snapshot) = (answer.report, answer.snapshot.context("the agent gave no snapshot")?);
     let mut missing = Vec::new();
     let journal = journal(options, arguments.since, &mut missing).unwrap_or_else(|error| {

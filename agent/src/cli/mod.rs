@@ -45,7 +45,7 @@ enum Command {
     Run(run::Arguments),
     /// Print every mount-family call as it ends, and say so when one is overdue
     Trace(trace::Arguments),
-    /// Diagnose now. Exits with 0 if nothing is above info, 1 if something is, and 2 if it could not look
+    /// Diagnose now. Exits with 0 if nothing is above info, 1 if something is or a pod waits for a volume, and 2 if it could not look
     Why(why::Arguments),
     /// Show what happened to a pod, a claim, a path or the node. It needs no running agent
     History(history::Arguments),

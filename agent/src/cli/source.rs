@@ -22,15 +22,25 @@ use std::{
     path::{Path, PathBuf},
     sync::{Arc, atomic::AtomicBool, mpsc},
     thread,
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 const FETCH_PATIENCE: Duration = Duration::from_millis(500);
+/// How long a command waits for the agent to fetch Events, and how often it asks meanwhile.
+const EVENTS_PATIENCE: Duration = Duration::from_secs(3);
+const EVENTS_POLL: Duration = Duration::from_millis(200);
+/// Events that were fetched this long before a command began still count as new.
+const EVENTS_AGE: Duration = Duration::from_secs(1);
 
 pub fn subject(raw: Option<&OsString>) -> Result<Option<Subject>> {
     let directory = std::env::current_dir().unwrap_or_default();
     let parse = |raw: &OsString| Subject::parse(raw.as_bytes(), directory.as_os_str().as_bytes());
     raw.map(parse).transpose().map_err(|problem| anyhow!(problem))
+}
+
+/// A question that also asks which pods wait for a volume, which costs requests to the API server.
+pub fn with_waiting_pods(subject: Option<Subject>) -> Question {
+    Question { subject, waiting_pods_within: Some(EVENTS_AGE), ..Question::default() }
 }
 
 fn connect(state_dir: &Path) -> Option<UnixStream> {
@@ -40,14 +50,8 @@ fn connect(state_dir: &Path) -> Option<UnixStream> {
 
 /// Asks the agent, or else takes one look.
 pub fn answer(options: &Options, question: &Question) -> Result<Answer> {
-    if let Some(answer) = ask_agent(options, question) {
-        let is_volume = matches!(question.subject, Some(Subject::Volume(_)));
-        if !is_volume || answer.report.volume_mounted.is_some() {
-            return Ok(answer);
-        }
-        // The question has made the agent fetch the volume, and it never waits for the API server.
-        thread::sleep(FETCH_PATIENCE);
-        return Ok(ask_agent(options, question).unwrap_or(answer));
+    if let Some(answer) = ask_until_fetched(options, question) {
+        return Ok(answer);
     }
     // One look sees no call begin, and attaching to them takes most of the start-up time.
     let started =
@@ -55,6 +59,28 @@ pub fn answer(options: &Options, question: &Question) -> Result<Answer> {
     // The look itself says so if the table is missing.
     let _ = started.node.await_mounts();
     Ok(started.investigator.answer_once(question))
+}
+
+/// A question makes the agent fetch what it lacks, but the agent never waits for the API server.
+fn ask_until_fetched(options: &Options, question: &Question) -> Option<Answer> {
+    let start = Instant::now();
+    let ask_after = |pause| {
+        thread::sleep(pause);
+        let waiting_pods_within = question.waiting_pods_within.map(|age| age + start.elapsed());
+        ask_agent(options, &Question { waiting_pods_within, ..question.clone() })
+    };
+    let mut answer = ask_agent(options, question)?;
+    if matches!(question.subject, Some(Subject::Volume(_))) && answer.report.volume_mounted.is_none() {
+        answer = ask_after(FETCH_PATIENCE).unwrap_or(answer);
+    }
+    if answer.is_provisional.is_none() && question.waiting_pods_within.is_some() {
+        log::warn!("the running agent is an older release, which does not list pods that wait for a volume");
+    }
+    let answered = Instant::now();
+    while answer.is_provisional == Some(true) && answered.elapsed() < EVENTS_PATIENCE {
+        answer = ask_after(EVENTS_POLL).unwrap_or(answer);
+    }
+    Some(answer)
 }
 
 /// `None` if there is no agent, it does not answer, or it judges by another timeout than was asked for.

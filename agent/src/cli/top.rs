@@ -41,7 +41,8 @@ pub fn run(options: Options) -> Result<ExitCode> {
 }
 
 fn sample(watcher: &Watcher, sampler: &mut Sampler) -> Result<Sample> {
-    let question = Question { subject: None, with_activity: true, with_snapshot: true };
+    let question =
+        Question { subject: None, with_activity: true, with_snapshot: true, ..Question::default() };
     let answer = watcher.ask(&question).map_err(|error| {
         // A socket's timeout reads as "try again", and a dropped connection as the end of JSON.
         let is_silence = error.is::<io::Error>() || error.is::<serde_json::Error>();

@@ -33,7 +33,7 @@ pub struct Arguments {
 pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
     let subject = source::subject(arguments.subject.as_ref())?;
     let question =
-        Question { subject, with_snapshot: arguments.save_snapshot.is_some(), ..Question::default() };
+        Question { with_snapshot: arguments.save_snapshot.is_some(), ..source::with_waiting_pods(subject) };
     let bundle = arguments.from.as_deref().map(source::open_bundle).transpose()?;
     let (mut report, snapshot) = match &bundle {
         Some(bundle) => (bundle.diagnose(question.subject.as_ref()), Some(bundle.snapshot.clone())),
@@ -72,9 +72,10 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
         view::report(&report, question.subject.as_ref())
     })?;
     let is_blind = report.status.probes.sweep == Way::Off && report.status.probes.calls == Way::Off;
-    Ok(match report.incidents.iter().any(|incident| incident.diagnosis.severity > Severity::Info) {
+    let is_grave = report.incidents.iter().any(|incident| incident.diagnosis.severity > Severity::Info);
+    Ok(match is_grave || !report.waiting_pods.is_empty() {
         true => ExitCode::FAILURE,
-        false if is_blind => ExitCode::from(super::FAILED),
+        false if is_blind || report.waiting_pods_unknown.is_some() => ExitCode::from(super::FAILED),
         false => ExitCode::SUCCESS,
     })
 }

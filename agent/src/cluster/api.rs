@@ -25,6 +25,10 @@ impl Health {
         let (job, (why, _)) = self.0.iter().find(|(_, (_, time))| time.elapsed() < FAILURE_COUNTS_FOR)?;
         Some(format!("the agent cannot {job}: {why}"))
     }
+
+    pub fn is_forbidden(&self, job: &str) -> bool {
+        self.0.get(job).is_some_and(|(why, _)| why == FORBIDDEN)
+    }
 }
 
 /// It has been recorded in [`Health`].
@@ -112,9 +116,7 @@ pub fn too_slow() -> String {
 /// Some of the library's messages quote a credential plugin's output or an object's content.
 pub fn describe(error: &kube::Error) -> String {
     match error {
-        kube::Error::Api(status) if status.code == 403 => {
-            "the API server forbids it; grant the rights that the chart grants".to_owned()
-        }
+        kube::Error::Api(status) if status.code == 403 => FORBIDDEN.to_owned(),
         kube::Error::Api(status) => {
             format!("the API server answers {} {}", status.code, Text::from(status.reason.as_str()))
         }
@@ -128,6 +130,7 @@ pub fn describe(error: &kube::Error) -> String {
     }
 }
 
+const FORBIDDEN: &str = "the API server forbids it; grant the rights that the chart grants";
 pub const UNREADABLE: &str = "the API server's answer is not understood";
 
 /// A name as one part of a path or query. Some come from directories and messages, and can hold anything.

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     lock,
-    model::{Pod, Text, bounded::Cache},
+    model::{Pod, Text, bounded::Cache, waiting::PodEvent},
 };
 use serde::de::DeserializeOwned;
 use std::{
@@ -176,11 +176,22 @@ impl Lookups {
     }
 
     pub fn warnings(&self, pod: &Pod, max_age: Duration) -> Fact<Arc<List<Event>>> {
-        let namespace = escaped(pod.namespace.as_ref().map_or("", |namespace| namespace.as_str()));
-        let selector = escaped(&format!("involvedObject.uid={},type=Warning", pod.uid));
-        let path =
-            format!("/api/v1/namespaces/{namespace}/events?limit={MAX_EVENTS}&fieldSelector={selector}");
-        self.get("list events", path, |_| max_age)
+        self.get("list events", events_path(pod, ",type=Warning"), |_| max_age)
+    }
+
+    /// All of a pod's Events as last fetched, and `Known` if that was within `max_age`.
+    pub fn events(&self, pod: &Pod, max_age: Duration) -> (Option<Arc<List<PodEvent>>>, Fact<()>) {
+        const JOB: &str = "list events";
+        let path = events_path(pod, "");
+        // An answer that arrives between the two reads must not make the one before it pass for new.
+        let is_fresh = lock(&self.state).answers.get(&path).is_some_and(|(_, time)| time.elapsed() < max_age);
+        let events = self.get(JOB, path, |_| max_age).known();
+        let freshness = match is_fresh {
+            true => Fact::Known(()),
+            false if lock(&self.state).failing.contains_key(JOB) => Fact::Unavailable,
+            false => Fact::Pending,
+        };
+        (events, freshness)
     }
 
     pub(super) fn is_busy(&self) -> bool {
@@ -236,6 +247,12 @@ impl Lookups {
             }
         }
     }
+}
+
+fn events_path(pod: &Pod, more_fields: &str) -> String {
+    let namespace = escaped(pod.namespace.as_ref().map_or("", |namespace| namespace.as_str()));
+    let selector = escaped(&format!("involvedObject.uid={}{more_fields}", pod.uid));
+    format!("/api/v1/namespaces/{namespace}/events?limit={MAX_EVENTS}&fieldSelector={selector}")
 }
 
 pub(super) fn node_path(name: &str) -> String {

@@ -1,7 +1,7 @@
 //! Watches this node's pods, and remembers those that have gone.
 
 use super::{
-    PodFacts, Stage,
+    Cluster, PodFacts, Stage,
     api::{Api, Backoff, DEADLINE, UNREADABLE, describe, too_slow},
     lookups::{Lookups, node_path},
     objects::Object,
@@ -28,6 +28,7 @@ use std::{
 use tokio::time::{Instant, timeout};
 
 const JOB: &str = "watch this node's pods";
+const NODE_JOB: &str = "get its Node";
 /// Finished pods stay in the API until the cluster has 12,500 of them.
 const MAX_PODS: usize = 16_384;
 const MAX_DEPARTED: usize = 4096;
@@ -137,7 +138,7 @@ impl Pods {
 
     /// Under a wrong name the node would seem to have no pods, and every volume to be an orphan.
     async fn find_node(&self, api: &Api<'_>, node: &str) -> bool {
-        let Ok(text) = api.get("get its Node", &node_path(node)).await else { return false };
+        let Ok(text) = api.get(NODE_JOB, &node_path(node)).await else { return false };
         let found = text.and_then(|text| serde_json::from_str::<Object<IgnoredAny>>(&text).ok());
         let mut state = lock(&self.0);
         state.node_uid = found.map(|node| node.metadata.uid);
@@ -186,6 +187,13 @@ impl Pods {
         gone.iter().for_each(|uid| state.remove(uid));
         state.standing = Standing::Current;
         pods.into_iter().for_each(|facts| state.apply(facts, false, lookups));
+    }
+}
+
+impl Cluster {
+    /// Whether it is for lack of a right that the node's pods are not known.
+    pub fn may_not_watch_pods(&self) -> bool {
+        [NODE_JOB, JOB].iter().any(|job| lock(&self.health).is_forbidden(job))
     }
 }
 

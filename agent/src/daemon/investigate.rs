@@ -147,6 +147,10 @@ impl Investigator {
         self.prime();
         self.gatherer.ask_about(question.subject.as_ref());
         self.gatherer.await_cluster(CLUSTER_PATIENCE);
+        // Whatever this command has fetched is new enough.
+        let within = question.waiting_pods_within.and(Some(Duration::MAX));
+        let question = &Question { waiting_pods_within: within, ..question.clone() };
+        self.gatherer.await_waiting_pods(question, CLUSTER_PATIENCE);
         self.gatherer.look_closely();
         let (mut snapshot, _) = self.look();
         match self.gatherer.await_second_opinion() {
@@ -222,7 +226,7 @@ impl Investigator {
             |change: &Change| subject.is_none_or(|subject| subject.is_involved_in(&change.finding));
         let (asked, others): (Vec<_>, Vec<_>) =
             self.ledger.current(snapshot.clock.now).into_iter().partition(is_asked);
-        let overview = self.gatherer.overview(subject);
+        let (overview, waiting) = (self.gatherer.overview(subject), self.gatherer.waiting_pods(question));
         let mut status = self.status();
         snapshot.gaps.iter().for_each(|gap| status.degrade("snapshot", gap));
         let report = Report {
@@ -233,13 +237,15 @@ impl Investigator {
             timeout_ms: snapshot.timeouts.default.as_millis() as u64,
             status,
             looked_at: overview.scope,
-            subject_known: overview.subject_known || !asked.is_empty(),
+            subject_known: overview.subject_known || !asked.is_empty() || !waiting.pods.is_empty(),
             volume_mounted: overview.volume_mounted,
             other_incidents: others.len(),
             incidents: asked
                 .iter()
                 .map(|change| Incident::new(change, &snapshot.node, &snapshot.clock, Vec::new()))
                 .collect(),
+            waiting_pods: waiting.pods,
+            waiting_pods_unknown: waiting.unknown,
             past_incidents: Vec::new(),
             fuse: overview.fuse,
         };
@@ -247,6 +253,11 @@ impl Investigator {
             let calls = lock(&self.tracker).calls(kernel::now()).cloned().collect();
             self.gatherer.activity(calls)
         });
-        Answer { report, snapshot: question.with_snapshot.then_some(snapshot), activity }
+        Answer {
+            report,
+            snapshot: question.with_snapshot.then_some(snapshot),
+            activity,
+            is_provisional: Some(waiting.is_provisional),
+        }
     }
 }

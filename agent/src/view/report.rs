@@ -1,7 +1,7 @@
 //! The answers of `why` and `check`.
 
 use super::{incident, time_of_day};
-use crate::model::{Report, Source, Span, Status, Subject, Text, Way, plural};
+use crate::model::{Report, Source, Span, Status, Subject, Text, Way, plural, waiting};
 use std::time::Duration;
 
 /// Beyond these, incidents get a line each, so that the answer still fits a screen or two.
@@ -31,7 +31,18 @@ pub fn report(report: &Report, subject: Option<&Subject>) -> String {
             each.diagnosis.summary
         )
     }));
+    parts.extend(waiting::lines(&report.waiting_pods));
+    if report.waiting_pods.len() > 1 {
+        parts.push(format!("{} in all.", waiting::count(&report.waiting_pods)));
+    }
+    if let Some(why) = &report.waiting_pods_unknown {
+        let which = if report.waiting_pods.is_empty() { "a" } else { "another" };
+        parts.push(format!("Cannot tell whether {which} pod is waiting for a volume, because {why}."));
+    }
     match report.incidents.len() {
+        0 if !report.waiting_pods.is_empty() || report.waiting_pods_unknown.is_some() => {
+            parts.push(format!("There is no incident {about}."))
+        }
         0 => parts.push(format!(
             "Nothing has been stuck for {} {about}.",
             Span(Duration::from_millis(report.timeout_ms))

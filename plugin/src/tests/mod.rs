@@ -2,6 +2,7 @@
 
 mod bundle;
 mod live;
+mod waiting;
 
 use crate::{
     answer::Answer,
@@ -24,8 +25,14 @@ const LEASES: &str = "get leases --namespace mountwatch";
 const NAMESPACES: &str = "get leases --all-namespaces";
 
 /// Replies by how the command starts. Any other command fails the test, which shows what is not read.
-#[derive(Default)]
 struct Script(Vec<(&'static str, String)>);
+
+impl Default for Script {
+    /// No pod waits for a volume.
+    fn default() -> Self {
+        Self(Vec::new()).on("get --raw", list([]))
+    }
+}
 
 impl Script {
     fn on(mut self, start: &'static str, reply: impl ToString) -> Self {
@@ -75,7 +82,7 @@ fn list(items: impl IntoIterator<Item = Value>) -> Value {
 
 fn pod(name: &str, node: &str) -> Value {
     let volumes = json!([{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]);
-    json!({"metadata": {"name": name, "uid": format!("uid-{name}")}, "spec": {"nodeName": node, "volumes": volumes}})
+    json!({"metadata": {"namespace": "shop", "name": name, "uid": format!("uid-{name}")}, "spec": {"nodeName": node, "volumes": volumes}})
 }
 
 fn incident(id: &str, severity: &str, pod: &str) -> Value {
@@ -218,7 +225,8 @@ fn a_list_that_fails_does_not_cost_the_incidents() {
         expect(&script.ask(""), 1, &["1"], "go unnoticed");
         expect(&script.ask("pvc/shop/data"), 1, &["1"], "goes unnoticed");
         let quiet = script.on(LEASES, list([lease("a", &[])]));
-        ["", "pvc/shop/data"].iter().for_each(|subject| expect(&quiet.ask(subject), code, &[], "unnoticed"));
+        expect(&quiet.ask(""), code, &[], "unnoticed");
+        expect(&quiet.ask("pvc/shop/data"), 2, &[], "unnoticed");
     }
 }
 

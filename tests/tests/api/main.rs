@@ -7,5 +7,6 @@ mod names;
 mod outages;
 mod races;
 mod site;
+mod waiting;
 mod warnings;
 mod watches;

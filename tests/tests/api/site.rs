@@ -12,7 +12,7 @@ pub struct Site {
     pub control_plane: ControlPlane,
     pub node: Node,
     pub namespace: String,
-    kubeconfig: PathBuf,
+    pub kubeconfig: PathBuf,
 }
 
 /// A pod whose volume is mounted, and which only the API can name: it has no log directory.

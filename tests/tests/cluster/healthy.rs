@@ -83,8 +83,8 @@ fn a_missing_secret_or_image_is_left_to_kubelet() -> Result<()> {
 
     sleep(QUIET_PERIOD);
     tenant.require_waiting(&no_secret)?;
-    for pod in [&no_secret, &no_image] {
-        require(&cluster.why(&[&subject(pod)], 0)?, json!({"incidents": []}))?;
+    for (pod, code) in [(&no_secret, 1), (&no_image, 0)] {
+        require(&cluster.why(&[&subject(pod)], code)?, json!({"incidents": []}))?;
         cluster.require_unblamed(pod)?;
         cluster.api.delete(&pod.api_path())?;
     }

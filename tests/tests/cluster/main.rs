@@ -15,3 +15,4 @@ mod orphans;
 mod plugin;
 mod tenant;
 mod unmounts;
+mod waiting;

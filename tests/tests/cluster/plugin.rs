@@ -43,7 +43,11 @@ impl Cluster {
         })?;
         self.note_as_staged(&published);
 
-        let answer = self.why(&[subject], i32::from(published["severity"] != "info"))?;
+        let finished = self.tools.finish("kubectl", &["mountwatch", "why", subject, "--output", "json"])?;
+        let answer: Value =
+            serde_json::from_str(&finished.stdout).with_context(|| format!("{finished:#?}"))?;
+        let is_stuck = published["severity"] != "info" || !elements(&answer["waiting_pods"]).is_empty();
+        ensure!(finished.code == i32::from(is_stuck), "the exit code is wrong: {finished:#?}");
         let incident = find(&answer).with_context(|| format!("the plugin omits {published}: {answer:#}"))?;
         let is_complete = ["evidence", "remedy"].iter().all(|part| !elements(&incident[part]).is_empty());
         ensure!(is_complete, "a cause needs evidence and a remedy: {incident:#}");

@@ -10,13 +10,13 @@ use crate::{
         kubelet::VolumePath,
         redact,
         snapshot::Age,
+        waiting::REASONS,
     },
 };
 use std::{collections::HashMap, time::Duration};
 
 const MAX_AWAITED: usize = 2048;
 const MAX_MESSAGE_BYTES: usize = 1024;
-const REASONS: [&str; 3] = ["FailedMount", "FailedAttachVolume", "FailedMapVolume"];
 
 /// By the UID of each starting pod.
 #[derive(Default)]

@@ -8,6 +8,7 @@ mod attach_error;
 mod awaited;
 mod leftovers;
 mod overlap;
+mod waiting;
 
 use super::{Census, Gatherer, Names};
 use crate::{

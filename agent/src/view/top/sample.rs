@@ -90,7 +90,7 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn take(&mut self, Answer { report, activity, snapshot }: Answer, now: SystemTime) -> Sample {
+    pub fn take(&mut self, Answer { report, activity, snapshot, .. }: Answer, now: SystemTime) -> Sample {
         let before = std::mem::take(self);
         let mut sample = Sample {
             schema: report.schema,
