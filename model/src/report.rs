@@ -1,8 +1,8 @@
 //! The question that a command asks, and the answer that it gets.
 
 use super::{
-    Cause, Culprit, Incident, Moment, Operation, Snapshot, Status, Subject, Text, Use, fuse::Traffic,
-    journal::Timeline, waiting::WaitingPod,
+    Cause, ClosedReason, Culprit, Incident, Moment, Operation, Snapshot, Status, Subject, Text, Use,
+    fuse::Traffic, journal::Timeline, waiting::WaitingPod,
 };
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -115,7 +115,27 @@ pub struct Report {
     /// The latest that involve the subject, latest first.
     #[serde(default)]
     pub past_incidents: Vec<Past>,
+    /// If the subject is the ID of an incident that is not open: the journal's last record of it, and of each
+    /// closed incident that it was merged into.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub recorded_incidents: Vec<Incident>,
     pub fuse: Vec<Traffic>,
+}
+
+impl Report {
+    /// Leaves only the incident with this ID, and counts the others.
+    pub fn keep_incident(&mut self, id: &str) {
+        self.other_incidents += self.incidents.extract_if(.., |incident| incident.id != id).count();
+    }
+
+    /// Whether the subject is an incident whose record stops while its fault still held.
+    pub fn has_unseen_end(&self) -> bool {
+        let is_unended = |last: &Incident| {
+            last.merged_into.is_some()
+                || matches!(last.closed_reason, None | Some(ClosedReason::AgentStopped))
+        };
+        self.incidents.is_empty() && self.recorded_incidents.last().is_some_and(is_unended)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -9,19 +9,54 @@ use std::{collections::BTreeSet, fmt};
 pub enum Subject {
     Path(Text),
     Pid(u32),
-    Pod { namespace: Option<String>, name: String },
+    Pod {
+        namespace: Option<String>,
+        name: String,
+    },
     PodUid(String),
-    Claim { namespace: Option<String>, name: String },
+    Claim {
+        namespace: Option<String>,
+        name: String,
+    },
     Volume(String),
+    /// By its ID. A command resolves this itself, since an older agent would not understand it.
+    Incident(String),
 }
 
+/// Kinds of object that someone may ask about by mistake, and that would else pass for a namespace.
+const KINDS: &str = "cj cm configmap configmaps cronjob cronjobs daemonset daemonsets deploy deployment \
+    deployments ds job jobs namespace namespaces no node nodes ns persistentvolume persistentvolumeclaim \
+    persistentvolumeclaims persistentvolumes po pod pods pv pvc pvcs pvs replicaset replicasets rs sc secret \
+    secrets service services statefulset statefulsets storageclass sts svc volume volumeattachment";
+
 impl Subject {
+    /// An incident's ID, or a pod as `NAMESPACE/NAME`: the forms in which mountwatch prints them.
+    pub fn as_printed(text: &str) -> Option<Self> {
+        if text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Some(Self::Incident(text.to_ascii_lowercase()));
+        }
+        let is_name = |name: &str, marks: &str| {
+            let is_plain = |each: char| each.is_ascii_lowercase() || each.is_ascii_digit();
+            name.starts_with(is_plain) && name.chars().all(|each| is_plain(each) || marks.contains(each))
+        };
+        let (namespace, name) = text.split_once('/')?;
+        (is_name(namespace, "-") && is_name(name, "-.") && !KINDS.split(' ').any(|kind| kind == namespace))
+            .then(|| Self::Pod { namespace: Some(namespace.to_owned()), name: name.to_owned() })
+    }
+
+    pub fn incident_id(&self) -> Option<&str> {
+        if let Self::Incident(id) = self { Some(id) } else { None }
+    }
+
     /// A relative path is taken from `directory`, without asking the filesystem, which may hang.
     pub fn parse(raw: &[u8], directory: &[u8]) -> Result<Self, String> {
         if raw.starts_with(b"/") || raw.starts_with(b".") {
             return Ok(Self::Path(Text::path([if raw.starts_with(b"/") { b"" } else { directory }, raw])));
         }
         let text = String::from_utf8_lossy(raw);
+        if let Some(subject) = Self::as_printed(&text) {
+            return Ok(subject);
+        }
         let (namespace, name) = match text.split('/').collect::<Vec<_>>()[..] {
             [_, name] => (None, name.to_owned()),
             [_, namespace, name] => (Some(namespace.to_owned()), name.to_owned()),
@@ -35,8 +70,8 @@ impl Subject {
                 Ok(pid) => Ok(Self::Pid(pid)),
                 Err(_) if raw.len() >= 32 && is_pod_uid(raw) => Ok(Self::PodUid(text.into_owned())),
                 Err(_) => Err(format!(
-                    "cannot tell what `{}` is: give a path that starts with / or ./, a PID, a pod UID, pod/[NS/]NAME, \
-                     pvc/[NS/]NAME or pv/NAME",
+                    "cannot tell what `{}` is: give a path that starts with / or ./, a PID, an incident's ID, \
+                     a pod UID, pod/[NS/]NAME, pvc/[NS/]NAME or pv/NAME",
                     Text::from(raw)
                 )),
             },
@@ -104,6 +139,7 @@ impl fmt::Display for Subject {
             Self::PodUid(uid) => format!("pod {uid}"),
             Self::Claim { namespace, name } => scoped("claim", namespace, name),
             Self::Volume(name) => format!("volume {name}"),
+            Self::Incident(id) => format!("incident {id}"),
         };
         Text::from(text).fmt(out)
     }
@@ -135,8 +171,20 @@ mod tests {
     }
 
     #[test]
+    fn what_mountwatch_prints_is_understood() {
+        let shown = ["shop/web-0", "pod/deploy/web", "00C0FFEE00c0ffee", "0000000000000042"]
+            .map(|raw| Subject::parse(raw.as_bytes(), b"/").unwrap().to_string());
+        assert_eq!(
+            shown,
+            ["pod shop/web-0", "pod deploy/web", "incident 00c0ffee00c0ffee", "incident 0000000000000042"]
+        );
+    }
+
+    #[test]
     fn anything_else_is_refused() {
-        for raw in ["web-0", "pod/", "pv/a/b", "deploy/web", ""] {
+        for raw in
+            ["web-0", "pod/", "pv/a/b", "deploy/web", "deployment.apps/web", "node/a", "shop/", "c0ffee", ""]
+        {
             assert!(Subject::parse(raw.as_bytes(), b"/").is_err(), "{raw}");
         }
     }

@@ -7,6 +7,8 @@ use std::cmp::Reverse;
 
 const INCIDENT: u8 = 1;
 pub const COULD_NOT_LOOK: u8 = 2;
+/// The sense of the gap that says that an ID is not open, and where its record is. In text it is the verdict.
+pub const NOT_OPEN: &str = "incident";
 
 #[derive(Default, Serialize)]
 pub struct Answer {

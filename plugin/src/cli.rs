@@ -38,7 +38,7 @@ enum Command {
 
 #[derive(Args)]
 struct Why {
-    /// pod/[NS/]NAME, pvc/[NS/]NAME, pv/NAME or node/NAME [default: the cluster]
+    /// NS/POD, pod/[NS/]NAME, pvc/[NS/]NAME, pv/NAME, node/NAME or an incident's ID [default: the cluster]
     subject: Option<String>,
     #[command(flatten)]
     namespaces: Namespaces,
@@ -52,7 +52,7 @@ struct Why {
 
 #[derive(Args)]
 struct Bundle {
-    /// node/NAME, or pod/[NS/]NAME, pvc/[NS/]NAME or pv/NAME for the node that it is on
+    /// node/NAME, or NS/POD, pod/[NS/]NAME, pvc/[NS/]NAME, pv/NAME or an incident's ID for the node that it is on
     subject: String,
     #[command(flatten)]
     namespaces: Namespaces,

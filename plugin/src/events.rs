@@ -39,7 +39,7 @@ pub fn warnings(kubectl: &dyn Kubectl, scope: &Scope, now: SystemTime) -> Result
     timeline.sort_by_key(|(time, _)| *time);
     let mut latest = BTreeMap::<_, BTreeMap<_, _>>::new();
     for (time, event) in timeline {
-        let incident = event.metadata.annotations.get(bulletin::INCIDENT_ANNOTATION);
+        let incident = event.incident();
         let of_pod = latest.entry(&event.involved_object.name).or_default();
         match event.reason == bulletin::RECOVERED {
             // An agent says so only while no incident has the pod, and a restart can cost the word on one of them.
@@ -56,12 +56,18 @@ pub fn warnings(kubectl: &dyn Kubectl, scope: &Scope, now: SystemTime) -> Result
         time: humantime::format_rfc3339_micros(time).to_string(),
         silent_ms: now.duration_since(time).unwrap_or_default().as_millis().try_into().unwrap_or(u64::MAX),
     });
-    Ok(warnings.collect())
+    let is_asked =
+        |warning: &Warning| scope.incident_id().is_none_or(|id| warning.incident.as_deref() == Some(id));
+    Ok(warnings.filter(is_asked).collect())
 }
 
 /// The Events of a pod outlive it, so they are told from its successor's by UID.
 fn concerns(scope: &Scope, event: &Event) -> bool {
     let object = &event.involved_object;
+    if scope.incident_id().is_some() {
+        // The word that its pod is well may come under another ID.
+        return true;
+    }
     if scope.pods.is_empty() {
         return matches!(scope.subjects.first(), Some(Subject::Pod { name, .. }) if *name == object.name);
     }

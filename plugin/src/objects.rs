@@ -1,7 +1,7 @@
 //! The few fields of API objects that the plugin reads.
 
 use crate::target::Name;
-use mountwatch_model::stage::PodStatus;
+use mountwatch_model::{bulletin, stage::PodStatus};
 use serde::{Deserialize, de::IgnoredAny};
 use std::collections::BTreeMap;
 
@@ -101,8 +101,16 @@ pub struct Event {
     pub involved_object: Reference,
     pub reason: String,
     pub message: String,
+    /// For an agent's Event, its node.
+    pub reporting_instance: String,
     pub event_time: Option<String>,
     pub series: Option<Series>,
+}
+
+impl Event {
+    pub fn incident(&self) -> Option<&String> {
+        self.metadata.annotations.get(bulletin::INCIDENT_ANNOTATION)
+    }
 }
 
 #[derive(Deserialize)]

@@ -2,12 +2,14 @@
 
 use crate::{
     kubectl::{Access, Kubectl},
-    objects::{Claim, Pod, Volume},
+    objects::{Claim, Event, Pod, Volume},
     target::{Name, Target},
 };
 use anyhow::Result;
-use mountwatch_model::{Incident, Subject};
+use mountwatch_model::{Incident, Subject, bulletin};
 use std::collections::BTreeSet;
+
+const MAX_EVENTS: usize = 2000;
 
 #[derive(Default)]
 pub struct Scope {
@@ -44,10 +46,18 @@ impl Scope {
             Target::Pod { namespace, name } => Self::of_pod(kubectl, or_default(namespace)?, name),
             Target::Claim { namespace, name } => Self::of_claim(kubectl, or_default(namespace)?, name),
             Target::Volume(name) => Self::of_volume(kubectl, name),
+            Target::Incident { namespace, id } => Self::of_incident(kubectl, namespace.as_ref(), id),
         }
     }
 
+    pub fn incident_id(&self) -> Option<&str> {
+        self.subjects.first()?.incident_id()
+    }
+
     pub fn includes(&self, incident: &Incident) -> bool {
+        if let Some(id) = self.incident_id() {
+            return incident.id == id;
+        }
         let diagnosis = &incident.diagnosis;
         // A volume that an agent knows only by its directory may be any pod's own of that name.
         let is_namesake = |subject: &Subject| {
@@ -116,6 +126,25 @@ impl Scope {
             Some((namespace, claim)) => Ok(scope.with_users(kubectl, namespace, &claim)),
             None => Ok(scope),
         }
+    }
+
+    /// A closed incident is on no Lease, but its Events tell for a while which node's journal has it.
+    fn of_incident(kubectl: &dyn Kubectl, namespace: Option<&Name>, id: &str) -> Result<Self> {
+        let path =
+            namespace.map_or("/api/v1/events".to_owned(), |name| format!("/api/v1/namespaces/{name}/events"));
+        let page =
+            kubectl.page::<Event>(&path, &format!("reportingComponent={}", bulletin::REPORTER), MAX_EVENTS);
+        // An open incident is found without them.
+        let events = if let Ok(Access::Granted(page)) = page { page.items } else { Vec::new() };
+        let own = || events.iter().filter(|event| event.incident().is_some_and(|its| its == id));
+        let of_pod = own().find_map(|event| event.involved_object.namespace.parse().ok());
+        Ok(Self {
+            title: format!("under the ID {id}"),
+            subjects: vec![Subject::Incident(id.to_owned())],
+            nodes: own().find_map(|event| event.reporting_instance.parse().ok()).into_iter().collect(),
+            namespace: Some(namespace.cloned().or(of_pod).map_or_else(|| own_namespace(kubectl), Ok)?),
+            ..Self::default()
+        })
     }
 
     fn with_users(mut self, kubectl: &dyn Kubectl, namespace: Name, claim: &str) -> Self {

@@ -1,6 +1,7 @@
 //! What a person asks about, in names that are safe as kubectl's arguments.
 
 use anyhow::{Result, bail};
+use mountwatch_model::Subject;
 use serde::{Deserialize, Serialize};
 use std::{fmt, ops::Deref, str::FromStr};
 
@@ -49,14 +50,30 @@ impl fmt::Display for Name {
 pub enum Target {
     Cluster,
     Node(Name),
-    Pod { namespace: Option<Name>, name: Name },
-    Claim { namespace: Option<Name>, name: Name },
+    Pod {
+        namespace: Option<Name>,
+        name: Name,
+    },
+    Claim {
+        namespace: Option<Name>,
+        name: Name,
+    },
     Volume(Name),
+    /// The namespace is where its Events are sought.
+    Incident {
+        namespace: Option<Name>,
+        id: String,
+    },
 }
 
 impl Target {
     pub fn parse(subject: Option<&str>, flag: Option<Name>) -> Result<Self> {
         let Some(subject) = subject else { return Ok(Self::Cluster) };
+        match Subject::as_printed(subject) {
+            Some(Subject::Incident(id)) => return Ok(Self::Incident { namespace: flag, id }),
+            Some(_) => return Self::parse(Some(&format!("pod/{subject}")), flag),
+            None => {}
+        }
         let (kind, written, name) = match subject.split('/').collect::<Vec<_>>()[..] {
             [kind, name] => (kind, None, name),
             [kind, namespace, name] => (kind, Some(namespace.parse::<Name>()?), name),
@@ -76,7 +93,8 @@ impl Target {
             ("pv" | "persistentvolume" | "persistentvolumes", None) => Self::Volume(name.parse()?),
             ("node" | "nodes" | "no", None) => Self::Node(name.parse()?),
             _ => bail!(
-                "cannot tell what {subject:?} is: give pod/[NS/]NAME, pvc/[NS/]NAME, pv/NAME or node/NAME"
+                "cannot tell what {subject:?} is: give pod/[NS/]NAME, pvc/[NS/]NAME, pv/NAME, node/NAME or \
+                 an incident's ID"
             ),
         })
     }
@@ -92,15 +110,25 @@ mod tests {
         let pod = Target::Pod { namespace: shop(), name: "web-0".parse().unwrap() };
         assert_eq!(Target::parse(Some("pod/shop/web-0"), None).unwrap(), pod);
         assert_eq!(Target::parse(Some("po/web-0"), shop()).unwrap(), pod);
+        assert_eq!(Target::parse(Some("shop/web-0"), None).unwrap(), pod);
         assert!(Target::parse(Some("pod/bank/web-0"), shop()).is_err());
     }
 
     #[test]
     fn what_kubectl_could_take_for_more_than_a_name_is_refused() {
         let long = format!("pod/{}", "a".repeat(254));
-        for subject in
-            ["pod/--all", "pod/-A/x", "pod/a,b=c", "pod/a b", "pod/..", "pod/", "pv/a/b", "web", &long]
-        {
+        for subject in [
+            "pod/--all",
+            "pod/-A/x",
+            "pod/a,b=c",
+            "pod/a b",
+            "pod/..",
+            "pod/",
+            "pv/a/b",
+            "web",
+            "deploy/web",
+            &long,
+        ] {
             assert!(Target::parse(Some(subject), None).is_err(), "{subject}");
         }
     }

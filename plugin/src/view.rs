@@ -1,7 +1,7 @@
 //! An answer as text, in which nothing from the API can drive the terminal.
 
 use crate::{
-    answer::{Answer, Found, Gap},
+    answer::{Answer, Found, Gap, NOT_OPEN},
     events::Warning,
     live::{Look, Outcome},
 };
@@ -25,7 +25,7 @@ pub fn text(answer: &Answer) -> String {
     lines.extend(waiting::lines(&answer.waiting_pods));
     lines.push(verdict(answer));
     lines.extend(answer.live.iter().map(look));
-    let gaps = answer.degraded.iter().fold(Vec::new(), group_alike);
+    let gaps = answer.degraded.iter().filter(|gap| gap.sense != NOT_OPEN).fold(Vec::new(), group_alike);
     lines.extend(some_of(gaps.iter().map(|alike| gap(alike))));
     lines.into_iter().map(|line| Text::from(line).to_string()).collect::<Vec<_>>().join("\n")
 }
@@ -67,7 +67,10 @@ fn verdict(answer: &Answer) -> String {
     let rest = match (answer.incidents.len(), answer.events.len()) {
         (0, 0) if waits.is_some() && answer.is_blind() => format!("Cannot tell what else is wrong {title}."),
         (0, 0) if waits.is_some() => format!("There is no incident {title}{source}."),
-        (0, 0) if answer.is_blind() => format!("Cannot tell whether anything is stuck {title}."),
+        (0, 0) if answer.is_blind() => match answer.degraded.iter().find(|gap| gap.sense == NOT_OPEN) {
+            Some(gap) => gap.reason.clone(),
+            None => format!("Cannot tell whether anything is stuck {title}."),
+        },
         (0, 0) => format!("Nothing is stuck {title}{source}."),
         (0, warnings) => format!("{} {title}.", plural(warnings, "open warning")),
         (count @ ..=IN_FULL, _) => format!("{} {title}{source}.", plural(count, "incident")),

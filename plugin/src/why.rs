@@ -2,7 +2,7 @@
 
 use crate::{
     agents::{Agent, Agents, SCHEMA},
-    answer::{Answer, Found},
+    answer::{Answer, Found, NOT_OPEN},
     events,
     kubectl::{Access, Kubectl},
     live,
@@ -35,6 +35,10 @@ pub fn ask(kubectl: &dyn Kubectl, question: &Question, now: SystemTime) -> Resul
                     live::refresh(kubectl, &scope, &mut agents, &mut answer);
                 }
                 collect(&scope, &agents, &mut answer);
+                if let Some(id) = scope.incident_id().filter(|_| answer.incidents.is_empty()) {
+                    let hint = where_recorded(id, &scope, &agents);
+                    answer.doubt(NOT_OPEN, None, format!("Found no open incident {id}. {hint}"));
+                }
                 if question.live {
                     live::ask_holders(kubectl, &agents.namespace, &mut answer, now);
                 }
@@ -78,13 +82,29 @@ fn compare_with_nodes(kubectl: &dyn Kubectl, agents: &mut Agents, answer: &mut A
     unwatched.iter().for_each(|node| answer.note("agent", Some(node), no_agent(agents)));
 }
 
+/// Only the journal can tell whether it recovered or goes on as part of another incident.
+fn where_recorded(id: &str, scope: &Scope, agents: &Agents) -> String {
+    let Some(node) = scope.nodes.first() else {
+        return format!("If it has closed, run this on its node to see how it ended: mountwatch why {id}");
+    };
+    match agents.on(node).and_then(|agent| agent.pod.as_ref()) {
+        Some(pod) => format!(
+            "It was on node {node}. To see how it ended, run: kubectl exec -n {} {pod} -- mountwatch why {id}",
+            agents.namespace
+        ),
+        None => format!("It was on node {node}. To see how it ended, run there: mountwatch why {id}"),
+    }
+}
+
 fn no_agent(agents: &Agents) -> String {
     format!("no agent has reported in namespace {}", agents.namespace)
 }
 
 fn collect(scope: &Scope, agents: &Agents, answer: &mut Answer) {
     for agent in &agents.all {
-        agent.waiting_pods.iter().cloned().for_each(|waiting| answer.add_waiting(waiting));
+        if scope.incident_id().is_none() {
+            agent.waiting_pods.iter().cloned().for_each(|waiting| answer.add_waiting(waiting));
+        }
         let has_news = collect_incidents(scope, agent, answer);
         if has_news || scope.nodes.is_empty() || scope.nodes.iter().any(|node| agent.node == **node) {
             agent.doubts.iter().for_each(|doubt| answer.doubt("agent", Some(&agent.node), doubt));
@@ -113,9 +133,11 @@ fn collect(scope: &Scope, agents: &Agents, answer: &mut Answer) {
 fn collect_incidents(scope: &Scope, agent: &Agent, answer: &mut Answer) -> bool {
     let own: Vec<_> = agent.incidents.iter().filter(|incident| scope.includes(incident)).collect();
     let before = answer.incidents.len();
+    // For an ID the agent is asked about its whole node, since an older one would not understand the ID.
+    let has_chosen = agent.is_live && scope.incident_id().is_none();
     for incident in &agent.incidents {
         let is_related = !scope.includes(incident);
-        if !is_related || agent.is_live || own.iter().any(|own| own.related.contains(&incident.id)) {
+        if !is_related || has_chosen || own.iter().any(|own| own.related.contains(&incident.id)) {
             answer.incidents.push(Found {
                 incident: incident.clone(),
                 current: agent.is_current,

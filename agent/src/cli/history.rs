@@ -1,13 +1,18 @@
 //! `history`: what happened, from the journal. It needs no agent.
 
 use super::{duration, options::Options, print, source};
-use crate::{export::json, journal::Stream, model::snapshot::SCHEMA, view};
-use anyhow::Result;
+use crate::{
+    export::json,
+    journal::Stream,
+    model::{Subject, snapshot::SCHEMA},
+    view,
+};
+use anyhow::{Result, bail};
 use std::{ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A path, a PID, a pod UID, pod/[NS/]NAME, pvc/[NS/]NAME or pv/NAME [default: the node]
+    /// A path, a PID, an incident's ID, a pod UID, NS/POD, pod/[NS/]NAME, pvc/[NS/]NAME or pv/NAME [default: the node]
     pub subject: Option<OsString>,
     /// How far to look back
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = duration::parse)]
@@ -22,6 +27,11 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
     let bundle = arguments.from.as_deref().map(source::open_bundle).transpose()?;
     let streams = [Stream::Incidents, Stream::Work];
     let timeline = source::timeline(options, bundle.as_ref(), &streams, subject.as_ref(), arguments.since)?;
+    if let Some(id) =
+        subject.as_ref().and_then(Subject::incident_id).filter(|_| timeline.incidents.is_empty())
+    {
+        bail!("the journal has no incident {id}: it may be another node's, or older than --journal-age");
+    }
     #[derive(serde::Serialize)]
     struct Versioned<T> {
         schema: u32,

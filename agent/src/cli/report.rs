@@ -4,7 +4,7 @@ use super::{history, options::Options, save, source};
 use crate::{
     journal::Stream,
     kernel,
-    model::{Dossier, Question, Text, journal::Timeline},
+    model::{Dossier, Question, Subject, Text, journal::Timeline},
     view,
 };
 use anyhow::{Result, ensure};
@@ -26,10 +26,11 @@ pub struct Arguments {
 pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
     let mut dossier = dossier(options, &arguments.scope)?;
     let node = dossier.report.as_ref().map_or(options.node_name.clone(), |report| report.node.clone());
-    if let Some(id) = &arguments.incident {
+    let named = dossier.subject.as_ref().and_then(Subject::incident_id).map(str::to_owned);
+    for id in arguments.incident.iter().chain(&named) {
         dossier.timeline.incidents.retain(|incident| incident.id == *id);
         if let Some(report) = &mut dossier.report {
-            report.other_incidents += report.incidents.extract_if(.., |incident| incident.id != *id).count();
+            report.keep_incident(id);
         }
         ensure!(
             has_incident(&dossier),
@@ -59,8 +60,9 @@ fn dossier(options: &Options, scope: &history::Arguments) -> Result<Dossier> {
     let bundle = scope.from.as_deref().map(source::open_bundle).transpose()?;
     let streams = [Stream::Incidents, Stream::Work];
     let timeline = source::timeline(options, bundle.as_ref(), &streams, subject.as_ref(), scope.since);
+    let asked = subject.clone().filter(|subject| subject.incident_id().is_none());
     if let Some(bundle) = bundle {
-        let (report, manifest) = (Some(bundle.diagnose(subject.as_ref())), bundle.manifest);
+        let (report, manifest) = (Some(bundle.diagnose(asked.as_ref())), bundle.manifest);
         let (time, kernel, version) = (manifest.time, manifest.kernel, manifest.version);
         return Ok(Dossier {
             time,
@@ -72,10 +74,8 @@ fn dossier(options: &Options, scope: &history::Arguments) -> Result<Dossier> {
             timeline: timeline?,
         });
     }
-    let answer = source::answer(
-        options,
-        &Question { subject: subject.clone(), with_snapshot: true, ..Question::default() },
-    );
+    let answer =
+        source::answer(options, &Question { subject: asked, with_snapshot: true, ..Question::default() });
     let (report, snapshot, timeline) = match (answer, timeline) {
         (Ok(answer), Ok(timeline)) => (Some(answer.report), answer.snapshot, timeline),
         (Ok(mut answer), Err(error)) => {

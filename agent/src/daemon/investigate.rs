@@ -247,6 +247,7 @@ impl Investigator {
             waiting_pods: waiting.pods,
             waiting_pods_unknown: waiting.unknown,
             past_incidents: Vec::new(),
+            recorded_incidents: Vec::new(),
             fuse: overview.fuse,
         };
         let activity = question.with_activity.then(|| {

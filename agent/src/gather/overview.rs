@@ -45,6 +45,7 @@ impl Gatherer {
         };
         let subject_known = match subject {
             None | Some(Subject::Path(_)) => true,
+            Some(Subject::Incident(_)) => false,
             Some(Subject::Pid(pid)) => self.node.has_process(*pid),
             Some(Subject::PodUid(uid)) => {
                 volumes.iter().any(|path| path.pod_uid.as_ref() == Some(uid))

@@ -25,6 +25,8 @@ struct Aliases<'a> {
     subject: Option<&'a Subject>,
     uids: BTreeSet<String>,
     volumes: BTreeSet<Text>,
+    /// If the subject is an incident: its last record, and the paths in that.
+    incident: Option<(Box<Incident>, Vec<Text>)>,
 }
 
 fn volume_names(volume: &Volume) -> impl Iterator<Item = &Text> {
@@ -40,6 +42,19 @@ impl Aliases<'_> {
         self.uids.extend(own);
     }
 
+    /// The work of an incident is what was done for its pods, volumes and paths while it lasted.
+    fn learn_incident(&mut self, incident: Box<Incident>, paths: Vec<Text>) {
+        self.uids.extend(incident.diagnosis.pods.iter().map(|pod| pod.uid.clone()));
+        self.volumes.extend(incident.diagnosis.volumes.iter().flat_map(volume_names).cloned());
+        self.incident = Some((incident, paths));
+    }
+
+    fn is_in_period(&self, time: &str) -> bool {
+        self.incident.as_ref().is_none_or(|(last, _)| {
+            time >= last.since.as_str() && (last.state != State::Closed || time <= last.time.as_str())
+        })
+    }
+
     fn covers(&self, pods: &[Pod], volumes: &[Volume]) -> bool {
         let Some(subject) = self.subject else { return true };
         // What other pods do with a pod's volume is their own history.
@@ -53,28 +68,34 @@ impl Aliases<'_> {
     fn covers_work(&self, work: &Work) -> bool {
         let paths: Vec<_> = work.target.iter().chain(&work.source).cloned().collect();
         self.covers(&work.pods, work.volume.as_slice())
+            || self.incident.iter().any(|(_, own)| paths.iter().any(|path| own.contains(path)))
             || self.subject.is_some_and(|subject| subject.is_among(&paths, &[work.pid].into()))
     }
 }
 
 /// `read` gives a stream's records in order, and may be asked for each twice. `since` is a time as records have it.
+/// An incident that is the subject is given whole, however old it is.
 pub fn timeline(
     read: impl Fn(Stream, &mut dyn FnMut(Record)) -> io::Result<Scan>,
     streams: &[Stream],
     subject: Option<&Subject>,
     since: &str,
 ) -> io::Result<Timeline> {
-    let mut aliases = Aliases { subject, uids: BTreeSet::new(), volumes: BTreeSet::new() };
+    let mut aliases = Aliases { subject, uids: BTreeSet::new(), volumes: BTreeSet::new(), incident: None };
+    let id = subject.and_then(Subject::incident_id);
     for stream in streams.iter().filter(|_| subject.is_some()) {
         read(*stream, &mut |record| match record {
             Record::Work(work) => aliases.learn(&work.pods, work.volume.as_slice(), true),
+            Record::Incident { incident, paths, .. } if id == Some(&incident.id) => {
+                aliases.learn_incident(incident, paths)
+            }
             Record::Incident { incident, .. } => {
                 aliases.learn(&incident.diagnosis.pods, &incident.diagnosis.volumes, false)
             }
             _ => {}
         })?;
     }
-    let mut builder = Builder { since, ..Builder::default() };
+    let mut builder = Builder { since: if id.is_some() { "" } else { since }, ..Builder::default() };
     for stream in streams {
         let scan = read(*stream, &mut |record| builder.add(record, &aliases))?;
         builder.timeline.damaged += scan.damaged;
@@ -105,7 +126,11 @@ fn verdict(incident: &Incident) -> impl PartialEq {
 impl Builder<'_> {
     fn add(&mut self, record: Record, aliases: &Aliases) {
         let is_recent = record.time() >= self.since;
+        let id = aliases.subject.and_then(Subject::incident_id);
         match record {
+            Record::Incident { incident, .. } if id == Some(&incident.id) => self.add_incident(incident),
+            Record::Incident { .. } if id.is_some() => {}
+            _ if !aliases.is_in_period(record.time()) => {}
             Record::Incident { incident, paths, ids } => {
                 let diagnosis = &incident.diagnosis;
                 let is_own =

@@ -1,7 +1,7 @@
 //! The answers of `why` and `check`.
 
-use super::{incident, time_of_day};
-use crate::model::{Report, Source, Span, Status, Subject, Text, Way, plural, waiting};
+use super::{incident, list, time_of_day};
+use crate::model::{Incident, Report, Source, Span, Status, Subject, Text, Way, plural, view, waiting};
 use std::time::Duration;
 
 /// Beyond these, incidents get a line each, so that the answer still fits a screen or two.
@@ -31,6 +31,7 @@ pub fn report(report: &Report, subject: Option<&Subject>) -> String {
             each.diagnosis.summary
         )
     }));
+    parts.extend(report.recorded_incidents.iter().flat_map(recorded));
     parts.extend(waiting::lines(&report.waiting_pods));
     if report.waiting_pods.len() > 1 {
         parts.push(format!("{} in all.", waiting::count(&report.waiting_pods)));
@@ -40,6 +41,11 @@ pub fn report(report: &Report, subject: Option<&Subject>) -> String {
         parts.push(format!("Cannot tell whether {which} pod is waiting for a volume, because {why}."));
     }
     match report.incidents.len() {
+        0 if report.has_unseen_end() => parts.push(
+            "Cannot tell whether the fault is over, because its end was not seen: ask about its pod or the node."
+                .to_owned(),
+        ),
+        0 if !report.recorded_incidents.is_empty() => {}
         0 if !report.waiting_pods.is_empty() || report.waiting_pods_unknown.is_some() => {
             parts.push(format!("There is no incident {about}."))
         }
@@ -61,9 +67,12 @@ pub fn report(report: &Report, subject: Option<&Subject>) -> String {
             plural(report.other_incidents, "other incident")
         ));
     }
+    if let Some(first) = report.recorded_incidents.first() {
+        parts.push(format!("`mountwatch history {}` shows what happened.", first.id));
+    }
     if let Some(past) = report.past_incidents.first() {
         let more = if report.past_incidents.len() > 1 { ", and others before it" } else { "" };
-        let until = format!("{} {} UTC", past.until.get(..10).unwrap_or_default(), time_of_day(&past.until));
+        let until = date_and_time(&past.until);
         parts.push(format!(
             "There was {} until {until}{more}: `mountwatch history` shows what happened.",
             past.cause
@@ -91,6 +100,24 @@ pub fn report(report: &Report, subject: Option<&Subject>) -> String {
         }
     });
     lines.collect::<Vec<_>>().join("\n")
+}
+
+fn date_and_time(time: &str) -> String {
+    format!("{} {} UTC", time.get(..10).unwrap_or_default(), time_of_day(time))
+}
+
+/// An incident that is not open. Its remedies are left out, since they could now do harm.
+fn recorded(incident: &Incident) -> Vec<String> {
+    let (diagnosis, time, age) = (&incident.diagnosis, date_and_time(&incident.time), view::age(incident));
+    let end = match (&incident.merged_into, incident.closed_reason) {
+        (Some(other), _) => format!("became part of incident {other} at {time}, after {age}"),
+        (None, Some(reason)) => format!("closed at {time}, after {age}: {reason}"),
+        (None, None) => format!("was last recorded at {time}, after {age}"),
+    };
+    let head = format!("Incident {} ({}) {end}.", incident.id, diagnosis.cause);
+    let culprit = diagnosis.culprit.as_ref().map(|found| format!("  Culprit: {}", view::culprit(found)));
+    let pods = (!diagnosis.pods.is_empty()).then(|| format!("  Pods: {}", list(&diagnosis.pods, 4)));
+    [head, format!("  At the time: {}", diagnosis.summary)].into_iter().chain(culprit).chain(pods).collect()
 }
 
 /// A sentence for each sense that is off or degraded.

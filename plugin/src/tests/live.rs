@@ -62,3 +62,12 @@ fn a_node_that_does_not_have_the_volume_has_answered() {
         "on a: the volume is not mounted there",
     );
 }
+
+#[test]
+fn an_id_is_picked_from_the_live_answer_for_its_whole_node() {
+    const ID: &str = "0123456789012345";
+    let both = [incident(ID, "critical", "web"), incident("other", "critical", "db")];
+    let script = Script::default().on("config view", "").on(LEASES, list([lease("a", &both)]));
+    let answer = script.on("exec", report("a", &both)).try_ask(Some(ID), true).unwrap();
+    expect(&answer, 1, &[ID], "Live on a");
+}

@@ -7,6 +7,7 @@ mod names;
 mod outages;
 mod races;
 mod site;
+mod subjects;
 mod waiting;
 mod warnings;
 mod watches;

@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::thread::sleep;
 
 use anyhow::{Context, Result};
-use mountwatch_tests::pattern::{elements, require, require_mention};
+use mountwatch_tests::pattern::{elements, forbid_mention, require, require_mention};
 use mountwatch_tests::{Agent, Fuse, Hang, Launch, Node, Pod, PodVolume, call, settings};
 use serde_json::json;
 
@@ -30,7 +30,9 @@ fn each_kind_of_subject_selects_its_own_incident() -> Result<()> {
         pod.uid.clone(),
         format!("pod/{}", pod.name),
         format!("pod/{}/{}", pod.namespace, pod.name),
+        format!("{}/{}", pod.namespace, pod.name),
         format!("pv/{}", volume.name),
+        incident["id"].as_str().context("no ID")?.to_owned(),
     ] {
         let answer = agent.why(&node).argument(&subject).answer(1).context(subject.clone())?;
         let ids: Vec<_> = elements(&answer["incidents"]).iter().map(|found| &found["id"]).collect();
@@ -39,7 +41,9 @@ fn each_kind_of_subject_selects_its_own_incident() -> Result<()> {
     for subject in [healthy.path.display().to_string(), format!("pod/{}", healthy.pod.name), "1".to_owned()] {
         require(&agent.why(&node).argument(&subject).answer(0).context(subject)?, json!({"incidents": []}))?;
     }
-    agent.why(&node).argument("deployment/a/b/c").refusal()?;
+    for (typo, hint) in [("deployment/a/b/c", "pod/"), ("deploy/web", "pod/"), ("pdo/web", "NAMESPACE/POD")] {
+        require_mention(agent.why(&node).argument(typo).refusal()?, hint)?;
+    }
 
     let entries = fs::read_dir(node.outside(&agent.state_dir))?.flatten().flat_map(|entry| entry.metadata());
     let sockets: Vec<_> = entries.filter(|entry| entry.file_type().is_socket()).collect();
@@ -47,6 +51,40 @@ fn each_kind_of_subject_selects_its_own_incident() -> Result<()> {
         matches!(&sockets[..], [socket] if socket.uid() == 0 && socket.mode() & 0o077 == 0),
         "{sockets:?}"
     );
+    Ok(())
+}
+
+#[test]
+fn the_id_of_an_incident_that_is_not_open_leads_to_the_journal() -> Result<()> {
+    let node = Node::start()?;
+    let agent = Agent::run(&node)?;
+    let (hang, other) = (Hang::stopped(&node)?, Hang::unanswered(&node)?);
+    let (ended, lasting) =
+        (agent.expect_incident(hang.diagnosis())?, agent.expect_incident(other.diagnosis())?);
+    let (id, other_id) = (ended["id"].as_str().context("no ID")?, lasting["id"].as_str().context("no ID")?);
+    hang.release()?;
+    agent.expect_recovery(&ended)?;
+    agent.terminate()?;
+    let ask = |words: &[&str]| Launch::new(&node, words).state_dir(&agent.state_dir);
+
+    let record = json!({"id": id, "closed_reason": "recovered"});
+    require(&ask(&["why", id]).answer(0)?, json!({"incidents": [], "recorded_incidents": [record]}))?;
+    let text = ask(&["why", id]).text().finish()?.stdout;
+    ["recovered", &hang.site.pod.name].iter().try_for_each(|word| require_mention(&text, word))?;
+    forbid_mention(&text, "kill")?;
+    let history = ask(&["history", id, "--since=1ms"]).answer(0)?;
+    require(&history, json!({"incidents": [record]}))?;
+    forbid_mention(&history, other_id)?;
+    let page = ask(&["report", id, "--file=-"]).finish()?.stdout;
+    require_mention(&page, &hang.site.pod.name)?;
+    forbid_mention(&page, other_id)?;
+
+    // The agent stopped while this one held, which is no recovery.
+    let unended = ask(&["why", other_id]).text().finish()?;
+    assert!(unended.code == 2 && unended.stdout.contains("its end was not seen"), "{unended:#?}");
+    for command in ["why", "history", "report"] {
+        require_mention(ask(&[command, "0000000000000001"]).refusal()?, "incident")?;
+    }
     Ok(())
 }
 

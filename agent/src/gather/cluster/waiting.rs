@@ -70,7 +70,7 @@ impl Gatherer {
 /// A test for the subject's pods. `None` if such a subject has no pod that could be starting.
 fn pods_of(subject: Option<&Subject>, cluster: &Cluster) -> Option<impl Fn(&PodFacts) -> bool> {
     let subject = match subject {
-        Some(Subject::Pid(_)) => return None,
+        Some(Subject::Pid(_) | Subject::Incident(_)) => return None,
         Some(Subject::Path(path)) => Some(Subject::PodUid(VolumePath::parse(path)?.pod_uid?)),
         Some(Subject::Volume(name)) => {
             let claim = cluster.lookups.volume(name).known().and_then(|volume| {
