@@ -72,8 +72,9 @@ fn each_snapshot_gives_the_cause_in_its_name() -> Outcome<()> {
     for (name, findings) in replay()? {
         let diagnoses: Vec<_> = findings.iter().map(|finding| &finding.diagnosis).collect();
         match name.split("--").next() {
+            // A snapshot has only what looks wrong, so one with no finding would prove nothing.
             Some("healthy") => assert!(
-                diagnoses.iter().all(|each| each.severity == Severity::Info),
+                !diagnoses.is_empty() && diagnoses.iter().all(|each| each.severity == Severity::Info),
                 "{name}: {diagnoses:#?}"
             ),
             expected => assert!(

@@ -71,6 +71,42 @@ fn a_version_1_bundle_gives_its_diagnosis_and_its_report() -> Outcome<()> {
     Ok(())
 }
 
+#[test]
+fn a_journal_with_a_later_releases_cause_and_field_opens_whole() -> Outcome<()> {
+    let state = tempfile::tempdir()?;
+    fs::create_dir(state.path().join("journal"))?;
+    for file in fs::read_dir(format!("{STATE}/journal"))? {
+        let (file, mut frames) = (file?, String::new());
+        for line in fs::read_to_string(file.path())?.lines() {
+            let record =
+                serde_json::from_str::<Value>(line.trim_start_matches('\x1e'))?["record"].to_string();
+            let record =
+                record.replace(r#""cause":"target-busy""#, r#""cause":"not-invented-yet","colour":"red""#);
+            let mut crc = flate2::Crc::new();
+            crc.update(record.as_bytes());
+            frames += &format!("\x1e{{\"crc\":\"{:08x}\",\"record\":{record}}}\n", crc.sum());
+        }
+        fs::write(state.path().join("journal").join(file.file_name()), frames)?;
+    }
+
+    let history = json_of(&["history", "--since=100years", "--state-dir", &state.path().to_string_lossy()])?;
+    assert_eq!(history["damaged"], 0, "{history:#}");
+    assert_eq!(column(&history["incidents"], "cause"), ["not-invented-yet", "fuse-daemon-stopped"]);
+    assert_eq!(history["incidents"][0]["colour"], "red");
+    Ok(())
+}
+
+#[test]
+fn a_bundle_keeps_the_incidents_that_its_snapshot_cannot_give() -> Outcome<()> {
+    let mut plain = String::new();
+    GzDecoder::new(fs::File::open(BUNDLE)?).read_to_string(&mut plain)?;
+    // The same length keeps the archive whole.
+    let newer = plain.replace(r#""cause": "fuse-daemon-stopped""#, r#""cause": "cause-of-the-future""#);
+    let said = String::from_utf8(why(newer.as_bytes())?.stdout)?;
+    assert!(said.contains("cause-of-the-future"), "{said}");
+    Ok(())
+}
+
 fn packed(plain: &[u8]) -> Outcome<Vec<u8>> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
     encoder.write_all(plain)?;

@@ -132,7 +132,10 @@ impl Report {
     pub fn has_unseen_end(&self) -> bool {
         let is_unended = |last: &Incident| {
             last.merged_into.is_some()
-                || matches!(last.closed_reason, None | Some(ClosedReason::AgentStopped))
+                || matches!(
+                    last.closed_reason,
+                    None | Some(ClosedReason::AgentStopped | ClosedReason::Abandoned)
+                )
         };
         self.incidents.is_empty() && self.recorded_incidents.last().is_some_and(is_unended)
     }

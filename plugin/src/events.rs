@@ -10,7 +10,7 @@ use mountwatch_model::{Subject, bulletin};
 use serde::Serialize;
 use std::{collections::BTreeMap, time::SystemTime};
 
-/// The latest Warning of an incident, if no Event has said since that the pod is well.
+/// The latest Warning of an incident, if no Event has since called it off.
 #[derive(Serialize)]
 pub struct Warning {
     pub pod: String,
@@ -41,7 +41,7 @@ pub fn warnings(kubectl: &dyn Kubectl, scope: &Scope, now: SystemTime) -> Result
     for (time, event) in timeline {
         let incident = event.incident();
         let of_pod = latest.entry(&event.involved_object.name).or_default();
-        match event.reason == bulletin::RECOVERED {
+        match [bulletin::RECOVERED, bulletin::ABANDONED].contains(&event.reason.as_str()) {
             // An agent says so only while no incident has the pod, and a restart can cost the word on one of them.
             true => of_pod.clear(),
             false => drop(of_pod.insert(incident, (time, event))),

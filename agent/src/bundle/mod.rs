@@ -9,7 +9,7 @@ use crate::{
     diagnose::diagnose,
     incidents::Ledger,
     journal::{Scan, Stream, frame},
-    model::{Activity, Change, Incident, Report, Snapshot, Source, Subject, Text, journal::Record},
+    model::{Activity, Cause, Change, Incident, Report, Snapshot, Source, Subject, Text, journal::Record},
 };
 use serde::{Deserialize, Serialize};
 use std::io;
@@ -75,11 +75,15 @@ impl Bundle {
             .into_iter()
             .map(|change| (incident(&change), change))
             .collect();
-        let count = all.len();
+        // The snapshot has no trace of a quiet incident, and these rules cannot give a later release's cause.
+        reported.retain(|left| left.quiet || matches!(left.diagnosis.cause, Cause::Newer(_)));
+        let count = all.len() + reported.len();
+        reported.retain(|left| subject.is_none_or(|subject| subject.is_involved(&left.diagnosis)));
         let is_asked = |(_, change): &(Incident, Change)| {
             subject.is_none_or(|subject| subject.is_involved_in(&change.finding))
         };
-        let incidents: Vec<_> = all.into_iter().filter(is_asked).map(|(incident, _)| incident).collect();
+        let found = all.into_iter().filter(is_asked).map(|(incident, _)| incident);
+        let incidents: Vec<_> = found.chain(reported.into_iter().cloned()).collect();
         let mut waiting_pods = self.report.waiting_pods.clone();
         waiting_pods.retain(|waiting| subject.is_none_or(|subject| subject.is_pod(&waiting.pod)));
         Report {

@@ -149,11 +149,19 @@ fn info_and_a_neighbours_incident_are_no_failure() {
 }
 
 #[test]
+fn a_newer_agents_cause_is_shown() {
+    let newer =
+        with(incident("new", "critical", "web"), json!({"cause": "not-invented-yet", "colour": "red"}));
+    let answer = Script::with_pod().on(LEASE, lease("a", &[newer])).ask("pod/shop/web");
+    expect(&answer, 1, &["new"], "CRITICAL not-invented-yet");
+}
+
+#[test]
 fn no_news_is_not_good_news() {
     let blind = json!([{"sense": "calls", "reason": "x"}, {"sense": "sweep", "reason": "x"}]);
     let unread =
         json!([{"sense": "cluster", "reason": format!("{}, because", bulletin::CAUSES_MAY_BE_MISSING)}]);
-    let newer = with(incident("new", "critical", "web"), json!({"cause": "not-invented-yet"}));
+    let garbled = with(incident("new", "critical", "web"), json!({"pods": 7}));
     for (reply, words) in [
         (String::new(), "no agent has reported"),
         (stale(lease("a", &[])).to_string(), "has not reported for 1h00m"),
@@ -162,7 +170,7 @@ fn no_news_is_not_good_news() {
         (lease_with("a", json!({"schema": 2})).to_string(), "upgrade this plugin"),
         (lease_with("a", json!({"degraded": blind})).to_string(), "sees neither"),
         (lease_with("a", json!({"degraded": unread})).to_string(), "cluster causes may be missing"),
-        (lease("a", &[newer]).to_string(), "1 incident cannot be read"),
+        (lease("a", &[garbled]).to_string(), "1 incident cannot be read"),
         (json!({"metadata": {"name": "mountwatch.a"}}).to_string(), "has no bulletin"),
     ] {
         let answer = Script::with_pod().on(LEASE, reply).on(NAMESPACES, "mountwatch x").ask("pod/shop/web");
@@ -232,11 +240,11 @@ fn a_list_that_fails_does_not_cost_the_incidents() {
 
 #[test]
 fn the_cluster_lists_the_gravest_first_past_what_it_cannot_read() {
-    let newer = with(incident("new", "critical", "x"), json!({"cause": "not-invented-yet"}));
+    let garbled = with(incident("new", "critical", "x"), json!({"pods": 7}));
     let leases = list([
         lease("a", &[incident("3", "warning", "x"), incident("4", "info", "y")]),
         lease_with("b", json!({"incidents": "nonsense"})),
-        lease("c", &[newer, incident("1", "critical", "x"), incident("2", "critical", "x")]),
+        lease("c", &[garbled, incident("1", "critical", "x"), incident("2", "critical", "x")]),
     ]);
     let answer = Script::default().on(LEASES, leases).on("get nodes", "a Ready\nb Ready\nc Ready").ask("");
     expect(
@@ -297,6 +305,11 @@ fn a_tenant_gets_the_latest_warnings_of_this_very_pod_that_are_not_over() {
     let answer = tenant().on("get events --namespace shop", events).ask("pod/shop/web");
     expect(&answer, 1, &[], "ago: note of StaleMount\n1 open warning");
     expect(&tenant().on("get events", "").ask("pod/shop/web"), 2, &[], "Cannot tell");
+    let abandoned = list([
+        event("uid-web", "left", "StaleMount", AN_HOUR_AGO),
+        event("uid-web", "left", bulletin::ABANDONED, A_MINUTE_AGO),
+    ]);
+    expect(&tenant().on("get events --namespace shop", abandoned).ask("pod/shop/web"), 2, &[], "Cannot tell");
 }
 
 #[test]

@@ -110,7 +110,7 @@ fn live_through(lifecycles: usize) -> Result<()> {
     let torn_down = json!({"event": "operation", "syscall": "umount2", "errno": null, "pod": {}, "volume": {"plugin": "csi"}});
     let unpublished = agent.events(torn_down)?.len();
     ensure!(unpublished == lifecycles, "{unpublished} volumes were seen to go\n{}", agent.transcript());
-    agent.why(&node).saving_snapshot("healthy--lifecycles")?.answer(0).map(drop)
+    agent.why(&node).answer(0).map(drop)
 }
 
 #[test]

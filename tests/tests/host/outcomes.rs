@@ -32,13 +32,13 @@ fn callers_that_are_killed_and_come_again_leave_one_incident_open() -> Result<()
     }
 
     let incident = records(&agent, &site)?.remove(0);
-    agent.skip_seen();
-    let quiet = agent.expect_doubt(&incident)?;
-    require(&quiet, json!({"cause": "fuse-daemon-stopped", "severity": "critical", "victim_count": 0}))?;
-    require(&agent.why(&node).answer(1)?, json!({"incidents": [{"id": incident["id"], "quiet": true}]}))?;
-    for command in commands(&quiet) {
-        node.run(&["sh", "-c", command])?;
-    }
+    let open = json!({"id": incident["id"], "cause": "fuse-daemon-stopped", "severity": "critical"});
+    let answer = agent.why(&node).answer(1)?;
+    require(&answer, json!({"incidents": [open]}))?;
+    agent.expect_none(json!({"event": "incident", "state": "closed"}))?;
+
+    node.run(&["sh", "-c", commands(&answer["incidents"][0])[0]])?;
+    node.init().run(call::statfs(&site.path))?;
     agent.expect_recovery(&incident).map(drop)
 }
 
@@ -92,8 +92,11 @@ fn work_that_is_never_seen_to_succeed_is_abandoned() -> Result<()> {
     hang.victim.kill()?;
 
     agent.expect_doubt(&incident)?;
+    require(&agent.why(&node).answer(1)?, json!({"incidents": [{"id": incident["id"], "quiet": true}]}))?;
     require(&agent.expect_abandonment(&incident)?, json!({"cause": "fuse-daemon-stopped", "remedy": []}))?;
-    agent.why(&node).answer(0).map(drop)
+    agent.why(&node).answer(0)?;
+    // Nobody has seen that incident's fault end.
+    agent.why(&node).argument(incident["id"].as_str().unwrap_or_default()).answer(2).map(drop)
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::thread::sleep;
 
 use anyhow::{Result, ensure};
 use mountwatch_tests::action::Argument;
-use mountwatch_tests::pattern::{commands, require_mention};
+use mountwatch_tests::pattern::{commands, require_mention, with};
 use mountwatch_tests::{Action, Actor, Fuse, Node, PodVolume, Scene, call, settings, wait};
 use serde_json::{Value, json};
 
@@ -108,7 +108,8 @@ fn a_slow_upload_beside_listings_is_progress() -> Result<()> {
         json!({"severity": "info", "progressing": true, "pods": [bucket.site.pod.json()]}),
     )?;
     agent.expect_quiet()?;
-    writer.wait_blocked_in(Fuse::WAIT)?;
+    let stored = fs::metadata(node.outside(bucket.objects.join("large")))?.len();
+    ensure!((1..30 * MIB as u64).contains(&stored), "no upload is under way: {stored} bytes");
     agent.why(&node).saving_snapshot("healthy--rclone-upload")?.answer(0).map(drop)
 }
 
@@ -134,7 +135,8 @@ fn retries_that_only_fill_a_sockets_buffer_are_no_progress() -> Result<()> {
     node.init().run(call::kill(bucket.store, libc::SIGSTOP))?;
     writer.start(upload)?;
 
-    let incident = agent.expect_incident(bucket.stuck())?;
+    // The upload runs in the file's RELEASE, for which no thread waits.
+    let incident = agent.expect_incident(with(bucket.stuck(), json!({"severity": "warning"})))?;
     agent.skip_seen();
     sleep(settings::timeout() * 8);
     let connections = node.read(format!("/proc/{}/net/tcp", bucket.store))?;

@@ -10,9 +10,9 @@ use mountwatch_tests::{
 };
 use serde_json::json;
 
-fn require_health(node: &Node, agent: &Agent, name: &str) -> Result<()> {
+fn require_health(node: &Node, agent: &Agent) -> Result<()> {
     agent.expect_quiet()?;
-    agent.why(node).saving_snapshot(&format!("healthy--{name}"))?.answer(0).map(drop)
+    agent.why(node).answer(0).map(drop)
 }
 
 /// JuiceFS recovers by binding a new mount over the dead one.
@@ -73,7 +73,7 @@ fn the_ordinary_life_of_fuse_volumes() -> Result<()> {
     end_a_pod_with_a_sidecar(&node)?;
     restart_a_stateful_pod(&node)?;
 
-    require_health(&node, &agent, "fuse-life")?;
+    require_health(&node, &agent)?;
     agent.expect_none(json!({"event": "incident", "cause": "helper-running"}))
 }
 
@@ -122,7 +122,7 @@ fn the_ordinary_life_of_the_mount_table() -> Result<()> {
     start_a_container(&node)?;
     unmount_beside_other_namespaces(&node)?;
 
-    require_health(&node, &agent, "mount-table")?;
+    require_health(&node, &agent)?;
     agent.expect_none(json!({"event": "incident"}))?;
     Launch::new(&node, &["why"]).answer(0).map(drop)
 }
@@ -141,7 +141,8 @@ fn uploads_during_close_and_fsync() -> Result<()> {
         writers.push((site, app));
     }
 
-    require_health(&node, &agent, "uploads")?;
+    agent.expect_quiet()?;
+    agent.why(&node).saving_snapshot("healthy--uploads")?.answer(0)?;
     for (site, app) in writers {
         let slow = json!({"severity": "info", "progressing": true, "pods": [site.pod.json()], "victims": [app.json()]});
         agent.expect_incident(slow)?;
@@ -173,6 +174,6 @@ fn threads_that_wait_by_design() -> Result<()> {
     watcher.hang(call::read(events, 4096), "inotify_read")?;
     PodVolume::on_fuse(&node)?.1.daemon.wait_blocked_in("fuse_dev_do_read")?;
 
-    require_health(&node, &agent, "by-design")?;
+    require_health(&node, &agent)?;
     forbid_mention(agent.terminate()?.stdout, "by-design")
 }
