@@ -75,7 +75,7 @@ fn dossier(options: &Options, scope: &history::Arguments) -> Result<Dossier> {
         });
     }
     let answer =
-        source::answer(options, &Question { subject: asked, with_snapshot: true, ..Question::default() });
+        source::answer(options, &Question { with_snapshot: true, ..source::with_waiting_pods(asked) });
     let (report, snapshot, timeline) = match (answer, timeline) {
         (Ok(answer), Ok(timeline)) => (Some(answer.report), answer.snapshot, timeline),
         (Ok(mut answer), Err(error)) => {

@@ -34,7 +34,9 @@ pub fn work(case: &Case, sample: &[&Wait]) -> StuckWork {
 
     // What the probes keep of a connection goes with it, and one that is not on the node can go at any time.
     let is_told_by_requests = requests.is_some() && !mounts.is_empty();
-    let threads = sample.iter().filter(|wait| wait.call.is_none() && !is_told_by_requests);
+    // The probes see no answer to a request that is older than the agent.
+    let threads =
+        sample.iter().filter(|wait| wait.call.is_none() && (!is_told_by_requests || wait.age.is_lower_bound));
 
     // Where only some calls stall, the success of any other shows nothing.
     let kind_of = |device| {

@@ -51,6 +51,8 @@ pub struct Open {
     /// When a scan first missed the fault.
     quiet_since: Option<Moment>,
     recovered_at: Option<Moment>,
+    /// The processes of its steps that had exited when a scan last missed the fault.
+    exited: Vec<u32>,
     /// How long it stays open after a recovery, since it has come back before.
     calm: Duration,
     milder_since: Option<Moment>,
@@ -106,6 +108,7 @@ impl Open {
             recurrences: 0,
             quiet_since: None,
             recovered_at: None,
+            exited: Vec::new(),
             calm: Duration::ZERO,
             milder_since: None,
             swings: 0,
@@ -164,6 +167,7 @@ impl Open {
     /// A scan has not found the fault. Says why the incident closes, if it does.
     pub fn miss(&mut self, aftermath: &Aftermath, now: Moment, holds: Holds) -> Option<ClosedReason> {
         self.milder_since = None;
+        self.exited.clone_from(&aftermath.exited);
         let quiet_since = *self.quiet_since.get_or_insert(now);
         self.recovered_at = aftermath.has_recovered().then(|| self.recovered_at.unwrap_or(now));
         let last_sign = aftermath.failure.as_ref().map_or(self.found_in.now, |(time, _)| *time);
@@ -222,7 +226,7 @@ impl Open {
         if reason != ClosedReason::AgentStopped {
             let mut finding = Finding::clone(self.telling.as_ref().unwrap_or(&self.found));
             finding.age = self.found.age;
-            finding.diagnosis.remedy.retain(|remedy| remedy.is_harmless() && remedy.pid.is_none());
+            quiet::keep_harmless(&mut finding.diagnosis, &self.exited);
             (change.finding, change.is_quiet) = (Arc::new(finding), false);
         }
         change

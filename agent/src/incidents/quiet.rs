@@ -10,6 +10,12 @@ pub fn note(diagnosis: &Diagnosis) -> Option<&Note> {
 }
 
 /// Nobody waits, so no step that can lose anything is called for.
+pub fn keep_harmless(diagnosis: &mut Diagnosis, exited: &[u32]) {
+    diagnosis
+        .remedy
+        .retain(|remedy| remedy.is_harmless() && remedy.pid.is_none_or(|pid| !exited.contains(&pid)));
+}
+
 pub fn reword(mut finding: Finding, aftermath: &Aftermath, recurrences: u32) -> Finding {
     let state = match &aftermath.failure {
         _ if aftermath.has_recovered() => {
@@ -25,9 +31,7 @@ pub fn reword(mut finding: Finding, aftermath: &Aftermath, recurrences: u32) -> 
     (diagnosis.victim_count, diagnosis.progressing) = (0, false);
     diagnosis.victims.clear();
     diagnosis.blocked.clear();
-    diagnosis.remedy.retain(|remedy| {
-        remedy.is_harmless() && remedy.pid.is_none_or(|pid| !aftermath.exited.contains(&pid))
-    });
+    keep_harmless(diagnosis, &aftermath.exited);
     let test = aftermath.mount_point.as_ref().filter(|_| !aftermath.has_recovered()).map(|point| {
         let advice = "Test the volume, then try the work that was stuck. The incident closes when that is seen to succeed.";
         Remedy::new(format!("timeout 10 stat --file-system {}", point.quoted()), &aftermath.node, advice)

@@ -85,18 +85,20 @@ fn a_request_that_ends_in_an_error_has_not_recovered_whatever_else_works() -> Re
 #[test]
 fn work_that_is_never_seen_to_succeed_is_abandoned() -> Result<()> {
     let node = Node::start()?;
-    let agent = Launch::new(&node, &["run"]).timeout(settings::timeout() / 2).start()?;
+    let timeout = settings::timeout() / 2;
+    let agent = Launch::new(&node, &["run"]).timeout(timeout).start()?;
     let hang = Hang::stopped(&node)?;
     let incident = agent.expect_incident(hang.diagnosis())?;
 
     hang.victim.kill()?;
 
     agent.expect_doubt(&incident)?;
-    require(&agent.why(&node).answer(1)?, json!({"incidents": [{"id": incident["id"], "quiet": true}]}))?;
-    require(&agent.expect_abandonment(&incident)?, json!({"cause": "fuse-daemon-stopped", "remedy": []}))?;
-    agent.why(&node).answer(0)?;
+    let why = || agent.why(&node).timeout(timeout);
+    require(&why().answer(1)?, json!({"incidents": [{"id": incident["id"], "quiet": true}]}))?;
+    require(&agent.expect_abandonment(&incident)?, json!({"cause": "fuse-daemon-stopped"}))?;
+    why().answer(0)?;
     // Nobody has seen that incident's fault end.
-    agent.why(&node).argument(incident["id"].as_str().unwrap_or_default()).answer(2).map(drop)
+    why().argument(incident["id"].as_str().unwrap_or_default()).answer(2).map(drop)
 }
 
 #[test]

@@ -159,8 +159,9 @@ fn an_incident_is_followed_from_its_start_to_its_cure() -> Result<()> {
     window.press(&["k", "Up", "Enter"])?;
     window.expect(&["CRITICAL", incident["id"].as_str().context("the incident has no ID")?])?;
     window.press(&["End"])?;
-    let screen = window.expect(&["to do", "kill -CONT"])?;
-    let cure = line_with(&screen, &["to do"]).and_then(|line| line.split_once("to do")).context("no cure")?.1;
+    window.expect(&["to do", "Continue the daemon"])?;
+    let screen = window.expect(&["kill -CONT"])?;
+    let cure = line_with(&screen, &["kill -CONT"]).context("no cure")?;
     node.run(&["sh", "-c", cure])?;
     hang.victim.finish()?;
     window.press(&["Home"])?;

@@ -44,6 +44,8 @@ fn a_wait_without_evidence_is_unknown_and_blames_nobody() -> Result<()> {
         json!({"cause": "unknown", "culprit": null, "pods": [site.pod.json()], "victims": [victim]});
     let incident = scene.diagnose("page-fault", unknown)?;
     driver.kill()?;
+    scene.agent.expect_doubt(&incident)?;
+    scene.node.init().run(call::mount_tmpfs(&site.path))?;
     let closed = scene.agent.expect_recovery(&incident)?;
     assert_eq!(closed["cause"], "unknown");
     Ok(())

@@ -5,7 +5,7 @@ use super::{
     words,
 };
 use crate::{
-    model::{Dossier, Report, Way, plural, view},
+    model::{Dossier, Report, Way, plural, view, waiting},
     view::report::shortfalls,
 };
 use maud::{Markup, html};
@@ -26,7 +26,16 @@ pub fn overview(dossier: &Dossier, cases: &[Case]) -> Markup {
     let caveats = caveats(dossier);
     html! {
         @match &dossier.report {
+            Some(report) if !report.waiting_pods.is_empty() => section.banner.warning {
+                h2 { (waiting::count(&report.waiting_pods)) }
+                @for line in waiting::lines(&report.waiting_pods) { p { (line) } }
+            },
             Some(_) if open > 0 => {}
+            Some(Report { waiting_pods_unknown: Some(why), .. }) => (banner(
+                "warning",
+                "No incident is open, but a pod may be waiting for a volume",
+                &format!("That cannot be told, because {why}. {past}"),
+            )),
             Some(report) if !report.subject_known => (banner(
                 "warning",
                 "The node does not know this name now",

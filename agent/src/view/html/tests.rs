@@ -178,6 +178,14 @@ fn the_page_is_all_clear_only_if_the_node_was_seen_to_be() {
     let mut dossier = past();
     let all_clear = "Nothing is stuck";
     assert!(html(&dossier).contains(all_clear));
+    let waiting = json!({
+        "pod": {"uid": "u", "namespace": "shop", "name": "web"}, "node": "a", "since": at(0), "age_ms": 5000,
+        "warnings": [{"reason": "FailedMount", "message": "secret <db> not found", "time": at(1), "silent_ms": 0}],
+    });
+    let mut with_a_pod = past();
+    with_a_pod.report.as_mut().unwrap().waiting_pods = vec![serde_json::from_value(waiting).unwrap()];
+    let page = html(&with_a_pod);
+    assert!(!page.contains(all_clear) && page.contains("secret &lt;db&gt; not found"), "{page}");
     dossier.report.as_mut().unwrap().subject_known = false;
     assert!(!html(&dossier).contains(all_clear));
     let report = dossier.report.as_mut().unwrap();
