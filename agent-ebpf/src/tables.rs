@@ -17,28 +17,6 @@ pub const LATENCY_BUCKETS: usize = 14;
 
 pub const FUSE_INIT: u32 = 26;
 
-/// Whether an errno is 0, or an everyday answer of a filesystem that works, such as "no such file".
-#[inline(always)]
-pub const fn is_working_answer(errno: i32) -> bool {
-    // ENOENT, EEXIST, EXDEV, ENOTDIR, EISDIR, EINVAL, ENOTTY, ERANGE, ENAMETOOLONG, ENOSYS, ENOTEMPTY, ELOOP and
-    // ENODATA are below 64, and EOPNOTSUPP is 95.
-    const BELOW_64: u64 = 1
-        | 1 << 2
-        | 1 << 17
-        | 1 << 18
-        | 1 << 20
-        | 1 << 21
-        | 1 << 22
-        | 1 << 25
-        | 1 << 34
-        | 1 << 36
-        | 1 << 38
-        | 1 << 39
-        | 1 << 40
-        | 1 << 61;
-    ((errno as u32) < 64 && BELOW_64 >> (errno & 63) & 1 != 0) || errno == 95
-}
-
 /// Indices of the loss counters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {

@@ -2,7 +2,7 @@
 
 use mountwatch::{
     diagnose::diagnose,
-    model::{Cause, Diagnosis, Pod, Remedy, Role, Snapshot, ThreadState, snapshot::Process},
+    model::{Cause, Diagnosis, Pod, Remedy, Role, Snapshot, ThreadState, Workload, snapshot::Process},
 };
 use std::{error::Error, fs, path::Path, process::Command};
 
@@ -122,6 +122,47 @@ fn no_step_names_a_process_that_has_exited() -> Outcome<()> {
                 assert!(!words.windows(2).any(names_one), "{step:#?}");
             }
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_runtime_inside_a_pod_is_ended_through_that_pod() -> Outcome<()> {
+    let pod = Pod { namespace: Some("ci".into()), name: Some("dind".into()), ..Pod::unnamed("u-1") };
+    let all = diagnoses(|process| (process.role, process.pod) = (Some(Role::Runtime), Some(pod.clone())))?;
+    let mut steps = all.iter().filter(|each| each.cause == Cause::TargetBusy).flat_map(|each| &each.remedy);
+    assert!(steps.any(|step| step.command == "kubectl delete pod --namespace=ci -- dind"));
+    Ok(())
+}
+
+/// The steps for a snapshot's fault with this cause, after `change` has been made to each pod of a volume.
+fn steps(name: &str, cause: Cause, change: impl Fn(&mut Pod)) -> Outcome<Vec<Remedy>> {
+    let mut snapshot = load(name)?;
+    let of_filesystems = snapshot.filesystems.values_mut().flat_map(|filesystem| &mut filesystem.uses);
+    let uses = of_filesystems.chain(snapshot.waits.iter_mut().flat_map(|wait| &mut wait.uses));
+    uses.filter_map(|each| each.pod.as_mut()).for_each(change);
+    let finding = diagnose(&snapshot).into_iter().find(|finding| finding.diagnosis.cause == cause);
+    Ok(finding.ok_or("no such finding")?.diagnosis.remedy)
+}
+
+fn advice_of<'a>(steps: &'a [Remedy], command: &str) -> &'a str {
+    steps.iter().find(|step| step.command.contains(command)).map_or("", |step| &step.advice)
+}
+
+#[test]
+fn an_abort_keeps_its_condition_when_the_pods_have_no_names() -> Outcome<()> {
+    let forget = |pod: &mut Pod| *pod = Pod::unnamed(&pod.uid);
+    let steps = steps("fuse-daemon-unresponsive--rclone-7.3.json", Cause::FuseDaemonUnresponsive, forget)?;
+    assert!(advice_of(&steps, "/abort").contains("back end"), "{steps:#?}");
+    Ok(())
+}
+
+#[test]
+fn a_cordon_lasts_until_kubelet_has_unstaged_and_names_the_pods_that_ignore_it() -> Outcome<()> {
+    let pin = |pod: &mut Pod| pod.workload = Some(Workload { kind: "DaemonSet".into(), name: "logs".into() });
+    let steps = steps("fuse-daemon-gone--shared-7.3.json", Cause::FuseDaemonGone, pin)?;
+    for words in ["DaemonSet", "kubelet has removed", "globalmount"] {
+        assert!(advice_of(&steps, "cordon").contains(words), "{words}: {steps:#?}");
     }
     Ok(())
 }

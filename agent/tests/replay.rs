@@ -91,6 +91,20 @@ fn each_snapshot_gives_the_cause_in_its_name() -> Outcome<()> {
 }
 
 #[test]
+fn an_upload_for_another_volume_of_the_daemon_is_no_progress() -> Outcome<()> {
+    let upload = snapshots()?.into_iter().find(|(name, _)| name.starts_with("healthy--rclone-upload"));
+    let (_, mut snapshot) = upload.ok_or("no such snapshot")?;
+    for output in
+        snapshot.processes.values_mut().filter_map(|process| process.detail.as_mut()?.output.as_mut())
+    {
+        output.answers.after.1 += 256;
+        output.answered_bytes.after.1 += output.uploaded.gain();
+    }
+    assert!(diagnose(&snapshot).iter().any(|finding| finding.diagnosis.severity > Severity::Info));
+    Ok(())
+}
+
+#[test]
 fn each_cause_has_a_snapshot_and_a_section_of_the_runbook() -> Outcome<()> {
     let (replayed, runbook) = (replay()?, include_str!("../../docs/causes.md"));
     for cause in Cause::ALL {

@@ -23,6 +23,13 @@ pub struct StuckWork {
     pub has_waits: bool,
 }
 
+impl StuckWork {
+    /// Whether a daemon's or a server's answers show when the volume works again.
+    pub fn is_remote(&self) -> bool {
+        self.requests.is_some() || !self.rpc_calls.is_empty()
+    }
+}
+
 /// What is known of that work since the last scan that found the fault.
 #[derive(Clone, Debug, Default)]
 pub struct Aftermath {

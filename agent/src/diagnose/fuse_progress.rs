@@ -47,7 +47,12 @@ pub fn work(case: &Case, connection: &FuseConnection, detail: Option<&ProcessDet
                 case.lasted() < PATIENCE && is_busy(detail.io, explained(LISTING_RATIO))
             }
             // The counters are read at different moments, so twice the requests' size is allowed for.
-            _ => is_busy(output.uploaded, 0) || is_busy(output.written, explained(2)),
+            _ => {
+                // A daemon with several volumes may be uploading what was written to another.
+                let serves_others = output.answers.gain() > answers.saturating_mul(2);
+                is_busy(output.uploaded, if serves_others { explained(2) } else { 0 })
+                    || is_busy(output.written, explained(2))
+            }
         }
     };
     let sent = connection.oldest.map_or(case.age.since, |(_, age)| age.since);

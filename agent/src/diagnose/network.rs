@@ -3,11 +3,19 @@
 use super::{Explanation, case::Case, remedies, restage, trail::Link, words};
 use crate::model::{
     Culprit, Device, Endpoint, Note, Remedy, Snapshot, Text,
-    snapshot::{Breakage, Server},
+    snapshot::{Breakage, Server, Wait},
 };
+use std::time::Duration;
 
 const IF_LOST: &str = "If the server will not come back";
 const USUAL_PORT: &str = "2049";
+/// A server's usual 90 s, and the client's longest pause between two tries.
+const GRACE_PERIOD: Duration = Duration::from_secs(105);
+
+/// Whether the server has answered the call with "try again later".
+pub fn is_put_off(wait: &Wait) -> bool {
+    wait.obstacle.server.is_none() && wait.stack.has(&["nfs4_handle_exception", "nfs4_delay"])
+}
 
 fn blame(server: Text) -> Option<Culprit> {
     Some(Culprit { server: Some(server), ..Culprit::default() })
@@ -69,6 +77,20 @@ pub fn stalled(case: &Case) -> Option<Explanation> {
         .iter()
         .find_map(|link| if let Link::Server(endpoint) = link { Some(endpoint) } else { None })?;
     let mut explanation = basis(server_of(snapshot, endpoint)?);
+    if !case.waits.is_empty() && case.waits.iter().all(|wait| is_put_off(wait)) {
+        let advice = "Wait: after a restart, a server takes no new opens or locks for its grace period, usually 90 s. \
+                      If this lasts longer, read the server's log.";
+        return Some(Explanation {
+            summary: format!(
+                "Server {} tells these calls to try again later, as in its grace period. {}.",
+                endpoint.address,
+                case.who_waits()
+            ),
+            expected: case.lasted() < GRACE_PERIOD,
+            remedy: vec![Remedy::new("dmesg | grep -i nfsd", &endpoint.address, advice)],
+            ..explanation
+        });
+    }
     let filesystems = || case.filesystems.iter().filter_map(|device| snapshot.filesystems.get(device));
     let remote = filesystems().find(|filesystem| filesystem.server.is_some());
     let export = remote

@@ -72,7 +72,8 @@ pub fn runs_the_node(snapshot: &Snapshot, pid: u32) -> bool {
         let unit = cgroup.rsplit('/').find(|name| name.ends_with(".service")).unwrap_or_default();
         let is_named_so =
             NODE_SERVICES.iter().any(|name| process.comm.as_str().contains(name) || unit.contains(name));
-        matches!(process.role, Some(Role::Kubelet | Role::Runtime)) || (process.pod.is_none() && is_named_so)
+        // A runtime inside a pod, as for Docker in Docker, serves only that pod.
+        process.pod.is_none() && (matches!(process.role, Some(Role::Kubelet | Role::Runtime)) || is_named_so)
     };
     pid == 1 || snapshot.processes.get(&pid).is_some_and(is_vital)
 }

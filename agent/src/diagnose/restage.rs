@@ -16,18 +16,12 @@ pub fn stop_pods(case: &Case, when: &str) -> Vec<Remedy> {
     let pods = distinct(case.uses().filter_map(|each| each.pod.as_ref()));
     let (named, unnamed): (Vec<_>, Vec<_>) =
         pods.iter().partition(|pod| pod.namespace.is_some() && pod.name.is_some());
-    let find =
-        remedies::find_pods(unnamed, "Find the names of these pods of the volume. They must be deleted too.");
+    let find = remedies::find_pods(
+        unnamed,
+        &format!("Find the names of these pods of the volume. {when}, delete them all."),
+    );
 
-    let is_staged = case.uses().any(|each| each.pod.is_none());
-    let node = case.snapshot.node.quoted();
-    let cordon = (is_staged && !pods.is_empty()).then(|| {
-        let advice = format!(
-            "{when}, first keep replacement pods off this node, since they would get the same broken mount. Run \
-             `kubectl uncordon {node}` once the volume is unmounted."
-        );
-        remedies::anywhere(format!("kubectl cordon -- {node}"), advice).risking("No new pod starts on this node meanwhile.")
-    });
+    let cordon = cordon(case, &pods, when);
 
     let opening = if cordon.is_some() { "Then".to_owned() } else { format!("{when},") };
     let mut by_namespace: BTreeMap<_, Vec<&Pod>> = BTreeMap::new();
@@ -58,6 +52,39 @@ pub fn stop_pods(case: &Case, when: &str) -> Vec<Remedy> {
     find.into_iter().chain(cordon).chain(by_namespace.into_iter().enumerate().map(delete)).collect()
 }
 
+/// Only a mount that is one pod's own is made anew for that pod's replacement.
+fn cordon(case: &Case, pods: &[Pod], when: &str) -> Option<Remedy> {
+    let staging = case.uses().find(|each| each.pod.is_none()).map(|each| &each.path);
+    let filesystems = case.filesystems.iter().filter_map(|device| case.snapshot.filesystems.get(device));
+    let mut points = filesystems.flat_map(|filesystem| &filesystem.mount_points);
+    let is_shared =
+        staging.is_some() || pods.len() > 1 || points.any(|point| VolumePath::parse(point).is_none());
+    if pods.is_empty() || !is_shared {
+        return None;
+    }
+    let node = case.snapshot.node.quoted();
+    let mut advice = format!(
+        "{when}, first keep replacement pods off this node, since they would get the same broken mount."
+    );
+    // A static pod's UID is a bare hash.
+    let is_pinned = |pod: &&Pod| {
+        pod.workload.as_ref().is_some_and(|workload| workload.kind == *"DaemonSet")
+            || (pod.uid.len() == 32 && !pod.uid.contains('-'))
+    };
+    let pinned: Vec<_> = pods.iter().filter(is_pinned).collect();
+    if !pinned.is_empty() {
+        advice += &format!(
+            " A cordon does not keep {} away: also take its DaemonSet or its static manifest off this node.",
+            view::list(&pinned, 8)
+        );
+    }
+    // Kubelet removes the directory when it forgets that the volume is staged, which an unmount by hand does not do.
+    let unstaged = staging.map(|path| format!(", and kubelet has removed {path}")).unwrap_or_default();
+    advice += &format!(" Run `kubectl uncordon {node}` only when the volume's pods have gone{unstaged}.");
+    let step = remedies::anywhere(format!("kubectl cordon -- {node}"), advice);
+    Some(step.risking("No new pod starts on this node meanwhile."))
+}
+
 fn has_pods(case: &Case) -> bool {
     case.uses().any(|each| each.pod.is_some())
 }
@@ -65,11 +92,11 @@ fn has_pods(case: &Case) -> bool {
 /// Ends a FUSE connection after its pods have been told to stop.
 pub fn abort(case: &Case, connection: Device, when: &str) -> Vec<Remedy> {
     let snapshot = case.snapshot;
-    let opening = if has_pods(case) { "Then" } else { &format!("{when},") };
+    let order = if has_pods(case) { " and only after every one of those pods has been deleted," } else { "" };
     let abort = remedies::on_node(
         snapshot,
         format!("echo 1 > /sys/fs/fuse/connections/{}/abort", connection.0),
-        format!("{opening} abort the connection. That frees every waiter, which SIGKILL may not."),
+        format!("{when},{order} abort the connection. That frees every waiter, which SIGKILL may not."),
     );
     // The hypervisor serves virtiofs, and there is no such file for it.
     let has_file = snapshot.filesystems.get(&connection).is_some_and(|found| found.fstype != *"virtiofs");
@@ -85,7 +112,8 @@ fn unmount(case: &Case, option: &str, mut points: Vec<&Text>, when: &str, loss: 
     points.sort_by_key(|point| VolumePath::parse(point).is_none_or(|path| path.pod_uid.is_none()));
     let advice = match has_pods(case) {
         true => {
-            "Only if every one of those pods has been deleted and some stay in Terminating, unmount by hand."
+            "Only if every one of those pods has been deleted, some stay in Terminating, and no new pod of the volume \
+             is on this node, unmount by hand."
                 .to_owned()
         }
         false => format!("{when}, unmount it."),

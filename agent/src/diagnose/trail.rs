@@ -1,6 +1,6 @@
 //! Follows a wait to its root: through locks, filesystems, devices and FUSE daemons.
 
-use super::{PATIENCE, fuse};
+use super::{PATIENCE, fuse, network};
 use crate::model::{
     Cause, Device, Endpoint, Moment, Resource, Root, Snapshot,
     snapshot::{Breakage, Filesystem, Freeze, FuseConnection, RpcKind, Wait},
@@ -328,13 +328,16 @@ impl<'a> Tracer<'a> {
                 && !wait.stack.has(FLUSHES)
                 && self.snapshot.clock.now - wait.age.since >= PATIENCE
         });
+        let own = mount.map_or(whole.clone(), |(device, _)| Root::Filesystem(device));
         let verdict = match server.replies.gain() {
+            // The pauses between its tries grow to 15 s, so a sample may have no reply.
+            _ if server.connected && wait.is_some_and(network::is_put_off) => (own, Cause::ServerStalled),
             0 if self.called_servers.contains(endpoint) || !server.connected => {
                 (whole, Cause::ServerUnreachable)
             }
             0 => return None,
             _ if moves_data && !is_overtaken => (whole, Cause::SlowWriteback),
-            _ => (mount.map_or(whole, |(device, _)| Root::Filesystem(device)), Cause::ServerStalled),
+            _ => (own, Cause::ServerStalled),
         };
         self.through(Link::Server(endpoint.clone()), links, |_| Some(verdict))
     }

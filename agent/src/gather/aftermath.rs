@@ -2,6 +2,7 @@
 
 use super::Gatherer;
 use crate::{
+    cluster::Stage,
     host::MountTable,
     kernel::Answer,
     model::{Aftermath, Device, Errno, Finding, HelperKind, Job, Moment, Snapshot, Text, Use, fuse::Opcode},
@@ -44,22 +45,13 @@ impl Gatherer {
         if let Ok(table) = self.node.mounts() {
             self.add_mounts(&mut aftermath, finding, seen, &table);
         }
-        for job in &stuck.jobs {
-            let result = result_of(job);
-            let last_try = result.as_ref().map_or(seen, |result| result.time);
-            let is_deserted = self.departures.is_deserted(&self.names, job, &finding.uses, last_try, now);
-            // Kubelet removes a pod's directory only after its volumes are unmounted.
-            *(if job.0 == HelperKind::Unmount {
-                &mut aftermath.is_over
-            } else {
-                &mut aftermath.is_deserted
-            }) |= is_deserted;
-            match result {
-                Some(TryResult { time, failure: Some(failure) }) => aftermath.failed(time, failure),
-                Some(TryResult { time, failure: None }) if time >= seen => aftermath.succeeded(time),
-                _ => {}
-            }
+        // A driver cleans up after a mount that has failed, and the pod is no better off.
+        if aftermath.is_over
+            && snapshot.cluster.awaited.iter().any(|wait| is_among(&wait.place, &finding.uses))
+        {
+            (aftermath.is_over, aftermath.is_awaited) = (false, true);
         }
+        self.add_jobs(&mut aftermath, finding, seen, now, result_of);
         self.add_threads(&mut aftermath, finding, seen);
         for (device, kind, before) in &stuck.rpc_calls {
             let count = self
@@ -76,13 +68,59 @@ impl Gatherer {
         aftermath
     }
 
+    /// A pod can drop out of the waits with nothing mounted, so each needs evidence that it got its volume.
     fn add_awaited(&self, aftermath: &mut Aftermath, finding: &Finding, snapshot: &Snapshot) {
+        let (stuck, table) = (&finding.stuck, self.node.mounts().ok());
+        let mut is_one_served = false;
+        for place in &stuck.awaited {
+            let Some(pod) = &place.pod else { continue };
+            let stage = self.names.stage(&pod.uid);
+            let is_served = match snapshot.cluster.awaited.iter().find(|wait| wait.place.is_same(place)) {
+                Some(wait) => stuck.awaits_attach && wait.attach.is_none(),
+                None => {
+                    // Kubelet makes a pod's log directory once all its volumes are up.
+                    let has_logs = || self.names.files.pod(&pod.uid).name.is_some();
+                    stage == Some(Stage::Running)
+                        || table.as_ref().is_some_and(|table| table.at(&place.path).is_some())
+                        || (matches!(stage, Some(Stage::New | Stage::Finished)) && has_logs())
+                }
+            };
+            is_one_served |= is_served;
+            aftermath.is_awaited |= !is_served && stage.is_some_and(Stage::is_starting);
+        }
+        aftermath.is_over = !aftermath.is_awaited && is_one_served;
+        aftermath.is_deserted = !aftermath.is_awaited && !is_one_served;
+    }
+
+    fn add_jobs(
+        &mut self,
+        aftermath: &mut Aftermath,
+        finding: &Finding,
+        seen: Moment,
+        now: Moment,
+        result_of: impl Fn(&Job) -> Option<TryResult>,
+    ) {
         let stuck = &finding.stuck;
-        let mut waits = snapshot.cluster.awaited.iter().filter(|wait| is_among(&wait.place, &stuck.awaited));
-        let mut pods = stuck.awaited.iter().filter_map(|place| place.pod.as_ref());
-        aftermath.is_awaited = waits.any(|wait| !stuck.awaits_attach || wait.attach.is_some());
-        aftermath.is_deserted = pods.all(|pod| self.names.is_deleted(&pod.uid));
-        aftermath.is_over = !aftermath.is_awaited && !aftermath.is_deserted;
+        // One pod can be unmounted with no word from the server, while the others keep their broken mounts.
+        let has_other_users = stuck.is_remote() && aftermath.mount_point.is_some();
+        let mut are_all_deserted = !stuck.jobs.is_empty() && !has_other_users;
+        for job in &stuck.jobs {
+            let result = result_of(job);
+            let last_try = result.as_ref().map_or(seen, |result| result.time);
+            are_all_deserted &= self.departures.is_deserted(&self.names, job, &finding.uses, last_try, now);
+            let shows_health = !(has_other_users && job.0 == HelperKind::Unmount);
+            match result {
+                Some(TryResult { time, failure: Some(failure) }) => aftermath.failed(time, failure),
+                Some(TryResult { time, failure: None }) if time >= seen && shows_health => {
+                    aftermath.succeeded(time)
+                }
+                _ => {}
+            }
+        }
+        // Kubelet removes a pod's directory only after its volumes are unmounted.
+        let only_unmounts = stuck.jobs.iter().all(|job| job.0 == HelperKind::Unmount);
+        aftermath.is_over |= are_all_deserted && only_unmounts;
+        aftermath.is_deserted |= are_all_deserted && !only_unmounts;
     }
 
     fn add_mounts(&self, aftermath: &mut Aftermath, finding: &Finding, seen: Moment, table: &MountTable) {
@@ -121,6 +159,12 @@ impl Gatherer {
         for (tid, syscall) in &finding.stuck.threads {
             let end = self.inspector.wait_end(*tid);
             match end.filter(|(name, _)| Some(*name) == syscall.as_deref()) {
+                // After an I/O error, a throttled write goes on only because the dirty pages were dropped.
+                Some((name, Answer { time, failure: Some(errno) }))
+                    if !finding.stuck.is_remote() && is_breakage(errno) =>
+                {
+                    aftermath.keeps_failing(time, ending(name, errno))
+                }
                 Some((name, Answer { time, failure: Some(errno) })) => {
                     aftermath.failed(time, ending(name, errno))
                 }
@@ -152,10 +196,9 @@ impl Gatherer {
             let was_stuck = stuck.contains(&opcode);
             match failure {
                 _ if time < seen || (opcode.is_housekeeping() && !was_stuck) => {}
-                Some(errno) if was_stuck || stuck.is_empty() => {
-                    aftermath.keeps_failing(time, ending(opcode, errno))
-                }
-                Some(_) => {}
+                Some(_) if !was_stuck && !stuck.is_empty() => {}
+                Some(errno) if is_breakage(errno) => aftermath.keeps_failing(time, ending(opcode, errno)),
+                Some(errno) => aftermath.failed(time, ending(opcode, errno)),
                 None => aftermath.succeeded(time),
             }
         }
@@ -166,8 +209,17 @@ fn is_among(place: &Use, places: &[Use]) -> bool {
     places.iter().any(|other| other.is_same(place))
 }
 
+fn is_interruption(errno: Errno) -> bool {
+    errno.0 == libc::EINTR || RESTART_ERRNOS.contains(&errno.0)
+}
+
+/// A refusal may mean expired credentials, or be the right answer. So any later success outweighs it.
+fn is_breakage(errno: Errno) -> bool {
+    !is_interruption(errno) && ![libc::EPERM, libc::EACCES].contains(&errno.0)
+}
+
 fn ending(work: impl std::fmt::Display, errno: Errno) -> String {
-    if errno.0 == libc::EINTR || RESTART_ERRNOS.contains(&errno.0) {
+    if is_interruption(errno) {
         format!("{work} was interrupted or killed")
     } else {
         format!("{work} ended with {errno}")

@@ -57,6 +57,11 @@ impl Names {
         self.facts(uid).is_some_and(|facts| facts.is_deleted || !is_live())
     }
 
+    /// `None` for a pod that is deleted or not known.
+    pub fn stage(&self, uid: &str) -> Option<Stage> {
+        self.facts(uid).filter(|_| !self.is_deleted(uid)).map(|facts| facts.stage)
+    }
+
     /// The pod and the container that a cgroup is of.
     pub fn of_cgroup(&self, path: &Text) -> (Option<Pod>, Option<Text>) {
         let Some(uid) = cgroup::pod_uid(path) else { return (None, None) };

@@ -75,15 +75,16 @@ fn milder(alarm: &Finding, cause: Cause) -> Finding {
 fn the_closing_record_says_what_the_fault_was_and_offers_no_stale_step() {
     let (mut ledger, mut alarm) = ledger_and_alarm(Cause::ServerUnreachable);
     let step = || Remedy::new("true", "node", "Look.");
-    alarm.diagnosis.remedy = vec![step(), step().about(5), step().risking("Data.")];
+    alarm.diagnosis.remedy = vec![step(), step().about(5), step().about(6), step().risking("Data.")];
     scan(&mut ledger, vec![alarm.clone()], 10_000, &works());
     for second in 11..60 {
         scan(&mut ledger, vec![milder(&alarm, Cause::Unknown)], second * 1000, &works());
     }
     assert_eq!(ledger.current(at(60_000))[0].finding.diagnosis.severity, Severity::Info);
-    let closing = &scan(&mut ledger, Vec::new(), 60_000, &works())[0].finding.diagnosis;
+    let one_has_exited = Aftermath { exited: vec![5], ..works() };
+    let closing = &scan(&mut ledger, Vec::new(), 60_000, &one_has_exited)[0].finding.diagnosis;
     assert_eq!((closing.cause, closing.severity), (Cause::ServerUnreachable, Severity::Critical));
-    assert_eq!(closing.remedy, [step()]);
+    assert_eq!(closing.remedy, [step(), step().about(6)]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use aya::{
     maps::{HashMap, MapData},
     programs::{RawTracePoint, raw_trace_point::RawTracePointLink},
 };
-use mountwatch_ebpf::tables::{MAX_WAITERS, WaitEnd, is_working_answer};
+use mountwatch_ebpf::tables::{MAX_WAITERS, WaitEnd};
 use std::collections::{BTreeMap, BTreeSet};
 
 pub struct Waiters {
@@ -23,6 +23,14 @@ pub struct Answer {
     pub time: Moment,
     /// An everyday error such as ENOENT is no failure.
     pub failure: Option<Errno>,
+}
+
+/// Whether an errno is 0, or an everyday answer of a filesystem that works.
+fn is_working_answer(errno: i32) -> bool {
+    use libc::*;
+    let of_names = [ENOENT, EEXIST, EXDEV, ENOTDIR, EISDIR, ENAMETOOLONG, ENOTEMPTY, ELOOP];
+    let of_requests = [EINVAL, ENOTTY, ERANGE, ENOSYS, ENODATA, EOPNOTSUPP, EAGAIN];
+    errno == 0 || of_names.contains(&errno) || of_requests.contains(&errno)
 }
 
 impl Answer {

@@ -5,6 +5,7 @@ mod lease;
 mod load;
 mod names;
 mod outages;
+mod outcomes;
 mod races;
 mod site;
 mod subjects;

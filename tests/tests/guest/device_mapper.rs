@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use anyhow::Result;
-use mountwatch_tests::{Action, Disk, Node, PodVolume, call, names};
+use mountwatch_tests::pattern::require_mention;
+use mountwatch_tests::{Action, Agent, Disk, Node, PodVolume, call, names, syscall};
 use serde_json::json;
 
-use crate::guest_scene;
+use crate::{guest_node, guest_scene};
 
 /// Stacks a device-mapper device on a disk, and gives it with the mapping's name.
 pub fn map(node: &Node, below: &Disk) -> Result<(Disk, String)> {
@@ -51,4 +52,29 @@ fn a_suspended_disk_is_stalled() -> Result<()> {
     scene.node.run(&["dmsetup", "--noudevsync", "resume", &mapping])?;
     app.finish()?;
     scene.agent.expect_recovery(&incident).map(drop)
+}
+
+#[test]
+fn a_disk_that_fails_what_it_held_has_not_recovered() -> Result<()> {
+    let node = guest_node()?;
+    let ((disk, mapping), agent) = (mapped_disk(&node)?, Agent::run(&node)?);
+    let (site, app, logger) =
+        (PodVolume::on_disk(&node, &disk)?, node.actor("database")?, node.actor("logger")?);
+    let [file, log] = [(&app, "data"), (&logger, "log")]
+        .map(|(actor, name)| actor.run(call::create(&site.path.join(name))));
+    let (file, log) = (file?, log?);
+    node.run(&["dmsetup", "--noudevsync", "suspend", "--nolockfs", "--noflush", &mapping])?;
+    app.hang(call::write(file, 4096).then(call::fsync(file)), "ext4_sync_file")?;
+    // This returns 0 whatever becomes of the data.
+    logger.hang(call::write(log, 4096).then(syscall!(libc::SYS_sync)), "sync")?;
+    let incident =
+        agent.expect_incident(json!({"cause": "device-stalled", "victims": [app.json(), logger.json()]}))?;
+
+    let sectors = node.read(format!("/sys/block/{}/size", disk.name))?;
+    node.run(&["dmsetup", "load", &mapping, "--table", &format!("0 {} error", sectors.trim())])?;
+    node.run(&["dmsetup", "--noudevsync", "resume", "--nolockfs", "--noflush", &mapping])?;
+    assert_eq!(app.outcome()?, Err(libc::EIO));
+    logger.finish()?;
+
+    require_mention(&agent.expect_doubt(&incident)?["summary"], "fsync ended with EIO")
 }

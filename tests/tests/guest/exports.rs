@@ -19,6 +19,8 @@ fn a_busy_neighbour_does_not_make_a_hung_export_slow_work() -> Result<()> {
     server.mount_export(node, &driver, "disk", &site.path, HARD)?;
     server.mount_export(node, &driver, "share", &twin.path, HARD)?;
     let file = app.run(call::create(&site.path.join("log")))?;
+    // That open has waited for the end of the server's grace period.
+    scene.agent.expect_none(json!({"severity": "critical", "pods": [site.pod.json()]}))?;
     let neighbour = node.actor("neighbour")?;
     // The node's end waits for the unmounts, which their open files would keep busy.
     for actor in [&app, &neighbour] {
@@ -39,7 +41,7 @@ fn a_busy_neighbour_does_not_make_a_hung_export_slow_work() -> Result<()> {
             "progressing": false,
             "culprit": {"server": server.address},
             "pods": [site.pod.json()],
-            "victims": [app.json()],
+            "victims": [{"pid": app.pid, "syscall": "write"}],
         }),
     )?;
     require_mention(&incident["summary"], format!("{}:/disk", server.address))?;

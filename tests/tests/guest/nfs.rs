@@ -58,10 +58,11 @@ fn a_soft_mount_that_gives_up_has_not_recovered() -> Result<()> {
     let node = guest_node()?;
     let (app, site) = (node.actor("app")?, PodVolume::create(&node)?);
     let server = NfsServer::start(&node, &app, None)?;
-    server.mount_export(&node, &app, "share", &site.path, "soft,timeo=50,retrans=1")?;
+    // Version 4.0 has no session to be recovered after the restart.
+    server.mount_export(&node, &app, "share", &site.path, "vers=4.0,soft,timeo=30,retrans=1")?;
     let agent = Agent::run(&node)?;
 
-    server.unplug()?;
+    server.stop()?;
     app.hang(call::statfs(&site.path), RPC_WAIT)?;
     let incident =
         agent.expect_incident(json!({"cause": "server-unreachable", "pods": [site.pod.json()]}))?;

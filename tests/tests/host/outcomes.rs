@@ -83,6 +83,41 @@ fn a_request_that_ends_in_an_error_has_not_recovered_whatever_else_works() -> Re
 }
 
 #[test]
+fn a_refusal_is_outweighed_by_any_later_success() -> Result<()> {
+    let node = Node::start()?;
+    let (agent, (site, fuse), app) = (Agent::run(&node)?, PodVolume::on_fuse(&node)?, node.actor("app")?);
+    let file = app.run(call::open(&fuse.file(), libc::O_WRONLY))?;
+    fuse.react(Opcode::Fsync, Reaction::Hang)?;
+    app.hang(call::fsync(file), Fuse::WAIT)?;
+    let incident = agent.expect_incident(json!({"severity": "critical", "pods": [site.pod.json()]}))?;
+
+    fuse.react(Opcode::Fsync, Reaction::Fail(libc::EACCES))?;
+    assert_eq!(app.outcome()?, Err(libc::EACCES));
+    let quiet = agent.expect_doubt(&incident)?;
+
+    node.run(&["sh", "-c", commands(&quiet).last().unwrap_or(&"false")])?;
+    agent.expect_recovery(&incident).map(drop)
+}
+
+#[test]
+fn one_pods_unmount_does_not_clear_a_volume_that_another_still_has() -> Result<()> {
+    let node = Node::start()?;
+    let (agent, (staying, fuse)) = (Agent::run(&node)?, PodVolume::on_fuse(&node)?);
+    let leaving = PodVolume::of(&node, &staying.volume)?;
+    node.init().run(call::bind(&staying.path, &leaving.path))?;
+    fuse.daemon.stop()?;
+    let helper = node.actor_with_arguments("umount", &[&leaving.path])?;
+    helper.run(call::statfs(&leaving.path).on_threads(1))?;
+    let incident =
+        agent.expect_incident(json!({"cause": "fuse-daemon-stopped", "victims": [{"pid": helper.pid}]}))?;
+
+    helper.start(call::umount(&leaving.path, libc::MNT_DETACH).then(call::exit(0)))?;
+    helper.succeed()?;
+
+    agent.expect_doubt(&incident).map(drop)
+}
+
+#[test]
 fn work_that_is_never_seen_to_succeed_is_abandoned() -> Result<()> {
     let node = Node::start()?;
     let timeout = settings::timeout() / 2;
