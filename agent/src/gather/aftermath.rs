@@ -5,7 +5,10 @@ use crate::{
     cluster::Stage,
     host::MountTable,
     kernel::Answer,
-    model::{Aftermath, Device, Errno, Finding, HelperKind, Job, Moment, Snapshot, Text, Use, fuse::Opcode},
+    model::{
+        Aftermath, Device, Errno, Finding, HelperKind, Job, Moment, Snapshot, Text, Use, fuse::Opcode,
+        kubelet::VolumePath,
+    },
     track::TryResult,
 };
 use std::collections::BTreeSet;
@@ -81,7 +84,7 @@ impl Gatherer {
                     // Kubelet makes a pod's log directory once all its volumes are up.
                     let has_logs = || self.names.files.pod(&pod.uid).name.is_some();
                     stage == Some(Stage::Running)
-                        || table.as_ref().is_some_and(|table| table.at(&place.path).is_some())
+                        || table.as_ref().is_some_and(|table| is_mounted_under_any_root(table, &place.path))
                         || (matches!(stage, Some(Stage::New | Stage::Finished)) && has_logs())
                 }
             };
@@ -203,6 +206,13 @@ impl Gatherer {
             }
         }
     }
+}
+
+/// Until the node has mounted a volume, kubelet's root in the path of an awaited one is only a guess.
+fn is_mounted_under_any_root(table: &MountTable, path: &Text) -> bool {
+    let Some(root) = VolumePath::parse(path).map(|path| path.root) else { return false };
+    let below_root = &path.as_bytes()[root.as_bytes().len()..];
+    table.all().iter().any(|mount| mount.point.as_bytes().ends_with(below_root))
 }
 
 fn is_among(place: &Use, places: &[Use]) -> bool {

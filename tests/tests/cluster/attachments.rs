@@ -123,7 +123,7 @@ fn a_disk_whose_detach_fails_is_dangling() -> Result<()> {
     let incident = expect_attached_to(&tenant, &pod, &claim, &other.name, "dangling")?;
     cluster.save_snapshot(&incident, "failed-detach")?;
     cluster.api.delete(&pod.api_path())?;
-    cluster.expect_recovery(&incident)
+    cluster.expect_closing(&incident, "abandoned")
 }
 
 /// No object says where the disk is. Only the error of each attempt to attach it does.
@@ -141,7 +141,7 @@ fn attach_fails_naming(tenant: &Tenant, machine: &str, verdict: &str) -> Result<
     let incident = expect_attached_to(tenant, &pod, &claim, machine, verdict)?;
     require(&incident, json!({"evidence": [{"kind": "attach-error"}]}))?;
     cluster.api.delete(&pod.api_path())?;
-    cluster.expect_recovery(&incident)
+    cluster.expect_closing(&incident, "abandoned")
 }
 
 #[test]
