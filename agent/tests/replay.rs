@@ -91,6 +91,27 @@ fn each_snapshot_gives_the_cause_in_its_name() -> Outcome<()> {
 }
 
 #[test]
+fn a_step_that_claims_no_risk_advises_nothing_that_has_one() -> Outcome<()> {
+    const RISKY: [&str; 8] = [
+        "drain",
+        "reboot",
+        "privileged",
+        "hostUsers",
+        "mountPropagation",
+        "flush the map",
+        "swapoff",
+        "Detach it",
+    ];
+    for (name, findings) in replay()? {
+        let steps = findings.iter().flat_map(|finding| &finding.diagnosis.remedy);
+        for step in steps.filter(|step| step.is_harmless()) {
+            assert!(!RISKY.iter().any(|act| step.advice.contains(act)), "{name}: {}", step.advice);
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn an_upload_for_another_volume_of_the_daemon_is_no_progress() -> Outcome<()> {
     let upload = snapshots()?.into_iter().find(|(name, _)| name.starts_with("healthy--rclone-upload"));
     let (_, mut snapshot) = upload.ok_or("no such snapshot")?;

@@ -121,14 +121,19 @@ fn release(snapshot: &Snapshot, hold: &Hold) -> Vec<Remedy> {
             on_node(format!("losetup --detach /dev/{}", name.quoted()), "If nothing does, detach it.")
                 .risking("Whoever uses the loop device loses it."),
         ],
-        (How::StackedDevice(name), _) => vec![on_node(
-            format!("lsblk /dev/{}", name.quoted()),
-            "See what is stacked on it. If multipathd made that, exclude the disk in multipath.conf, and flush the map with multipath -f.",
-        )],
+        (How::StackedDevice(name), _) => vec![
+            on_node(format!("lsblk /dev/{}", name.quoted()), "See what is stacked on the disk."),
+            on_node(
+                format!("multipath -f /dev/{}", name.quoted()),
+                "If multipathd made that by mistake, exclude the disk in multipath.conf, and then flush the map.",
+            )
+            .risking("If the disk really has several paths, its volume loses all but one."),
+        ],
         (_, Some(pid)) => remedies::end_process(snapshot, pid, "let go"),
-        _ => vec![on_node(
-            "swapon --show".to_owned(),
-            "Find the swap that is on it. Turning that off needs enough free memory.",
-        )],
+        _ => vec![
+            on_node("swapon --show".to_owned(), "Find the swap that is on it, and how much of that is used."),
+            on_node("free --human".to_owned(), "If more memory than that is available, turn that swap off with swapoff.")
+                .risking("If memory runs out, the OOM killer ends processes."),
+        ],
     }
 }

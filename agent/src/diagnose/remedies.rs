@@ -60,6 +60,23 @@ pub fn unmount<'a>(
     (!points.is_empty()).then(|| on_node(snapshot, command, advice))
 }
 
+/// The last resort. `when` starts a sentence.
+pub fn drain(snapshot: &Snapshot, when: &str) -> Remedy {
+    let command = format!("kubectl drain --ignore-daemonsets -- {}", snapshot.node.quoted());
+    anywhere(command, format!("{when}, drain the node and then reboot it."))
+        .risking("Every pod on the node is evicted, and a pod with no controller is not replaced.")
+}
+
+/// A change to the specification of the pod that a process runs in, which only its controller can make.
+pub fn change_pod(pod: Option<&Pod>, change: &str) -> Remedy {
+    let advice = format!("Find the pod's controller, and change it there. {change}");
+    let owner =
+        pod.and_then(|pod| kubectl("get pod -o 'jsonpath={.metadata.ownerReferences}'", pod, &advice));
+    owner
+        .unwrap_or_else(|| anywhere("kubectl get daemonsets --all-namespaces".to_owned(), advice))
+        .risking("The change gives the pod more power over the node, and restarts it. A FUSE daemon in it dies, which breaks its volumes.")
+}
+
 pub fn is_running(snapshot: &Snapshot, pid: u32) -> bool {
     let state = snapshot.processes.get(&pid).and_then(|process| process.state);
     state.is_some_and(|state| state != ThreadState::Zombie)
@@ -85,10 +102,10 @@ pub fn end_process(snapshot: &Snapshot, pid: u32, goal: &str) -> Vec<Remedy> {
         on_node(snapshot, format!("ls -l --color=never /proc/{pid}/cwd /proc/{pid}/fd/"), advice).about(pid)
     };
     if runs_the_node(snapshot, pid) {
-        return vec![look(format!(
-            "See what {name} has open. Do not stop it, because every pod on this node depends on it. If it does not \
-             {goal} by itself, drain the node and restart that."
-        ))];
+        let look = look(format!(
+            "See what {name} has open. Do not stop it, because every pod on this node depends on it."
+        ));
+        return vec![look, drain(snapshot, &format!("If it does not {goal} by itself")).about(pid)];
     }
     let look = look(format!("See what {name} has open, and whether it is about to finish."));
     // A container's first process ignores a plain kill, and kubelet would start it again.

@@ -157,24 +157,30 @@ fn export_missing(
 }
 
 fn permission_denied(snapshot: &Snapshot, call: &Operation, explanation: &mut Explanation) -> String {
-    let (reason, advice) = match call.credentials {
-        Some(held) if !held.may_administer => ("it lacks CAP_SYS_ADMIN", "Run its container privileged."),
+    let (reason, change) = match call.credentials {
+        Some(held) if !held.may_administer => {
+            ("it lacks CAP_SYS_ADMIN", Some("Run its container privileged."))
+        }
         Some(held) if held.user_namespace_depth > held.mount_namespace_depth => (
             "its CAP_SYS_ADMIN holds only in a user namespace that does not own its mount namespace",
-            "Run it with hostUsers: true.",
+            Some("Run it with hostUsers: true."),
         ),
         Some(held)
             if held.user_namespace_depth > 0 && call.errno.is_some_and(|errno| errno.0 == libc::EPERM) =>
         {
             (
                 "it is in a user namespace, which may not mount this type or change a locked mount",
-                "Run it with hostUsers: true.",
+                Some("Run it with hostUsers: true."),
             )
         }
         _ => (
             "it has CAP_SYS_ADMIN, so a security module, the device's or a directory's permissions, or the server refused",
-            "Look for a denial in the audit log, and at the server's export rules.",
+            None,
         ),
+    };
+    let advice = match change {
+        Some(_) => "See which rights the caller has, and whether it is meant to mount.",
+        None => "Look for a denial in the audit log, and at the server's export rules.",
     };
     explanation.evidence.push(Note::new(
         "credentials",
@@ -187,6 +193,7 @@ fn permission_denied(snapshot: &Snapshot, call: &Operation, explanation: &mut Ex
         remedies::on_node(snapshot, format!("grep -e Cap -e Seccomp /proc/{pid}/status"), advice).about(pid)
     });
     let log = || remedies::on_node(snapshot, "dmesg | grep -i -e denied -e audit", advice);
-    explanation.remedy.push(in_pod.or(status).unwrap_or_else(log));
+    let change = change.zip(pod).map(|(change, pod)| remedies::change_pod(Some(pod), change));
+    explanation.remedy.extend([in_pod.or(status).unwrap_or_else(log)].into_iter().chain(change));
     reason.to_owned()
 }

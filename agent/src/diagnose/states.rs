@@ -93,13 +93,16 @@ pub fn explain(case: &Case) -> Option<Explanation> {
             );
             by_call("mounted it there").into_iter().for_each(|text| evidence("mount-call", text));
             explanation.culprit = explanation.culprit.take().or(inhabitant);
-            let advice = "Compare the propagation of that mount. Give the driver a hostPath of kubelet's directory with \
-                          mountPropagation: Bidirectional.";
+            let advice = "Compare the propagation of that mount for the driver and for the node.";
+            let change = remedies::change_pod(
+                explanation.culprit.as_ref().and_then(|culprit| culprit.pod.as_ref()),
+                "Give the driver a hostPath of kubelet's directory with mountPropagation: Bidirectional.",
+            );
             let pid = state.pids.first().copied().filter(|pid| remedies::is_running(snapshot, *pid));
             let theirs = pid.map(|pid| format!(" /proc/{pid}/mountinfo")).unwrap_or_default();
             let compare =
                 on_node(format!("grep -F -e {}{theirs} /proc/self/mountinfo", barrier.quoted()), advice);
-            let remedy = vec![Remedy { pid, ..compare }];
+            let remedy = vec![Remedy { pid, ..compare }, change];
             (
                 format!(
                     "{point} is mounted in a plugin's namespace, and the node cannot see it, because {barrier} {fault}."
@@ -136,13 +139,14 @@ pub fn explain(case: &Case) -> Option<Explanation> {
                 "mount-call",
                 by_call("made the latest copies").unwrap_or("who copies it was not observed".to_owned()),
             );
-            let advice = "Watch the count. Remove the Bidirectional mount that is nested in another, or stop the copier. Then \
-                          drain and reboot the node. Raising the limit only buys time.";
+            let advice = "Watch the count, and find what makes the copies. The usual cause is a Bidirectional mount that \
+                          is nested in another. Raising the limit only buys time.";
+            let drain = remedies::drain(snapshot, "Once you have removed that mount or stopped the copier");
             (
                 format!(
                     "The node has {count} of the {limit} mounts that it may have, and {copies} are copies of {most_copied}."
                 ),
-                vec![on_node(count_mounts(most_copied), advice)],
+                vec![on_node(count_mounts(most_copied), advice), drain],
             )
         }
         StateKind::Bare { point, directory, attempt, is_mounted_now } => {

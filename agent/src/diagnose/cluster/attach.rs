@@ -124,6 +124,7 @@ fn elsewhere(other: &Elsewhere, volume: &Volume) -> Explanation {
             format!("kubectl describe pv -- {}", volume.quoted()),
             "Find the disk under `Source`. Detach it with the provider's own tools only once you know that nothing has it mounted.",
         )
+        .risking("If that machine still has it mounted, its unwritten data is lost and the filesystem may be damaged.")
     });
     Explanation {
         summary: format!("is still attached to {node} and {short}"),
