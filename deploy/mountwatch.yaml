@@ -185,7 +185,7 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/mountwatch}
             - {name: sys, mountPath: /sys, readOnly: true}
-      # Never add the node's root or kubelet's directory: that would copy, and could pin, every volume's mount.
+      # Never mount the node's root or kubelet's directory. The pod would get a copy of every volume's mount, and could keep it busy.
       volumes:
         - name: state
           hostPath: {path: "/var/lib/mountwatch", type: DirectoryOrCreate}

@@ -1,6 +1,6 @@
 apiVersion: v2
 name: mountwatch
-description: Says why a Kubernetes volume will not mount or unmount, while it is still stuck
+description: An eBPF agent that reports why a Kubernetes volume will not mount or unmount
 type: application
 version: 0.1.0
 appVersion: "0.1.0"

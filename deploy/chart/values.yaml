@@ -1,79 +1,82 @@
 image:
-  # Push the image of `cargo xtask image` to your registry, and name it here.
+  # Build the image with `cargo xtask image`, push it to your registry, and name it here.
   repository: localhost/mountwatch
-  # Empty means the chart's appVersion.
+  # If the tag is empty, the chart's appVersion is used.
   tag: ""
-  # sha256:... Beats the tag.
+  # A digest (sha256:...) overrides the tag.
   digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Whatever lasts this long is an incident: 50ms to 24h. Empty leaves it to `config`, and then to the agent's 10s.
+# How long a problem must last to become an incident, from 50ms to 24h.
+# If this is empty, the agent uses the timeout in `config`, or else 10s.
 timeout: ""
-# The same for the cluster causes, for which the agent's default is 60s.
+# The timeout for the cluster causes, in which no mount call is made. The agent's default is 60s.
 clusterTimeout: ""
-# The form of the pod's log: json or text.
+# The format of the pod's log: json or text.
 output: json
 logLevel: info
 # Show the names of files inside volumes, in every output.
 showFileNames: false
-# The agent's config file, as TOML: timeouts by kind, filesystem type and driver.
+# The agent's config file, as TOML. Use it to set timeouts by kind, filesystem type or driver.
 config: ""
-# On the node. Holds the control socket, the journal and the spool.
+# The directory on the node that holds the control socket, the journal and the spool.
 stateDir: /var/lib/mountwatch
 
-# Each is auto or off, or names a way in.
+# The agent's data sources. Set each to auto or off. See docs/kernels.md.
 senses:
-  # fentry or tracepoint
+  # Mount calls. To force an attach method, set fentry or tracepoint.
   calls: auto
-  # tracepoint or kprobe
+  # FUSE requests. To force an attach method, set tracepoint or kprobe.
   fuse: auto
+  # The periodic scan for blocked threads.
   sweep: auto
+  # The start and exit of mount helpers and FUSE daemons.
   helpers: auto
 
 cluster:
-  # Without the API there are no claim names, cluster causes or Events, and no answers for the kubectl plugin.
+  # Let the agent use the Kubernetes API. Claim names, the cluster causes, Events and the kubectl plugin need this.
   enabled: true
 events:
-  # Warning Events on the affected pods and Nodes.
+  # Post Warning Events on the affected pods and Nodes.
   enabled: true
 
 otlp:
-  # Empty exports nothing. $(NODE_IP) stands for the node's address.
+  # Where to send OpenTelemetry data. If this is empty, nothing is sent. $(NODE_IP) is replaced by the node's address.
   endpoint: ""
-  # http/protobuf or grpc
+  # The protocol is http/protobuf or grpc.
   protocol: http/protobuf
-  # A Secret in the release's namespace, whose key holds name=value,name=value.
+  # A Secret in the release's namespace. Its key holds request headers as name=value,name=value.
   headers:
     secretName: ""
     key: headers
-  # A Secret in the release's namespace, and its keys that hold PEM. An empty key is not used.
+  # A Secret in the release's namespace, and the names of its keys that hold PEM files. Leave unused names empty.
   tls:
     secretName: ""
     ca: ca.crt
-    # Both or neither, for mutual TLS.
+    # For mutual TLS, set both of these.
     clientCertificate: ""
     clientKey: ""
 
-# Serves the probes and the metrics.
+# The address on which the agent serves its health checks and metrics.
 listen:
-  # "::" where pods have only IPv6.
+  # Use "::" if pods have only IPv6.
   address: 0.0.0.0
   port: 9747
 
 podMonitor:
-  # Needs the Prometheus Operator.
+  # A PodMonitor needs the Prometheus Operator.
   enabled: false
   interval: 30s
   labels: {}
 
-# Set one to null to go without it.
+# To remove a health check, set it to null.
 startupProbe:
   httpGet: {path: /healthz, port: metrics}
   periodSeconds: 2
   timeoutSeconds: 5
   failureThreshold: 150
-# A restart forgets what the agent has seen, and a node in trouble is slow, so this one is patient.
+# The liveness check allows several failures, because a faulty node is slow and a restart loses what the agent has observed.
 livenessProbe:
   httpGet: {path: /healthz, port: metrics}
   periodSeconds: 30
@@ -84,12 +87,12 @@ readinessProbe:
   periodSeconds: 10
   timeoutSeconds: 5
 
-# No CPU limit: a throttled agent loses calls. The memory limit also covers its BPF maps.
+# There is no CPU limit, because a throttled agent misses calls. The memory limit includes the agent's BPF maps.
 resources:
   requests: {cpu: 20m, memory: 64Mi}
   limits: {memory: 256Mi}
 
-# Volumes get stuck on tainted nodes too.
+# The agent tolerates every taint, because volumes also get stuck on tainted nodes.
 tolerations:
   - operator: Exists
 nodeSelector:
@@ -97,9 +100,9 @@ nodeSelector:
 affinity: {}
 # system-node-critical protects the agent from eviction, and lets it preempt other pods.
 priorityClassName: ""
-# With this the agent starts even where the pod network is broken, and takes listen.port on the node.
+# With hostNetwork, the agent can start when the pod network is broken. It then uses listen.port on the node.
 hostNetwork: false
-# Do not surge: two agents cannot share a state directory.
+# Do not set maxSurge, because two agents cannot share a state directory.
 updateStrategy:
   type: RollingUpdate
   rollingUpdate:
@@ -107,12 +110,12 @@ updateStrategy:
 
 podAnnotations: {}
 podLabels: {}
-# Entries of a container's env, such as further OTEL_* variables.
+# More entries for the container's env, such as other OTEL_* variables.
 extraEnv: []
 
 serviceAccount:
   create: true
-  # Empty means the release's name.
+  # If the name is empty, the release's name is used.
   name: ""
   annotations: {}
 rbac:

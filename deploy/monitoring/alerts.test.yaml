@@ -1,4 +1,4 @@
-# Cases for `promtool test rules`. Each series has a sample a minute.
+# Run these cases with `promtool test rules`. Each series has one sample a minute.
 rule_files: [alerts.yaml]
 evaluation_interval: 1m
 
@@ -17,8 +17,8 @@ tests:
             exp_annotations:
               summary: "A volume on a is stuck: server-unreachable"
               description: >-
-                A pod, kubelet, the runtime or a driver is held up by a fault that began 5m 10s ago.
-                `mountwatch why` on the node names the pods, the culprit and the remedy.
+                A pod, kubelet, the container runtime or a CSI driver is blocked by a fault that began 5m 10s ago.
+                To see the affected pods and what to do, run `kubectl mountwatch why node/a`.
               runbook_url: docs/causes.md#server-unreachable
       - {alertname: MountwatchVolumeStuck, eval_time: 8m}
 
@@ -50,8 +50,8 @@ tests:
             exp_annotations:
               summary: "A volume on a has a fault: namespace-leak"
               description: >-
-                The fault began 15m 10s ago and holds nobody up yet.
-                `mountwatch why` on the node names the pods, the culprit and the remedy.
+                The fault began 15m 10s ago. It does not block a pod, kubelet, the container runtime or a CSI driver yet.
+                To see the affected pods and what to do, run `kubectl mountwatch why node/a`.
               runbook_url: docs/causes.md#namespace-leak
       - {alertname: MountwatchVolumeStuck, eval_time: 60m}
 
@@ -75,13 +75,13 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: mountwatch/mountwatch, instance: d, node: down}
             exp_annotations:
-              summary: The agent at d does not answer, so no alert covers its node
+              summary: The agent at d does not answer, so stuck volumes on its node raise no alert
               runbook_url: docs/telemetry.md#alerts
       - alertname: MountwatchAgentMissing
         eval_time: 17m
         exp_alerts:
           - exp_labels: {severity: warning, node: evicted}
-            exp_annotations: {summary: No agent is scraped on evicted, runbook_url: docs/telemetry.md#alerts}
+            exp_annotations: {summary: Prometheus scrapes no agent on evicted, runbook_url: docs/telemetry.md#alerts}
 
   - name: no agent at all
     interval: 1m
@@ -90,9 +90,9 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {severity: warning}
-            exp_annotations: {summary: No agent is scraped on any node, runbook_url: docs/telemetry.md#alerts}
+            exp_annotations: {summary: Prometheus scrapes no agent on any node, runbook_url: docs/telemetry.md#alerts}
 
-  - name: a sense alerts if it stays degraded
+  - name: a data source alerts if it stays degraded
     interval: 1m
     input_series:
       - {series: 'mountwatch_degraded{node="a", sense="fuse"}', values: 1x20}
@@ -103,7 +103,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, node: a, sense: fuse}
             exp_annotations:
-              summary: The agent on a works without its sense fuse
+              summary: The agent on a is running without its data source fuse
               runbook_url: docs/telemetry.md#alerts
 
   - name: a loss alerts for a while, even the first of its kind

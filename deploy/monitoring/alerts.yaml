@@ -1,11 +1,12 @@
-# Prometheus alerting rules. Page on severity="critical", which only MountwatchVolumeStuck has.
+# These are Prometheus alerting rules. Only MountwatchVolumeStuck has severity="critical" and should page someone.
 #
-# The runbook links are relative to the repository. To point them at your copy of its docs directory:
+# The runbook links are relative to the repository. To point them at your own copy of docs/, run:
 #   sed "s|runbook_url: docs/|runbook_url: $DOCS_URL/|" alerts.yaml
 groups:
   - name: mountwatch
     rules:
-      # The age keeps a run of short incidents from paging, and `for` an old one that is critical only for a moment.
+      # The age limit keeps a series of short incidents from paging.
+      # `for` does the same for an old incident that is critical only for a moment.
       - alert: MountwatchVolumeStuck
         expr: max by (cluster, node, cause) (mountwatch_incidents_oldest_seconds{severity="critical"}) > 3 * 60
         for: 2m
@@ -14,8 +15,8 @@ groups:
         annotations:
           summary: "A volume on {{ $labels.node }} is stuck: {{ $labels.cause }}"
           description: >-
-            A pod, kubelet, the runtime or a driver is held up by a fault that began {{ $value | humanizeDuration }} ago.
-            `mountwatch why` on the node names the pods, the culprit and the remedy.
+            A pod, kubelet, the container runtime or a CSI driver is blocked by a fault that began {{ $value | humanizeDuration }} ago.
+            To see the affected pods and what to do, run `kubectl mountwatch why node/{{ $labels.node }}`.
           runbook_url: docs/causes.md#{{ $labels.cause }}
 
       - alert: MountwatchVolumeFault
@@ -26,8 +27,8 @@ groups:
         annotations:
           summary: "A volume on {{ $labels.node }} has a fault: {{ $labels.cause }}"
           description: >-
-            The fault began {{ $value | humanizeDuration }} ago and holds nobody up yet.
-            `mountwatch why` on the node names the pods, the culprit and the remedy.
+            The fault began {{ $value | humanizeDuration }} ago. It does not block a pod, kubelet, the container runtime or a CSI driver yet.
+            To see the affected pods and what to do, run `kubectl mountwatch why node/{{ $labels.node }}`.
           runbook_url: docs/causes.md#{{ $labels.cause }}
 
       - alert: MountwatchAgentDown
@@ -36,10 +37,10 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "The agent at {{ $labels.instance }} does not answer, so no alert covers its node"
+          summary: "The agent at {{ $labels.instance }} does not answer, so stuck volumes on its node raise no alert"
           runbook_url: docs/telemetry.md#alerts
 
-      # Only kube-state-metrics can tell a node that has lost its agent from one that has left the cluster.
+      # This rule needs kube-state-metrics to tell a node without an agent from a node that has left the cluster.
       - alert: MountwatchAgentMissing
         expr: >-
           (
@@ -52,7 +53,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: 'No agent is scraped on {{ or $labels.node "any node" }}'
+          summary: 'Prometheus scrapes no agent on {{ or $labels.node "any node" }}'
           runbook_url: docs/telemetry.md#alerts
 
       - alert: MountwatchDegraded
@@ -61,10 +62,10 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "The agent on {{ $labels.node }} works without its sense {{ $labels.sense }}"
+          summary: "The agent on {{ $labels.node }} is running without its data source {{ $labels.sense }}"
           runbook_url: docs/telemetry.md#alerts
 
-      # `increase` does not see the loss with which a series begins, so the second half looks for new series.
+      # `increase` misses the first loss of a new series, so the second half of the query finds new series.
       - alert: MountwatchDataLost
         expr: >-
           group by (cluster, node, what) (

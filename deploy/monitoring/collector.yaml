@@ -1,8 +1,8 @@
-# An OpenTelemetry Collector (0.146 or later) between the agents and Tempo, Loki and Prometheus.
-# Set TEMPO_HOST, LOKI_HOST and PROMETHEUS_HOST. For Jaeger, give its host as TEMPO_HOST: the port is the same.
+# This OpenTelemetry Collector (0.146 or later) forwards the agents' data to Tempo, Loki and Prometheus.
+# Set TEMPO_HOST, LOKI_HOST and PROMETHEUS_HOST. To use Jaeger, set TEMPO_HOST to Jaeger's host. The port is the same.
 #
-# There is no sampler, because the agent samples and knows which traces are incidents. There is no batch processor or
-# queue, so the agent hears of a backend's failure and keeps the incident in its own spool.
+# Do not add a sampler. The agent does the sampling, because it knows which traces are incidents.
+# Do not add a batch processor or a queue. Without them, the agent sees a backend's failure and keeps the incident in its spool.
 receivers:
   otlp:
     protocols:
@@ -21,8 +21,8 @@ exporters:
     endpoint: http://${env:LOKI_HOST}:3100/otlp
     sending_queue: {enabled: false}
     retry_on_failure: {enabled: false}
-  # Prometheus 3 with --web.enable-otlp-receiver. If it scrapes the agents, as the dashboard and the alerts expect,
-  # set OTEL_METRICS_EXPORTER=none on them instead, or every series is there twice.
+  # This exporter needs Prometheus 3 with --web.enable-otlp-receiver. The dashboard and the alerts expect Prometheus to
+  # scrape the agents instead. If it does, set OTEL_METRICS_EXPORTER=none on the agents, or every series is stored twice.
   otlp_http/metrics:
     endpoint: http://${env:PROMETHEUS_HOST}:9090/api/v1/otlp
 

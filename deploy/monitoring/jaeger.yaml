@@ -1,5 +1,5 @@
-# Jaeger 2 in one process, keeping two weeks of traces on disk: jaeger --config jaeger.yaml
-# It takes only traces, so set OTEL_LOGS_EXPORTER=none and OTEL_METRICS_EXPORTER=none on agents that send straight to it.
+# This file runs Jaeger 2 as one process, and keeps two weeks of traces on disk: jaeger --config jaeger.yaml
+# Jaeger accepts only traces, so set OTEL_LOGS_EXPORTER=none and OTEL_METRICS_EXPORTER=none on agents that send directly to it.
 receivers:
   otlp:
     protocols:

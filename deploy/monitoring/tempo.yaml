@@ -1,5 +1,6 @@
-# Tempo 2.8 or a later 2.x in one process, keeping two weeks of traces on disk: tempo -config.file=tempo.yaml
-# It takes only traces, so set OTEL_LOGS_EXPORTER=none and OTEL_METRICS_EXPORTER=none on agents that send straight to it.
+# This file runs Tempo 2.8 or a later 2.x as one process, and keeps two weeks of traces on disk:
+#   tempo -config.file=tempo.yaml
+# Tempo accepts only traces, so set OTEL_LOGS_EXPORTER=none and OTEL_METRICS_EXPORTER=none on agents that send directly to it.
 server:
   http_listen_port: 3200
 
@@ -9,12 +10,12 @@ distributor:
       protocols:
         grpc: {endpoint: "0.0.0.0:4317"}
         http: {endpoint: "0.0.0.0:4318"}
-  # The default of 2048 can cut a stack, the evidence or the remedy short.
+  # The default of 2048 bytes can truncate a stack, the evidence or the advice.
   max_attribute_bytes: 16384
 
 query_frontend:
   search:
-    # One search can cover all that is kept.
+    # One search can cover all stored traces.
     max_duration: 336h
 
 compactor:

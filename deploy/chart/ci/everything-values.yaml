@@ -1,4 +1,4 @@
-# Switches on what the defaults leave off, so that `cargo xtask lint` renders every template.
+# These values turn on every optional feature, so that `cargo xtask lint` renders every template.
 image: {digest: "sha256:0000000000000000000000000000000000000000000000000000000000000000"}
 imagePullSecrets: [{name: pull}]
 timeout: 1m30s

@@ -1,6 +1,6 @@
 {{/*
-Settings are variables, so that a `mountwatch why` in the container shares them.
-A default is left out, since a variable would beat the config file.
+Settings are environment variables, so that `mountwatch why` in the container uses them too.
+Default values are left out, because a variable would override the config file.
 */}}
 {{- define "mountwatch.env" -}}
 - name: MOUNTWATCH_NODE_NAME

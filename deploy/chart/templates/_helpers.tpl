@@ -9,7 +9,7 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* The release's name, unless that is the name of a parent chart's objects too. */}}
+{{/* Objects have the release's name. A subchart adds a suffix, so that its names differ from the parent chart's. */}}
 {{- define "mountwatch.name" -}}
 {{ .Chart.IsRoot | ternary .Release.Name (printf "%s-mountwatch" .Release.Name) | quote }}
 {{- end }}

@@ -75,7 +75,7 @@ spec:
             {{- if .Values.otlp.tls.secretName }}
             - {name: otlp-tls, mountPath: /etc/otlp, readOnly: true}
             {{- end }}
-      # Never add the node's root or kubelet's directory: that would copy, and could pin, every volume's mount.
+      # Never mount the node's root or kubelet's directory. The pod would get a copy of every volume's mount, and could keep it busy.
       volumes:
         - name: state
           hostPath: {path: {{ quote .Values.stateDir }}, type: DirectoryOrCreate}

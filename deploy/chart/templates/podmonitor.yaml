@@ -14,7 +14,7 @@ spec:
     - port: metrics
       interval: {{ quote .Values.podMonitor.interval }}
       relabelings:
-        # The alert on an agent that is down goes by this, whatever the release is called.
+        # The alerts find the agents by this job name, whatever the release is called.
         - targetLabel: job
           replacement: mountwatch
 {{- end }}
