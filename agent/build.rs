@@ -1,7 +1,9 @@
 //! Builds the probes for the BPF target, so that the agent can embed them.
 
 use std::{
-    env, fs,
+    env,
+    ffi::OsString,
+    fs,
     path::{Path, PathBuf},
     process::{Command, ExitCode},
 };
@@ -24,14 +26,15 @@ fn build() -> Result<(), String> {
     let out = PathBuf::from(variable("OUT_DIR")?);
     println!("cargo::rerun-if-changed={}", probes.display());
 
-    let linker = find_linker().ok_or(format!("The probes need bpf-linker. {SETUP}"))?;
+    let search_path = path_with_linker().ok_or(format!("The probes need bpf-linker. {SETUP}"))?;
     let sysroot = sysroot(&variable("RUSTC")?).ok_or("Cannot ask rustc for its sysroot.")?;
     if !sysroot.join("lib/rustlib/src/rust/library/core").is_dir() {
         return Err(format!("The probes need the rust-src component. {SETUP}"));
     }
+    let target_directory = shared_directory(&out);
+    // `cargo xtask lint` passes the same flags, so that it can reuse this build of `core`.
     let flags = [
         format!("--cfg=bpf_target_arch=\"{}\"", variable("CARGO_CFG_TARGET_ARCH")?),
-        format!("-Clinker={}", linker.display()),
         "-Clink-arg=--btf".to_owned(),
     ];
     let status = Command::new(variable("CARGO")?)
@@ -41,7 +44,8 @@ fn build() -> Result<(), String> {
         .arg("-Zbuild-std=core")
         .env("RUSTC_BOOTSTRAP", "1")
         .arg("--target-dir")
-        .arg(out.join("target"))
+        .arg(&target_directory)
+        .env("PATH", search_path)
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()
@@ -50,7 +54,7 @@ fn build() -> Result<(), String> {
         return Err("The probes did not build: see the output below.".to_owned());
     }
     let object = out.join("probes.o");
-    fs::copy(out.join("target/bpfel-unknown-none/probes/probes"), &object)
+    fs::copy(target_directory.join("bpfel-unknown-none/probes/probes"), &object)
         .map_err(|error| format!("Cannot copy the probes: {error}"))?;
     // The linker needs the debug information to make BTF. After that it is four fifths of the object.
     let stripped = Command::new(sysroot.join("lib/rustlib").join(variable("HOST")?).join("bin/rust-objcopy"))
@@ -64,12 +68,20 @@ fn build() -> Result<(), String> {
     Ok(())
 }
 
-fn find_linker() -> Option<PathBuf> {
+/// Every profile embeds the same probes, so they are built once, in `bpf` beside `debug` and `release`.
+fn shared_directory(out: &Path) -> PathBuf {
+    // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. With any other layout, nothing is shared.
+    let build = out.ancestors().nth(2).filter(|directory| directory.ends_with("build"));
+    build.and_then(|build| build.ancestors().nth(2)).unwrap_or(out).join("bpf")
+}
+
+/// Returns PATH with cargo's own `bin` directory added, if bpf-linker is found on it.
+fn path_with_linker() -> Option<OsString> {
     let cargo_home = env::var_os("CARGO_HOME").map(|home| Path::new(&home).join("bin"));
-    env::split_paths(&env::var_os("PATH").unwrap_or_default())
-        .chain(cargo_home)
-        .map(|directory| directory.join("bpf-linker"))
-        .find(|path| path.is_file())
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    let directories: Vec<_> = env::split_paths(&inherited).chain(cargo_home).collect();
+    directories.iter().find(|directory| directory.join("bpf-linker").is_file())?;
+    env::join_paths(directories).ok()
 }
 
 fn sysroot(rustc: &str) -> Option<PathBuf> {

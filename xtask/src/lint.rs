@@ -66,12 +66,16 @@ fn plugin_is_portable() -> Result<()> {
     Ok(())
 }
 
+/// The directory and the flags are those of agent/build.rs, so that `core` is built only once.
 fn clippy_on_probes() -> Result<()> {
+    let flags = format!("--cfg=bpf_target_arch=\"{}\"\x1f-Clink-arg=--btf", std::env::consts::ARCH);
     cargo()
         .args(["clippy", "--locked", "--package", "mountwatch-ebpf", "--features", "probes"])
         .args(["--target", "bpfel-unknown-none", "-Zbuild-std=core", "--profile", "probes"])
+        .arg("--target-dir")
+        .arg(paths::target().join("bpf"))
         .args(["--", "-D", "warnings"])
         .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", format!(r#"--cfg=bpf_target_arch="{}""#, std::env::consts::ARCH))
+        .env("CARGO_ENCODED_RUSTFLAGS", flags)
         .run()
 }
