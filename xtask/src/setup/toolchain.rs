@@ -85,6 +85,8 @@ fn bpf_linker() -> Result<()> {
     cargo()
         .args(["install", "bpf-linker", "--locked", "--version", BPF_LINKER_VERSION])
         .args(["--no-default-features", "--features", &format!("llvm-{major}")])
+        // The shared LLVM library does nearly all of the linker's work, so optimising the rest gains little.
+        .envs([("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0"), ("CARGO_PROFILE_RELEASE_DEBUG", "false")])
         .env("PATH", env::join_paths(with_llvm_config)?)
         .run()
 }
