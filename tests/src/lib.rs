@@ -10,10 +10,12 @@ pub mod call;
 mod disk;
 mod fuse;
 mod hang;
+#[cfg(feature = "network")]
 pub mod kubernetes;
 mod lines;
 pub mod names;
 mod node;
+#[cfg(feature = "network")]
 pub mod otlp;
 pub mod pattern;
 mod pod;
