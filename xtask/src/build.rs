@@ -1,9 +1,9 @@
 //! Builds the agent and the programs that test it, and says where cargo left them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
@@ -13,6 +13,8 @@ use crate::process::{Run, cargo};
 use crate::{paths, setup};
 
 pub const PLUGIN: &str = "kubectl-mountwatch";
+pub const TESTS: &str = "mountwatch-tests";
+const STATIC: &str = "-Ctarget-feature=+crt-static";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Target {
@@ -27,7 +29,7 @@ impl Target {
 }
 
 #[derive(Clone, Copy)]
-pub enum Profile {
+enum Profile {
     Dev,
     Release,
 }
@@ -42,6 +44,10 @@ impl Programs {
 
     pub fn find(&self, name: &str) -> Option<&Path> {
         self.0.get(name).map(PathBuf::as_path)
+    }
+
+    fn built_by(cargo: &mut Command) -> Result<Self> {
+        Ok(Self::from_cargo_messages(&cargo.read()?))
     }
 
     fn from_cargo_messages(messages: &str) -> Self {
@@ -79,18 +85,17 @@ fn prebuilt(variable: &str) -> Result<Option<PathBuf>> {
 /// The program of a package, as it is shipped.
 pub fn static_release(package: &str, target: Target) -> Result<PathBuf> {
     let mut cargo = cargo();
-    cargo.args(["build", "--package", package]);
-    if target == Target::Host {
-        link_statically(&mut cargo, target);
-    }
-    Ok(compile(&mut cargo, target, Profile::Release)?.get(package)?.to_owned())
-}
+    cargo.args(["rustc", "--package", package, "--bin", package]);
+    // Only the last step gets the flag, so every library is shared with a plain `cargo build --release`.
+    configure(&mut cargo, target, Profile::Release)?.args(["--", STATIC]);
+    let built = Programs::built_by(&mut cargo)?;
 
-/// Naming the target keeps the flag from procedural macros, which cannot be static.
-fn link_statically(cargo: &mut Command, target: Target) -> &mut Command {
-    let triple = target.triple();
-    let flags = format!("CARGO_TARGET_{}_RUSTFLAGS", triple.to_uppercase().replace('-', "_"));
-    cargo.args(["--target", &triple]).env(flags, "-Ctarget-feature=+crt-static")
+    // A plain build puts its own program in the same place. The rename spares an earlier copy that still runs.
+    let directory = paths::created(paths::target().join("static").join(target.triple()))?;
+    let copy = tempfile::NamedTempFile::new_in(&directory)?.into_temp_path();
+    fs::copy(built.get(package)?, &copy)?;
+    copy.persist(directory.join(package))?;
+    Ok(directory.join(package))
 }
 
 /// Writes PROGRAM/man and PROGRAM/completions in the directory, for the agent and the plugin.
@@ -112,31 +117,46 @@ pub fn dependencies(package: &str, triple: &str) -> Result<BTreeSet<String>> {
 pub fn tests(target: Target) -> Result<Programs> {
     // A cross build compiles the standard library too, which emulation needs optimised.
     let profile = if target == Target::Host { Profile::Dev } else { Profile::Release };
-    let arguments = ["test", "--no-run", "--package", "mountwatch-tests", "--test", "*"];
+    let arguments = ["test", "--no-run", "--package", TESTS, "--test", "*"];
     // Tests always unwind. An `actor` that aborts would need a second standard library in the same build.
     compile(cargo().args(arguments).env("CARGO_PROFILE_RELEASE_PANIC", "unwind"), target, profile)
 }
 
-/// One binary of the tests' package, and the `actor` that it starts.
-pub fn staging_program(name: &str, profile: Profile) -> Result<Programs> {
-    let arguments = ["build", "--package", "mountwatch-tests", "--bin", "actor", "--bin", name];
-    compile(cargo().args(arguments), Target::Host, profile)
+/// The demo and the `actor` that it starts, built as quickly as they can be.
+pub fn demo() -> Result<Programs> {
+    compile(staging_program("demo").arg("--no-default-features"), Target::Host, Profile::Dev)
+}
+
+/// The benchmark and the `actor` that it starts.
+pub fn bench() -> Result<Programs> {
+    compile(&mut staging_program("bench"), Target::Host, Profile::Release)
+}
+
+fn staging_program(name: &str) -> Command {
+    let mut cargo = cargo();
+    cargo.args(["build", "--package", TESTS, "--bin", "actor", "--bin", name]);
+    cargo
 }
 
 fn compile(cargo: &mut Command, target: Target, profile: Profile) -> Result<Programs> {
+    Programs::built_by(configure(cargo, target, profile)?)
+}
+
+fn configure(cargo: &mut Command, target: Target, profile: Profile) -> Result<&mut Command> {
     if let Profile::Release = profile {
         cargo.arg("--release");
     }
     if target == Target::Arm64 {
         setup::toolchain::for_arm64()?;
         // Building the standard library works where rustup cannot add a target.
-        link_statically(cargo, target)
-            .arg("-Zbuild-std=std,panic_abort")
+        cargo
+            .args(["--target", &target.triple(), "-Zbuild-std=std,panic_abort"])
             .env("RUSTC_BOOTSTRAP", "1")
             .env("CC_aarch64_unknown_linux_gnu", "aarch64-linux-gnu-gcc")
-            .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc");
+            .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
+            .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS", STATIC);
     }
-    Ok(Programs::from_cargo_messages(&cargo.arg("--message-format=json-render-diagnostics").read()?))
+    Ok(cargo.arg("--message-format=json-render-diagnostics"))
 }
 
 #[cfg(test)]

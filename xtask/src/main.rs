@@ -25,7 +25,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, Parser};
 
-use crate::build::{Profile, Target};
+use crate::build::{Programs, Target};
 use crate::vm::{Guest, Job};
 
 /// Sets up, builds, tests and measures mountwatch. Each task installs what it needs.
@@ -133,8 +133,8 @@ fn perform(task: Task) -> Result<()> {
             process::become_as_root(Command::new(build::agent(Target::Host)?).args(arguments))
         }
         Task::Demo => {
-            setup::staging_packages()?;
-            run_staging_program("demo", Profile::Dev, &[])
+            setup::apt::install(&["mount"])?;
+            run_staging_program("demo", &build::demo()?, &[])
         }
         Task::Test => suite::test(),
         Task::Lint => lint::all(),
@@ -154,14 +154,13 @@ fn perform(task: Task) -> Result<()> {
         Task::Bench { parts } => {
             setup::staging_packages()?;
             setup::apt::install(&["bpftrace", "libbpf-tools"])?;
-            run_staging_program("bench", Profile::Release, &parts)
+            run_staging_program("bench", &build::bench()?, &parts)
         }
     }
 }
 
-fn run_staging_program(name: &str, profile: Profile, arguments: &[String]) -> Result<()> {
+fn run_staging_program(name: &str, programs: &Programs, arguments: &[String]) -> Result<()> {
     let agent = build::agent(Target::Host)?;
-    let programs = build::staging_program(name, profile)?;
     process::become_as_root(
         Command::new(programs.get(name)?)
             .args(arguments)
