@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use super::micromamba;
 use crate::paths;
 use crate::process::{Run, find};
 
@@ -48,13 +49,7 @@ pub fn test_tools() -> Result<PathBuf> {
 /// Unpacks one package, without its dependencies, in the cache.
 pub fn fetch(package: &str, version: &str) -> Result<PathBuf> {
     let entry = paths::cached(&format!("{package}-{version}"), |directory| {
-        let micromamba = find("micromamba").or_else(|| paths::from_env("MAMBA_EXE")).with_context(|| {
-            format!(
-                "fetching {package} from conda-forge needs micromamba. It is a single binary: follow \
-                 \"Micromamba Installation\" in the Mamba manual, or run `conda install -c conda-forge \
-                 micromamba` or `brew install micromamba`, and put it on PATH"
-            )
-        })?;
+        let micromamba = micromamba::program()?;
         eprintln!("xtask: fetching {package} {version} from conda-forge into the cache");
         let downloads = tempfile::tempdir_in(directory)?;
         Command::new(micromamba)

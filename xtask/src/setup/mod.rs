@@ -3,6 +3,7 @@
 pub mod apt;
 pub mod conda;
 pub mod emulator;
+mod micromamba;
 pub mod prometheus;
 pub mod toolchain;
 pub mod unpack;
