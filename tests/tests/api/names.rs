@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::site::Site;
 
 #[test]
-fn a_deleted_pod_keeps_its_name_while_its_mount_lingers() -> Result<()> {
+fn smoke_a_deleted_pod_keeps_its_name_while_its_mount_lingers() -> Result<()> {
     let site = Site::start("names")?;
     let (api, tenant) = (&site.control_plane.api, site.add_tenant(|_| ())?);
     let agent = site.start_agent()?;

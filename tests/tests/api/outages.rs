@@ -47,7 +47,7 @@ fn hang_during_outage(
 }
 
 #[test]
-fn a_server_that_stops_answering_delays_no_incident() -> Result<()> {
+fn smoke_a_server_that_stops_answering_delays_no_incident() -> Result<()> {
     let mut site = Site::start("slow")?;
     // Of a pod that runs already, the agent fetches the volume only when it needs the names.
     let (tenant, witness) = (site.add_tenant(|_| ())?, site.add_tenant(|_| ())?);

@@ -92,7 +92,7 @@ fn a_missing_secret_or_image_is_left_to_kubelet() -> Result<()> {
 }
 
 #[test]
-fn the_agents_account_cannot_read_secrets() -> Result<()> {
+fn smoke_the_agents_account_cannot_read_secrets() -> Result<()> {
     let tenant = Tenant::new("vault")?;
     let tools = &tenant.cluster.tools;
     tenant.create("Secret", "keys", json!({"stringData": {"key": "secret"}}))?;
@@ -105,7 +105,7 @@ fn the_agents_account_cannot_read_secrets() -> Result<()> {
 }
 
 #[test]
-fn the_api_server_accepts_the_plain_manifest() -> Result<()> {
+fn smoke_the_api_server_accepts_the_plain_manifest() -> Result<()> {
     let tenant = Tenant::new("plain")?;
     let manifest = settings::chart()?.with_file_name("mountwatch.yaml").display().to_string();
     let verdicts = tenant.cluster.tools.kubectl(&["apply", "--dry-run=server", "--filename", &manifest])?;

@@ -12,7 +12,7 @@ use crate::plugin::subject;
 use crate::tenant::{Tenant, pod_with};
 
 #[test]
-fn an_outage_leaves_a_pod_terminating() -> Result<()> {
+fn smoke_an_outage_leaves_a_pod_terminating() -> Result<()> {
     let tenant = Tenant::new("shop")?;
     let cluster = tenant.cluster;
     let (server, spare) = (NfsServer::start(&tenant)?, NfsServer::start(&tenant)?);

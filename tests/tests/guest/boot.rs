@@ -41,7 +41,7 @@ fn the_fentry_way_attaches_no_syscall_tracepoint() -> Result<()> {
 }
 
 #[test]
-fn fuse_is_watched_from_the_moment_it_is_in_the_kernel() -> Result<()> {
+fn smoke_fuse_is_watched_from_the_moment_it_is_in_the_kernel() -> Result<()> {
     let node = guest_node()?;
     let release = node.read("/proc/sys/kernel/osrelease")?;
     let built_in =

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use mountwatch_tests::pattern::require_mention;
-use mountwatch_tests::{Action, Agent, Disk, Node, PodVolume, call, names, syscall};
+use mountwatch_tests::{Action, Agent, Disk, Node, PodVolume, Scene, call, names, syscall};
 use serde_json::json;
 
-use crate::{guest_node, guest_scene};
+use crate::{guest_node, shared};
 
 /// Stacks a device-mapper device on a disk, and gives it with the mapping's name.
 pub fn map(node: &Node, below: &Disk) -> Result<(Disk, String)> {
@@ -28,8 +28,11 @@ fn mapped_disk(node: &Node) -> Result<(Disk, String)> {
 }
 
 #[test]
-fn a_suspended_disk_is_stalled() -> Result<()> {
-    let mut scene = guest_scene()?;
+fn smoke_a_suspended_disk_is_stalled() -> Result<()> {
+    shared::scene(suspend_a_disk)
+}
+
+fn suspend_a_disk(scene: &mut Scene) -> Result<()> {
     scene.disk_twin(&mapped_disk(&scene.node)?.0)?;
     let (node, (disk, mapping)) = (&scene.node, mapped_disk(&scene.node)?);
     let (site, app) = (PodVolume::on_disk(node, &disk)?, node.actor("database")?);

@@ -1,27 +1,33 @@
 //! Tests that change the whole machine, with its cgroups, sysctls and modules, and so run only in a guest.
+//!
+//! CI runs those whose names start with `smoke_`: one for each back end. `cargo xtask long` runs them all.
 
 mod boot;
 mod cgroups;
 mod clock;
 mod device_mapper;
 mod exports;
+mod fuse;
 mod holders;
 mod lifecycles;
 mod limits;
+mod local;
+mod loop_device;
 mod nfs;
 mod nfs_server;
+mod shared;
 mod waiters;
 mod ways;
 
 use anyhow::Result;
-use mountwatch_tests::{Node, Scene, settings};
+use mountwatch_tests::{Hang, Node, Scene, settings};
 
 fn guest_node() -> Result<Node> {
     settings::guest()?;
+    shared::end();
     Node::start()
 }
 
 fn guest_scene() -> Result<Scene> {
-    settings::guest()?;
-    Scene::start()
+    Scene::on(guest_node()?, Hang::stopped)
 }

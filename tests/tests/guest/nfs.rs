@@ -8,7 +8,7 @@ use mountwatch_tests::{Agent, PodVolume, Scene, call, settings, wait};
 use serde_json::json;
 
 use crate::nfs_server::NfsServer;
-use crate::{guest_node, guest_scene};
+use crate::{guest_node, guest_scene, shared};
 
 const RPC_WAIT: &str = "rpc_wait_bit_killable";
 
@@ -17,17 +17,25 @@ fn nfs_volume(scene: &Scene) -> Result<(NfsServer, PodVolume)> {
     Ok((NfsServer::mount(&scene.node, &driver, &site.path)?, site))
 }
 
+fn add_nfs_twin(scene: &mut Scene) -> Result<()> {
+    let (_, twin) = nfs_volume(scene)?;
+    scene.busy_twin(&twin.pod, |_| Ok(call::statfs(&twin.path)))
+}
+
 fn scene_with_nfs_twin() -> Result<Scene> {
     let mut scene = guest_scene()?;
-    let (_, twin) = nfs_volume(&scene)?;
-    scene.busy_twin(&twin.pod, |_| Ok(call::statfs(&twin.path)))?;
+    add_nfs_twin(&mut scene)?;
     Ok(scene)
 }
 
 #[test]
-fn a_stopped_server_blocks_kubelet_and_the_runtime() -> Result<()> {
-    let mut scene = scene_with_nfs_twin()?;
-    let (server, site) = nfs_volume(&scene)?;
+fn smoke_a_stopped_server_blocks_kubelet_and_the_runtime() -> Result<()> {
+    shared::scene(stop_a_server)
+}
+
+fn stop_a_server(scene: &mut Scene) -> Result<()> {
+    add_nfs_twin(scene)?;
+    let (server, site) = nfs_volume(scene)?;
     let (kubelet, runc) = (scene.node.actor("kubelet")?, scene.node.actor("runc")?);
 
     server.stop()?;

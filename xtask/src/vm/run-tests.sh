@@ -17,14 +17,17 @@ run() {
   "$@" || status=1
 }
 
-# Filters only add up, so one group is chosen by skipping the other's tests.
-mapfile -t skip_boot < <(matching guest | sed -n 's/^boot::/--skip=&/p')
-mapfile -t skip_others < <(matching guest | sed '/^boot::/d; s/^/--skip=/')
+# Filters only add up, so a group is chosen by skipping every other test by its whole name.
+mapfile -t only_boot < <(matching guest | sed '/^boot::/d; s/^/--skip=/')
+mapfile -t only_smoke < <(matching guest | sed -n '/^boot::/{s/^/--skip=/p;d}; /::smoke_[^:]*$/!s/^/--skip=/p')
+mapfile -t only_others < <(matching guest | sed -n '/^boot::\|::smoke_[^:]*$/s/^/--skip=/p')
 
 # These need a kernel that has not loaded fuse yet.
-run guest "$@" "${skip_others[@]}"
-run guest "$@" "${skip_boot[@]}"
+run guest "$@" "${only_boot[@]}"
+run guest "$@" "${only_others[@]}"
 run live "$@"
+# These share an agent, which is still ending when their process has ended.
+run guest "$@" "${only_smoke[@]}"
 
 if [ "$matched" = no ]; then
   echo "no test matches: $*"
