@@ -35,7 +35,13 @@ enum Profile {
 }
 
 /// The executables of one build, by the name of their cargo target.
-pub struct Programs(BTreeMap<String, PathBuf>);
+pub struct Programs(BTreeMap<String, Program>);
+
+#[derive(Debug, PartialEq)]
+struct Program {
+    path: PathBuf,
+    is_test: bool,
+}
 
 impl Programs {
     pub fn get(&self, name: &str) -> Result<&Path> {
@@ -43,7 +49,12 @@ impl Programs {
     }
 
     pub fn find(&self, name: &str) -> Option<&Path> {
-        self.0.get(name).map(PathBuf::as_path)
+        self.0.get(name).map(|program| program.path.as_path())
+    }
+
+    pub fn test_binaries(&self) -> impl Iterator<Item = (&str, &Path)> {
+        let tests = self.0.iter().filter(|(_, program)| program.is_test);
+        tests.map(|(name, program)| (name.as_str(), program.path.as_path()))
     }
 
     fn built_by(cargo: &mut Command) -> Result<Self> {
@@ -52,7 +63,9 @@ impl Programs {
 
     fn from_cargo_messages(messages: &str) -> Self {
         let program = |message: Value| {
-            Some((message["target"]["name"].as_str()?.to_owned(), message["executable"].as_str()?.into()))
+            let (path, is_test) =
+                (message["executable"].as_str()?.into(), message["profile"]["test"] == true);
+            Some((message["target"]["name"].as_str()?.to_owned(), Program { path, is_test }))
         };
         Self(messages.lines().filter_map(|line| program(serde_json::from_str(line).ok()?)).collect())
     }
@@ -168,9 +181,10 @@ mod tests {
         let programs = Programs::from_cargo_messages(
             r#"{"reason":"compiler-artifact","target":{"name":"libc"},"executable":null}
                a line from a procedural macro
-               {"reason":"compiler-artifact","target":{"name":"live"},"executable":"/t/deps/live-1f"}
+               {"reason":"compiler-artifact","target":{"name":"live"},"profile":{"test":true},"executable":"/t/live-1f"}
                {"reason":"build-finished","success":true}"#,
         );
-        assert_eq!(programs.0, BTreeMap::from([("live".into(), "/t/deps/live-1f".into())]));
+        let live = Program { path: "/t/live-1f".into(), is_test: true };
+        assert_eq!(programs.0, BTreeMap::from([("live".into(), live)]));
     }
 }

@@ -9,8 +9,9 @@ use crate::{build, chart, paths, setup};
 
 const LAPTOPS: [&str; 2] = ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"];
 
+/// The checks that take seconds come before clippy and the tools that it needs.
 pub fn all() -> Result<()> {
-    set_up()?;
+    set_up_quick_checks()?;
     cargo().args(["fmt", "--all", "--check"]).run()?;
     shellcheck()?;
     Command::new(setup::conda::biome()?)
@@ -19,18 +20,22 @@ pub fn all() -> Result<()> {
         .run()?;
     chart::lint()?;
     plugin_is_portable()?;
+    set_up()?;
     cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--", "-D", "warnings"]).run()?;
-    clippy_on_probes()?;
-    // The same selection as clippy's, so that every dependency is checked already.
-    cargo().args(["check", "--locked", "--workspace", "--all-targets"]).run()
+    clippy_on_probes()
 }
 
 pub fn set_up() -> Result<()> {
+    set_up_quick_checks()?;
     setup::toolchain::for_probes()?;
+    setup::apt::install(&["g++"])
+}
+
+fn set_up_quick_checks() -> Result<()> {
     setup::toolchain::for_lints()?;
     setup::conda::helm()?;
     setup::conda::biome()?;
-    setup::apt::install(&["g++", "git", "shellcheck"])
+    setup::apt::install(&["git", "shellcheck"])
 }
 
 fn shellcheck() -> Result<()> {

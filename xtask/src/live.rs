@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 
 use crate::build::Programs;
 use crate::process::{Run, as_root};
-use crate::{paths, setup};
+use crate::{paths, plan, setup};
 
 pub fn run(agent: &Path, tests: &Programs, filter: &[String]) -> Result<()> {
     setup::staging_packages()?;
@@ -43,8 +43,7 @@ pub fn run(agent: &Path, tests: &Programs, filter: &[String]) -> Result<()> {
 }
 
 pub fn has_match(binary: &Path, filter: &[String]) -> Result<bool> {
-    let listing = Command::new(binary).arg("--list").args(filter).read()?;
-    Ok(listing.lines().any(|line| line.ends_with(": test")))
+    Ok(!plan::list(binary, filter)?.is_empty())
 }
 
 fn setting(variable: &str, default: &str) -> String {

@@ -11,9 +11,12 @@ mod image;
 mod licences;
 mod lint;
 mod live;
+mod long;
 mod paths;
+mod plan;
 mod process;
 mod setup;
+mod stages;
 mod suite;
 mod vm;
 
@@ -42,9 +45,9 @@ enum Task {
     },
     /// Stage a stuck volume and show what the agent makes of it
     Demo,
-    /// Run the lints, the unit tests, and the live tests here and in the 6.1 and 6.12 guests
+    /// Run the lints, the unit tests, the live tests here, and the smoke tests in guests and on a kubelet
     Test,
-    /// Run rustfmt, shellcheck, biome, clippy, cargo check and the checks of the chart
+    /// Run rustfmt, shellcheck, biome, clippy and the checks of the chart
     Lint,
     /// Run the live tests on this machine
     Live {
@@ -66,8 +69,11 @@ enum Task {
         #[arg(last = true)]
         filter: Vec<String>,
     },
-    /// Run the slow checks: `cargo install --git`, a real backoff, a soak, fuzzing, 1,000 containers, and the tests on arm64
-    Long,
+    /// Run the checks that are too slow for `test`, in parts of at most 30 minutes
+    Long {
+        /// Only these parts
+        parts: Vec<plan::Part>,
+    },
     /// Measure the agent's cost and delays, and print them as Markdown
     Bench {
         /// Only these parts: cost, profile, idle, storm, tables
@@ -149,7 +155,7 @@ fn perform(task: Task) -> Result<()> {
         Task::Image { arch } => image::agent(arch).map(drop),
         Task::Dist { arch } => dist::all(arch),
         Task::Manifest => chart::write_manifest(),
-        Task::Long => suite::long(),
+        Task::Long { parts } => long::run(&parts),
         Task::Fuzz { targets, seconds } => fuzz::run(&targets, Duration::from_secs(seconds)),
         Task::Bench { parts } => {
             setup::staging_packages()?;
@@ -170,7 +176,7 @@ fn run_staging_program(name: &str, programs: &Programs, arguments: &[String]) ->
 }
 
 fn run_guests(options: &VmOptions) -> Result<()> {
-    let (mut stages, mut jobs) = (suite::Stages::default(), Vec::new());
+    let (mut stages, mut jobs) = (stages::Stages::default(), Vec::new());
     for &guest in &options.kernel {
         let agent = build::agent(guest.target())?;
         let job = match &options.shell {

@@ -21,6 +21,7 @@ use self::qemu::Accelerator;
 use crate::build::Target;
 use crate::{paths, setup};
 
+pub const X86_GUESTS: [Guest; 2] = [Guest::Linux6_1, Guest::Linux6_12];
 pub const DEFAULT_LIMIT: Duration = Duration::from_secs(40 * 60);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
