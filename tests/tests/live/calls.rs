@@ -32,7 +32,7 @@ fn mount_by_new_api(caller: &Actor, source: &str, target: &Path) -> Result<()> {
 }
 
 #[test]
-fn mount_umount_and_pivot_root_are_decoded() -> Result<()> {
+fn smoke_mount_umount_and_pivot_root_are_decoded() -> Result<()> {
     let (node, agent, caller) = traced_node()?;
     let (first, second) = (node.directory("first")?, node.directory("second")?);
     let source = names::random("source");
@@ -85,7 +85,7 @@ fn mount_umount_and_pivot_root_are_decoded() -> Result<()> {
 }
 
 #[test]
-fn each_call_of_the_new_api_is_decoded() -> Result<()> {
+fn smoke_each_call_of_the_new_api_is_decoded() -> Result<()> {
     let (node, agent, caller) = traced_node()?;
     let (target, copy, source) =
         (node.directory("target")?, node.directory("copy")?, names::random("source"));
