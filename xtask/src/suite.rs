@@ -45,7 +45,7 @@ pub fn test() -> Result<()> {
 fn unit_tests() -> Result<()> {
     let others: &[&str] = &["test", "--workspace", "--exclude", build::TESTS];
     for arguments in [others, &["test", "--package", build::TESTS, "--lib", "--bins"]] {
-        cargo().args(arguments).run()?;
+        cargo().args(arguments).arg("--no-fail-fast").run()?;
         let listing = cargo().args(arguments).args(["--quiet", "--", "--list", "--ignored"]).read()?;
         let ignored = plan::names_in(&listing);
         ensure!(ignored.is_empty(), "nothing runs these ignored unit tests: {}", ignored.join(", "));
