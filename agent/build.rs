@@ -48,6 +48,8 @@ fn build() -> Result<(), String> {
         .env("PATH", search_path)
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        // aya's build scripts watch this variable, and would run again after each run of clippy, which lacks it.
+        .env_remove("HOST")
         .status()
         .map_err(|error| format!("Cannot run cargo for the probes: {error}"))?;
     if !status.success() {
