@@ -34,7 +34,7 @@ fn install(prefix: &Path) -> Result<()> {
     if let Some(archive) = env::var_os(ARCHIVE).filter(|archive| !archive.is_empty()) {
         return unpack(&archive, prefix).with_context(|| format!("cannot take micromamba from {ARCHIVE}"));
     }
-    let Some(manager) = find("mamba").or_else(|| find("conda")).or_else(|| paths::from_env("CONDA_EXE"))
+    let Some(manager) = find("conda").or_else(|| paths::from_env("CONDA_EXE")).or_else(|| find("mamba"))
     else {
         bail!(
             "this task needs micromamba, and neither conda nor mamba is here to install it. Set {ARCHIVE} to \
