@@ -24,7 +24,7 @@ macro_rules! members {
 
 members! {
     /// Members of the core kernel, fixed when the probes are loaded.
-    Core {
+    ProbeField {
         TaskState = "task_struct.__state|task_struct.state",
         TaskExitState = "task_struct.exit_state",
         TaskExitCode = "task_struct.exit_code",
@@ -116,5 +116,9 @@ members! {
     }
 }
 
-/// The offsets of [`Core`], indexed by its variants.
-pub type CoreOffsets = [u32; Core::SPECS.len()];
+/// The offsets of [`ProbeField`], indexed by its variants.
+pub type ProbeOffsets = [u32; ProbeField::SPECS.len()];
+
+/// The names that the first release gave to these types.
+#[doc(hidden)]
+pub use {ProbeField as Core, ProbeOffsets as CoreOffsets};

@@ -7,7 +7,7 @@ use crate::{
     host::MountTable,
     journal::{self, Scan, Stream, frame},
     kernel::Decoder,
-    model::{Clock, Dossier, Moment, Subject, journal::Timeline},
+    model::{Clock, Moment, ReportInput, Subject, journal::Timeline},
     track::{Ended, Tracker},
     view,
 };
@@ -67,7 +67,7 @@ pub fn bundle(bytes: &[u8]) -> Result<[String; 2], String> {
     let bundle = bundle::read(bytes).map_err(|error| format!("{error:#}"))?;
     let (report, manifest) = (bundle.diagnose(None), bundle.manifest);
     let text = view::report(&report, None);
-    let dossier = Dossier {
+    let input = ReportInput {
         time: manifest.time,
         subject: None,
         kernel: manifest.kernel,
@@ -76,5 +76,5 @@ pub fn bundle(bytes: &[u8]) -> Result<[String; 2], String> {
         snapshot: Some(bundle.snapshot),
         timeline: timeline(&bundle.journal.concat(), None),
     };
-    Ok([text, view::html(&dossier)])
+    Ok([text, view::html(&input)])
 }

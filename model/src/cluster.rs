@@ -1,6 +1,6 @@
 //! The part of a snapshot in which no call is made: what the cluster wants of the node and does not get.
 
-use super::{Moment, Operation, Pod, Text, ThreadState, Use, snapshot::Age};
+use super::{Moment, Operation, Pod, Text, ThreadState, VolumeMount, snapshot::Age};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ pub struct Kubelet {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AwaitedVolume {
     /// Its path is where the volume would be.
-    pub place: Use,
+    pub place: VolumeMount,
     /// From the pod's arrival.
     pub age: Age,
     /// When a call, a helper or an attach was last seen at work on it, or else when the watching began.
@@ -97,7 +97,7 @@ pub struct Overlap {
 /// A volume that is still mounted for a pod whose containers are gone.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LingeringVolume {
-    pub place: Use,
+    pub place: VolumeMount,
     pub age: Age,
     pub is_pod_deleted: bool,
     pub sees_calls: bool,
@@ -106,7 +106,7 @@ pub struct LingeringVolume {
 /// A volume's directory whose pod is neither in the API nor running.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Orphan {
-    pub place: Use,
+    pub place: VolumeMount,
     pub age: Age,
     /// The type of what is mounted at or in it.
     pub mounted: Option<Text>,

@@ -1,7 +1,7 @@
 //! The part of a snapshot in which nothing waits: calls that keep failing, and mounts that are wrong.
 
 use super::{
-    Device, Operation, Text, Use,
+    Device, Operation, Text, VolumeMount,
     snapshot::{Age, Tries, Wait},
 };
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ pub struct FailingCall {
     pub call: Arc<Operation>,
     pub tries: Tries,
     pub age: Age,
-    pub uses: Vec<Use>,
+    pub uses: Vec<VolumeMount>,
     pub facts: CallFacts,
 }
 
@@ -80,7 +80,7 @@ pub struct BadState {
     /// Tells it from the other states of its kind.
     pub subject: Text,
     pub age: Age,
-    pub uses: Vec<Use>,
+    pub uses: Vec<VolumeMount>,
     pub kind: StateKind,
     /// The call that brought it about, if that was seen.
     pub call: Option<Arc<Operation>>,

@@ -189,7 +189,7 @@ pub struct Finding {
     pub ids: BTreeSet<u32>,
     /// Every path that is involved, the most telling first.
     pub paths: Vec<Text>,
-    pub uses: Vec<super::Use>,
+    pub uses: Vec<super::VolumeMount>,
     /// A sample of the mount-family calls that are stuck on it.
     pub calls: Vec<Operation>,
     /// A sample of the helpers that are.

@@ -38,13 +38,20 @@ pub use incident::*;
 pub use newer::{NewerFields, NewerName};
 pub use observation::*;
 pub use operation::*;
-pub use pod::{Pod, Use, Volume, Workload};
+pub use pod::{Pod, Volume, VolumeMount, Workload};
 pub use report::*;
 pub use snapshot::Snapshot;
 pub use status::*;
 pub use subject::Subject;
 pub use text::{Text, is_unprintable};
 pub use thread::*;
-pub use time::{Clock, Moment, Span, plural};
+pub use time::{Clock, HumanDuration, Moment, plural};
 pub use timeouts::{TimeoutKind, Timeouts};
 pub use work::{Aftermath, StuckWork};
+
+/// The names that the first release gave to these types.
+#[doc(hidden)]
+pub use {
+    AttachMethod as Way, HumanDuration as Span, ReportInput as Dossier, VolumeMount as Use,
+    WaitTarget as Obstacle,
+};

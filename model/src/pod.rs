@@ -74,13 +74,13 @@ impl fmt::Display for Volume {
 
 /// A volume at one of kubelet's directories, and the pod that it is there for, if any.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Use {
+pub struct VolumeMount {
     pub path: Text,
     pub pod: Option<Pod>,
     pub volume: Volume,
 }
 
-impl Use {
+impl VolumeMount {
     /// Whether both are one pod's use of one volume, at whichever of its directories.
     pub fn is_same(&self, other: &Self) -> bool {
         let agree = |one: &Option<Text>, other| one.is_some() && one == other;

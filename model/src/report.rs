@@ -1,7 +1,7 @@
 //! The question that a command asks, and the answer that it gets.
 
 use super::{
-    Cause, ClosedReason, Culprit, Incident, Moment, Operation, Snapshot, Status, Subject, Text, Use,
+    Cause, ClosedReason, Culprit, Incident, Moment, Operation, Snapshot, Status, Subject, Text, VolumeMount,
     fuse::Traffic, journal::Timeline, waiting::WaitingPod,
 };
 use serde::{Deserialize, Serialize};
@@ -42,7 +42,7 @@ pub struct Activity {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunningCall {
     pub call: Operation,
-    pub place: Option<Use>,
+    pub place: Option<VolumeMount>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -52,11 +52,11 @@ pub struct LiveConnection {
     pub mount_point: Option<Text>,
     pub daemon: Option<Culprit>,
     /// Those of pods first.
-    pub uses: Vec<Use>,
+    pub uses: Vec<VolumeMount>,
 }
 
 /// All that a report is made of.
-pub struct Dossier {
+pub struct ReportInput {
     pub time: String,
     pub subject: Option<Subject>,
     pub kernel: Text,

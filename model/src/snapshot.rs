@@ -75,19 +75,19 @@ pub struct Wait {
     pub syscall: Option<String>,
     pub path: Option<Text>,
     pub stack: Stack,
-    pub obstacle: Obstacle,
+    pub obstacle: WaitTarget,
     /// The mount-family call that the first thread is in.
     pub call: Option<Box<Operation>>,
     pub helper: Option<Arc<Helper>>,
     /// The volumes that its call, path or helper names.
-    pub uses: Vec<Use>,
+    pub uses: Vec<VolumeMount>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunningHelper {
     pub helper: Arc<Helper>,
     pub age: Age,
-    pub uses: Vec<Use>,
+    pub uses: Vec<VolumeMount>,
 }
 
 /// The same failure, again and again.
@@ -106,7 +106,7 @@ pub struct FailingHelper {
     pub ending: Ending,
     pub tries: Tries,
     pub age: Age,
-    pub uses: Vec<Use>,
+    pub uses: Vec<VolumeMount>,
     /// Those that hold its paths.
     #[serde(default)]
     pub filesystems: Vec<Device>,
@@ -118,7 +118,7 @@ pub struct OwnershipWalk {
     pub directory: Text,
     pub calls: u64,
     pub age: Age,
-    pub uses: Vec<Use>,
+    pub uses: Vec<VolumeMount>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -135,7 +135,7 @@ pub struct Filesystem {
     /// Where it is the topmost mount on the node.
     pub mount_points: Vec<Text>,
     /// The volumes that it backs.
-    pub uses: Vec<Use>,
+    pub uses: Vec<VolumeMount>,
     pub freeze: Option<Freeze>,
     /// Set if calls on it fail at once.
     pub broken: Option<Broken>,

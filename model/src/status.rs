@@ -5,7 +5,7 @@ use std::fmt;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Way {
+pub enum AttachMethod {
     Fentry,
     Tracepoint,
     Kprobe,
@@ -16,7 +16,7 @@ pub enum Way {
     Off,
 }
 
-impl fmt::Display for Way {
+impl fmt::Display for AttachMethod {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         self.serialize(out)
     }
@@ -24,10 +24,10 @@ impl fmt::Display for Way {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Probes {
-    pub calls: Way,
-    pub fuse: Way,
-    pub sweep: Way,
-    pub helpers: Way,
+    pub calls: AttachMethod,
+    pub fuse: AttachMethod,
+    pub sweep: AttachMethod,
+    pub helpers: AttachMethod,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

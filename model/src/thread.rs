@@ -65,7 +65,7 @@ pub struct Endpoint {
 
 /// What the kernel's own structures say that a thread is waiting for.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Obstacle {
+pub struct WaitTarget {
     pub resource: Option<Resource>,
     pub request: Option<Opcode>,
     pub server: Option<Endpoint>,
@@ -78,7 +78,7 @@ pub struct Obstacle {
 /// A thread that one sweep found asleep in filesystem code.
 #[derive(Clone, Debug)]
 pub struct Sleeper {
-    pub obstacle: Obstacle,
+    pub obstacle: WaitTarget,
     /// When the wait began, or a time at which it already had.
     pub since: Moment,
     pub since_is_exact: bool,

@@ -59,9 +59,9 @@ impl Clock {
 }
 
 /// Shows a duration with two or three significant digits.
-pub struct Span(pub Duration);
+pub struct HumanDuration(pub Duration);
 
-impl fmt::Display for Span {
+impl fmt::Display for HumanDuration {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let (seconds, millis) = (self.0.as_secs(), self.0.as_secs_f64() * 1e3);
         out.pad(&match seconds {

@@ -2,7 +2,7 @@
 //!
 //! The pod's status cannot tell: it looks the same while the image is pulled.
 
-use crate::{Pod, Span, Text, redact, stage::time, view::time_of_day};
+use crate::{HumanDuration, Pod, Text, redact, stage::time, view::time_of_day};
 use serde::{Deserialize, Serialize};
 use std::{
     cmp::Reverse,
@@ -124,7 +124,7 @@ fn span(milliseconds: u64) -> String {
     match milliseconds / 1000 {
         0 => "under 1s".to_owned(),
         seconds @ 1..60 => format!("{seconds}s"),
-        seconds => Span(Duration::from_secs(seconds)).to_string(),
+        seconds => HumanDuration(Duration::from_secs(seconds)).to_string(),
     }
 }
 

@@ -1,6 +1,6 @@
 //! The work that a fault holds up, and what becomes of it.
 
-use super::{Device, Job, Moment, Text, Use, fuse::Opcode, snapshot::RpcKind};
+use super::{Device, Job, Moment, Text, VolumeMount, fuse::Opcode, snapshot::RpcKind};
 use std::collections::BTreeSet;
 
 /// What a fault holds up. The fault is over once this work succeeds.
@@ -16,7 +16,7 @@ pub struct StuckWork {
     /// Each NFS filesystem, what its waiters need, and how many such calls have succeeded so far.
     pub rpc_calls: Vec<(Device, RpcKind, u64)>,
     /// The volumes that starting pods wait for, while no call is made.
-    pub awaited: Vec<Use>,
+    pub awaited: Vec<VolumeMount>,
     /// Those pods wait for an attach, and not yet for a mount.
     pub awaits_attach: bool,
     /// Threads or requests wait. Without that or a job, the fault is only a state.

@@ -7,7 +7,7 @@ use crate::{
 };
 use anyhow::{Context, Result, bail, ensure};
 use mountwatch_model::{
-    Degraded, Incident, Span, Text,
+    Degraded, HumanDuration, Incident, Text,
     bulletin::{self, Bulletin},
     plural, view,
     waiting::WaitingPod,
@@ -126,9 +126,9 @@ impl Agent {
         (self.node, self.degraded) = (bulletin.node, bulletin.degraded);
 
         if bulletin.stopped {
-            self.doubts.push(format!("the agent stopped {} ago", Span(silence)));
+            self.doubts.push(format!("the agent stopped {} ago", HumanDuration(silence)));
         } else if silence.as_secs() > lease.spec.lease_duration_seconds.unwrap_or_default() {
-            self.doubts.push(format!("the agent has not reported for {}", Span(silence)));
+            self.doubts.push(format!("the agent has not reported for {}", HumanDuration(silence)));
         } else {
             self.is_current = true;
             self.incidents.iter_mut().for_each(|incident| bring_up_to(now, incident));

@@ -8,7 +8,7 @@ use crate::{
     target::Name,
 };
 use anyhow::{Context, Result, anyhow};
-use mountwatch_model::{Cause, Incident, Report, Source, Text, Way, plural};
+use mountwatch_model::{AttachMethod, Cause, Incident, Report, Source, Text, plural};
 use serde::Serialize;
 use serde_json::Value;
 use std::{collections::BTreeSet, time::SystemTime};
@@ -146,7 +146,7 @@ fn exec(
     let mut rest = json.clone();
     let report = fresh.take_incidents(&mut rest).and_then(|()| Ok(serde_json::from_value::<Report>(rest)?));
     let Report { status, source, waiting_pods, .. } = report.context("its answer cannot be read")?;
-    if status.probes.calls == Way::Off && status.probes.sweep == Way::Off {
+    if status.probes.calls == AttachMethod::Off && status.probes.sweep == AttachMethod::Off {
         fresh.doubts.push(crate::agents::BLIND.into());
     }
     if source != Source::Agent {

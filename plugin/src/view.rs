@@ -5,7 +5,7 @@ use crate::{
     events::Warning,
     live::{Look, Outcome},
 };
-use mountwatch_model::{Span, Text, plural, view, waiting};
+use mountwatch_model::{HumanDuration, Text, plural, view, waiting};
 use std::time::Duration;
 
 /// Beyond these, incidents get a line each.
@@ -56,7 +56,7 @@ fn in_brief(found: &Found) -> String {
 }
 
 fn warning(warning: &Warning) -> String {
-    let ago = Span(Duration::from_millis(warning.silent_ms));
+    let ago = HumanDuration(Duration::from_millis(warning.silent_ms));
     format!("WARNING on pod {}, last seen {ago} ago: {}", warning.pod, warning.note)
 }
 

@@ -9,7 +9,7 @@ use crate::{
 };
 use aya_ebpf::{helpers::generated, macros::map, maps::HashMap};
 use mountwatch_ebpf::{
-    layout::Core,
+    layout::ProbeField,
     records::{Call, Enter, Exit, Kind, Tag, TeardownEnd},
     tables::{CallInFlight, Loss, MAX_CALLS},
 };
@@ -73,7 +73,7 @@ fn enter(call: Call, args: [u64; 5]) -> Option<()> {
     writer.caller(&mut record.caller);
     let strings = arguments(call, args, writer, record);
     let unreadable = u32::from(writer.unreadable());
-    let (call, sleeps) = (call as u32, word(task::current(), Core::TaskSleeps));
+    let (call, sleeps) = (call as u32, word(task::current(), ProbeField::TaskSleeps));
     let entry = CallInFlight { started_ns, strings, work: 0, work_function: 0, sleeps, call, unreadable };
     if CALLS.insert(tid, entry, 0).is_err() || !writer.send() {
         let _ = CALLS.remove(tid);
@@ -134,7 +134,7 @@ fn exit(known: Option<Call>, result: i64) -> Option<()> {
     let (writer, record) = Writer::start::<Exit>(Kind::Exit, tid, now())?;
     record.started_ns = entry.started_ns;
     record.result = result;
-    record.sleeps = word(task::current(), Core::TaskSleeps).wrapping_sub(entry.sleeps);
+    record.sleeps = word(task::current(), ProbeField::TaskSleeps).wrapping_sub(entry.sleeps);
     (record.file, record.work, record.work_function, record.superblock, record.device) = (0, 0, 0, 0, 0);
     (record.capabilities, record.user_namespace_depths) = (0, [0; 2]);
     if matches!(-result, EPERM | EACCES) {
@@ -166,21 +166,22 @@ fn exit(known: Option<Call>, result: i64) -> Option<()> {
 /// An unmount drops its last reference as task work, after the syscall has returned. Finds that work.
 #[inline(always)]
 fn pending_teardown(writer: &mut Writer, record: &mut Exit) {
-    let mut work = word(task::current(), Core::TaskWorks);
-    let mount = work.wrapping_sub(offset(Core::MountWork));
-    let superblock = word(mount, Core::MountSuper);
+    let mut work = word(task::current(), ProbeField::TaskWorks);
+    let mount = work.wrapping_sub(offset(ProbeField::MountWork));
+    let superblock = word(mount, ProbeField::MountSuper);
     // Other work is embedded in other structures, where these pointers do not agree.
-    if superblock == 0 || word(word(mount, Core::MountRoot), Core::DentrySuper) != superblock {
+    if superblock == 0 || word(word(mount, ProbeField::MountRoot), ProbeField::DentrySuper) != superblock {
         return;
     }
     record.superblock = superblock;
-    record.device = u64::from(int(superblock, Core::SuperDevice));
-    writer.kernel_string(Tag::MountedType, word(word(superblock, Core::SuperType), Core::TypeName));
-    writer.kernel_string(Tag::MountedSubtype, word(superblock, Core::SuperSubtype));
-    let function = word(work, Core::WorkFunction);
+    record.device = u64::from(int(superblock, ProbeField::SuperDevice));
+    writer
+        .kernel_string(Tag::MountedType, word(word(superblock, ProbeField::SuperType), ProbeField::TypeName));
+    writer.kernel_string(Tag::MountedSubtype, word(superblock, ProbeField::SuperSubtype));
+    let function = word(work, ProbeField::WorkFunction);
     for _ in 0..TEARDOWN_WORKS {
-        let next = word(work, Core::WorkNext);
-        if next == 0 || word(next, Core::WorkFunction) != function {
+        let next = word(work, ProbeField::WorkNext);
+        if next == 0 || word(next, ProbeField::WorkFunction) != function {
             break;
         }
         work = next;
@@ -194,7 +195,7 @@ fn teardown_end() -> Option<()> {
     // SAFETY: only this thread writes its own entry.
     let entry = unsafe { CALLS.get(tid)? };
     // `cleanup_mnt` ends by reusing the work to free the mount.
-    if entry.work == 0 || word(entry.work, Core::WorkFunction) == entry.work_function {
+    if entry.work == 0 || word(entry.work, ProbeField::WorkFunction) == entry.work_function {
         return None;
     }
     let (writer, record) = Writer::start::<TeardownEnd>(Kind::TeardownEnd, tid, now())?;

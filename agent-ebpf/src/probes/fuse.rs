@@ -18,7 +18,7 @@ use aya_ebpf::{
 use aya_log_ebpf::warn;
 use core::hint::black_box;
 use mountwatch_ebpf::{
-    layout::Core,
+    layout::ProbeField,
     records::{FuseReply, Head, Kind},
     tables::*,
 };
@@ -186,7 +186,8 @@ fn report_slow(request: &Request, errno: i32, time_ns: u64) {
 #[inline(always)]
 fn note_server(connection: &mut Connection) {
     let global = (bpf_get_current_pid_tgid() >> 32) as u32;
-    if connection.server_global == global || int(task::current(), Core::TaskFlags) & task::KERNEL_THREAD != 0
+    if connection.server_global == global
+        || int(task::current(), ProbeField::TaskFlags) & task::KERNEL_THREAD != 0
     {
         return;
     }

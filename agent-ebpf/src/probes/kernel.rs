@@ -2,13 +2,13 @@
 
 use aya_ebpf::helpers::{bpf_probe_read_kernel, generated};
 use core::ffi::c_void;
-use mountwatch_ebpf::layout::{Core, CoreOffsets};
+use mountwatch_ebpf::layout::{ProbeField, ProbeOffsets};
 
 #[unsafe(no_mangle)]
-static OFFSETS: CoreOffsets = [0; Core::SPECS.len()];
+static OFFSETS: ProbeOffsets = [0; ProbeField::SPECS.len()];
 
 #[inline(always)]
-pub fn offset(member: Core) -> u64 {
+pub fn offset(member: ProbeField) -> u64 {
     // SAFETY: a plain static. The read is volatile because the agent sets it before loading.
     u64::from(unsafe { (&raw const OFFSETS[member as usize]).read_volatile() })
 }
@@ -29,19 +29,20 @@ pub fn read<T: Default + Copy>(address: u64) -> T {
 }
 
 #[inline(always)]
-pub fn word(base: u64, member: Core) -> u64 {
+pub fn word(base: u64, member: ProbeField) -> u64 {
     read(base + offset(member))
 }
 
 #[inline(always)]
-pub fn int(base: u64, member: Core) -> u32 {
+pub fn int(base: u64, member: ProbeField) -> u32 {
     read(base + offset(member))
 }
 
 #[inline(always)]
 pub fn comm(task: u64) -> [u8; 16] {
     // SAFETY: the helper checks the address.
-    unsafe { bpf_probe_read_kernel((task + offset(Core::TaskComm)) as *const [u8; 16]) }.unwrap_or_default()
+    unsafe { bpf_probe_read_kernel((task + offset(ProbeField::TaskComm)) as *const [u8; 16]) }
+        .unwrap_or_default()
 }
 
 #[inline(always)]

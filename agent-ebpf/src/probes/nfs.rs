@@ -7,7 +7,7 @@ use aya_ebpf::{
     maps::LruHashMap,
     programs::RawTracePointContext,
 };
-use mountwatch_ebpf::layout::Core;
+use mountwatch_ebpf::layout::ProbeField;
 
 const ESTALE: i32 = 116;
 
@@ -17,7 +17,7 @@ static STALE_INODES: LruHashMap<[u64; 2], u64> = LruHashMap::with_max_entries(40
 
 #[raw_tracepoint]
 fn nfs_revalidated(context: RawTracePointContext) -> u32 {
-    let inode = [context.arg(0), word(context.arg(0), Core::InodeNumber)];
+    let inode = [context.arg(0), word(context.arg(0), ProbeField::InodeNumber)];
     // An entry that is already there, or not there, is what is wanted.
     let _ = match context.arg::<i32>(1) {
         0 if STALE_INODES.get_ptr(inode).is_some() => STALE_INODES.remove(inode),

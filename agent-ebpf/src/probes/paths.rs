@@ -7,7 +7,7 @@ use crate::{
 };
 use core::hint::black_box;
 use mountwatch_ebpf::{
-    layout::Core,
+    layout::ProbeField,
     records::{Base, Tag, base},
 };
 
@@ -29,18 +29,18 @@ pub fn record(writer: &mut Writer, tag: Tag, directory: u64, address: u64, out: 
         (process, fd, state) = (link.0, link.1 as u32, base::PROC_LINK);
     }
     let owner = if process == 0 { task::current() } else { task::find(task::current(), process) };
-    let fs = word(owner, Core::TaskFs);
+    let fs = word(owner, ProbeField::TaskFs);
     let path = if fd == CURRENT_DIRECTORY as u32 {
-        fs + offset(Core::FsCwd)
+        fs + offset(ProbeField::FsCwd)
     } else {
         out.file = task::file(owner, fd);
-        out.file + offset(Core::FilePath)
+        out.file + offset(ProbeField::FilePath)
     };
     out.state = state;
-    let dentry = word(path, Core::PathDentry);
-    out.device = int(word(dentry, Core::DentrySuper), Core::SuperDevice);
+    let dentry = word(path, ProbeField::PathDentry);
+    out.device = int(word(dentry, ProbeField::DentrySuper), ProbeField::SuperDevice);
     let components = if matches!(tag, Tag::Source) { Tag::SourceBase } else { Tag::TargetBase };
-    if dentry == 0 || !walk(writer, components, path, fs + offset(Core::FsRoot)) {
+    if dentry == 0 || !walk(writer, components, path, fs + offset(ProbeField::FsRoot)) {
         out.state = base::NAMELESS;
     }
 }
@@ -48,23 +48,23 @@ pub fn record(writer: &mut Writer, tag: Tag, directory: u64, address: u64, out: 
 /// Appends the names from `path` up to `root`, or up to the top of another namespace. False if it has no name.
 #[inline(always)]
 fn walk(writer: &mut Writer, tag: Tag, path: u64, root: u64) -> bool {
-    let mount_of = |path| word(path, Core::PathMount).wrapping_sub(offset(Core::MountPublic));
-    let (root_mount, root_dentry) = (mount_of(root), word(root, Core::PathDentry));
+    let mount_of = |path| word(path, ProbeField::PathMount).wrapping_sub(offset(ProbeField::MountPublic));
+    let (root_mount, root_dentry) = (mount_of(root), word(root, ProbeField::PathDentry));
     let first_mount = mount_of(path);
-    let (mut mount, mut dentry) = (first_mount, word(path, Core::PathDentry));
+    let (mut mount, mut dentry) = (first_mount, word(path, ProbeField::PathDentry));
     for _ in 0..WALK_STEPS {
         if black_box((mount ^ root_mount) | (dentry ^ root_dentry)) == 0 {
             return true;
         }
-        if dentry == word(mount, Core::MountRoot) {
-            let parent = word(mount, Core::MountParent);
+        if dentry == word(mount, ProbeField::MountRoot) {
+            let parent = word(mount, ProbeField::MountParent);
             if parent == mount {
                 return mount != first_mount;
             }
-            (dentry, mount) = (word(mount, Core::MountPoint), parent);
+            (dentry, mount) = (word(mount, ProbeField::MountPoint), parent);
         } else {
-            writer.kernel_string(tag, word(dentry, Core::DentryName));
-            dentry = word(dentry, Core::DentryParent);
+            writer.kernel_string(tag, word(dentry, ProbeField::DentryName));
+            dentry = word(dentry, ProbeField::DentryParent);
         }
     }
     false

@@ -9,7 +9,7 @@ use crate::{
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use aya_log_ebpf::trace;
 use mountwatch_ebpf::{
-    layout::Core,
+    layout::ProbeField,
     records::{Exec, Kind, ProcessExit},
     tables::Loss,
 };
@@ -21,7 +21,7 @@ static HELPER_PREFIXES: [u32; 32] = [0; 32];
 #[raw_tracepoint]
 fn process_exec(context: RawTracePointContext) -> u32 {
     let current = task::current();
-    let prefix: u32 = kernel::read(current + kernel::offset(Core::TaskComm));
+    let prefix: u32 = kernel::read(current + kernel::offset(ProbeField::TaskComm));
     // SAFETY: a plain static. The reads are volatile because the agent sets it before loading.
     let is_helper = HELPER_PREFIXES.iter().any(|known| unsafe { core::ptr::read_volatile(known) } == prefix);
     let pid = task::current_pid();
@@ -37,9 +37,9 @@ fn process_exec(context: RawTracePointContext) -> u32 {
 fn announce(current: u64, pid: u32) -> Option<()> {
     let (writer, record) = Writer::start::<Exec>(Kind::Exec, pid, now())?;
     writer.caller(&mut record.caller);
-    let mm = word(current, Core::TaskMm);
-    let start = word(mm, Core::MmArgStart);
-    record.argument_bytes = writer.user_bytes(start, word(mm, Core::MmArgEnd).wrapping_sub(start));
+    let mm = word(current, ProbeField::TaskMm);
+    let start = word(mm, ProbeField::MmArgStart);
+    record.argument_bytes = writer.user_bytes(start, word(mm, ProbeField::MmArgEnd).wrapping_sub(start));
     if !writer.send() {
         lose(Loss::ProcessEvents);
     }
@@ -57,16 +57,16 @@ fn report_exit() -> Option<()> {
     let pid = task::current_pid();
     FOLLOWED.get_ptr(pid)?;
     let current = task::current();
-    let signal = word(current, Core::TaskSignal);
+    let signal = word(current, ProbeField::TaskSignal);
     // Two threads can both see no one left. Only one of them removes the entry.
-    if int(signal, Core::SignalLive) != 0 || FOLLOWED.remove(pid).is_err() {
+    if int(signal, ProbeField::SignalLive) != 0 || FOLLOWED.remove(pid).is_err() {
         return None;
     }
     let (writer, record) = Writer::start::<ProcessExit>(Kind::ProcessExit, pid, now())?;
     writer.caller(&mut record.caller);
-    let group_status = int(signal, Core::SignalExitCode);
-    record.status = if group_status != 0 { group_status } else { int(current, Core::TaskExitCode) };
-    record.oom_killed = u32::from(word(signal, Core::SignalOomMm) != 0);
+    let group_status = int(signal, ProbeField::SignalExitCode);
+    record.status = if group_status != 0 { group_status } else { int(current, ProbeField::TaskExitCode) };
+    record.oom_killed = u32::from(word(signal, ProbeField::SignalOomMm) != 0);
     if !writer.send() {
         lose(Loss::ProcessEvents);
     }

@@ -8,7 +8,7 @@ use crate::{
 use aya_ebpf::{helpers::generated, macros::map, maps::PerCpuArray};
 use core::ffi::c_void;
 use mountwatch_ebpf::{
-    layout::{Core, MISSING},
+    layout::{MISSING, ProbeField},
     records::{Descriptor, MAX_FRAMES, Mapping, Thread},
 };
 
@@ -40,22 +40,23 @@ fn thread(context: *mut c_void, everyone: bool) -> Option<()> {
     let output = unsafe { &mut *THREAD.get_ptr_mut(0)? };
     let record = &mut output.thread;
     let task = as_number(typed_task, &mut record.task);
-    record.state = int(task, Core::TaskState);
+    record.state = int(task, ProbeField::TaskState);
     if !everyone && record.state & (INTERRUPTIBLE | UNINTERRUPTIBLE) == 0 {
         return None;
     }
     let settings = settings()?;
-    record.stack = word(task, Core::TaskStack);
+    record.stack = word(task, ProbeField::TaskStack);
     let registers = record.stack + u64::from(settings.registers);
-    record.syscall = if settings.registers == 0 { -1 } else { int(registers, Core::RegsSyscall) as i32 };
+    record.syscall =
+        if settings.registers == 0 { -1 } else { int(registers, ProbeField::RegsSyscall) as i32 };
     let number = record.syscall as usize;
     let idle = record.state & INTERRUPTIBLE != 0
         && settings.idle_syscalls.get(number / 64).is_some_and(|bits| bits >> (number % 64) & 1 != 0);
-    if (idle && !everyone) || int(task, Core::TaskFlags) & task::KERNEL_THREAD != 0 {
+    if (idle && !everyone) || int(task, ProbeField::TaskFlags) & task::KERNEL_THREAD != 0 {
         return None;
     }
-    record.state |= int(task, Core::TaskExitState);
-    record.first_argument = word(registers, Core::RegsFirstArgument);
+    record.state |= int(task, ProbeField::TaskExitState);
+    record.first_argument = word(registers, ProbeField::RegsFirstArgument);
     describe(task, record);
     // SAFETY: the size is the buffer's, and the task is the iterator's.
     let bytes = unsafe {
@@ -70,14 +71,14 @@ fn thread(context: *mut c_void, everyone: bool) -> Option<()> {
 
 #[inline(always)]
 fn describe(task: u64, record: &mut Thread) {
-    let leader = word(task, Core::TaskLeader);
+    let leader = word(task, ProbeField::TaskLeader);
     record.tid = task::tid(task);
     record.pid = task::tid(leader);
-    record.parent = task::pid(word(task, Core::TaskParent));
+    record.parent = task::pid(word(task, ProbeField::TaskParent));
     record.comm = kernel::comm(leader);
-    record.started_ns = word(leader, Core::TaskStarted);
-    record.stack_pointer = word(task, Core::TaskStackPointer);
-    record.sleeps = word(task, Core::TaskSleeps);
+    record.started_ns = word(leader, ProbeField::TaskStarted);
+    record.stack_pointer = word(task, ProbeField::TaskStackPointer);
+    record.sleeps = word(task, ProbeField::TaskSleeps);
     record.cgroup = task::cgroup(task);
     record.mount_ns = task::mount_namespace(task);
     record.net_ns = task::net_namespace(task);
@@ -86,16 +87,21 @@ fn describe(task: u64, record: &mut Thread) {
 
 #[inline(always)]
 fn asleep_ns(task: u64) -> u64 {
-    let last_ran = word(task, Core::TaskLastRan);
+    let last_ran = word(task, ProbeField::TaskLastRan);
     // A migration clears it.
-    if last_ran == 0 || offset(Core::TaskFairQueue) == u64::from(MISSING) {
+    if last_ran == 0 || offset(ProbeField::TaskFairQueue) == u64::from(MISSING) {
         return 0;
     }
-    let run_queue = |task| word(word(task, Core::TaskFairQueue), Core::FairQueueRunQueue);
+    let run_queue = |task| word(word(task, ProbeField::TaskFairQueue), ProbeField::FairQueueRunQueue);
     let (theirs, ours) = (run_queue(task), run_queue(task::current()));
     // It is on their queue's task clock, which drifts from every other, and stands still while that CPU is idle.
-    let stood_still = word(ours, Core::RunQueueClock).saturating_sub(word(theirs, Core::RunQueueClock));
-    if theirs == 0 { 0 } else { word(theirs, Core::RunQueueTaskClock).saturating_sub(last_ran) + stood_still }
+    let stood_still =
+        word(ours, ProbeField::RunQueueClock).saturating_sub(word(theirs, ProbeField::RunQueueClock));
+    if theirs == 0 {
+        0
+    } else {
+        word(theirs, ProbeField::RunQueueTaskClock).saturating_sub(last_ran) + stood_still
+    }
 }
 
 #[inline(always)]
@@ -109,20 +115,23 @@ fn descriptor(context: *mut c_void) -> Option<()> {
     // SAFETY: the verifier checks every access to the context.
     let fd = unsafe { context.cast::<u32>().add(4).read_volatile() };
     let pid = task::pid(as_number(typed_task, &mut slot));
-    let (inode, path) = (word(file, Core::FileInode), file + offset(Core::FilePath));
-    let dentry = word(path, Core::PathDentry);
-    let mode = u32::from(read::<u16>(inode + offset(Core::InodeMode)));
-    let is_root =
-        dentry == word(word(path, Core::PathMount).wrapping_sub(offset(Core::MountPublic)), Core::MountRoot);
+    let (inode, path) = (word(file, ProbeField::FileInode), file + offset(ProbeField::FilePath));
+    let dentry = word(path, ProbeField::PathDentry);
+    let mode = u32::from(read::<u16>(inode + offset(ProbeField::InodeMode)));
+    let is_root = dentry
+        == word(
+            word(path, ProbeField::PathMount).wrapping_sub(offset(ProbeField::MountPublic)),
+            ProbeField::MountRoot,
+        );
     let record = Descriptor {
         file,
-        private: word(file, Core::FilePrivate),
-        mount: word(path, Core::PathMount),
+        private: word(file, ProbeField::FilePrivate),
+        mount: word(path, ProbeField::PathMount),
         pid,
         fd,
         mode,
-        device: int(inode, Core::InodeDevice),
-        is_unlinked: u64::from(word(dentry, Core::DentryParent) == dentry && !is_root),
+        device: int(inode, ProbeField::InodeDevice),
+        is_unlinked: u64::from(word(dentry, ProbeField::DentryParent) == dentry && !is_root),
     };
     write(context, &record, size_of::<Descriptor>());
     Some(())
@@ -135,11 +144,12 @@ fn mapping(context: *mut c_void) -> Option<()> {
         return None;
     }
     let mut slot = 0;
-    let file = Some(word(as_number(typed_area, &mut slot), Core::AreaFile)).filter(|file| *file != 0)?;
+    let file =
+        Some(word(as_number(typed_area, &mut slot), ProbeField::AreaFile)).filter(|file| *file != 0)?;
     let pid = task::pid(as_number(typed_task, &mut slot)).into();
     write(
         context,
-        &Mapping { mount: word(file + offset(Core::FilePath), Core::PathMount), pid },
+        &Mapping { mount: word(file + offset(ProbeField::FilePath), ProbeField::PathMount), pid },
         size_of::<Mapping>(),
     );
     Some(())

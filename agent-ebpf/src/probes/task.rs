@@ -5,7 +5,7 @@ use crate::{
     maps::settings,
 };
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated};
-use mountwatch_ebpf::layout::{Core, MISSING};
+use mountwatch_ebpf::layout::{MISSING, ProbeField};
 
 pub const KERNEL_THREAD: u32 = 0x0020_0000;
 
@@ -19,16 +19,18 @@ pub fn current() -> u64 {
 #[inline(always)]
 pub fn tid(task: u64) -> u32 {
     let Some(settings) = settings() else { return 0 };
-    let pid = word(task, Core::TaskPid);
-    let number = pid + offset(Core::PidNumbers) + u64::from(settings.pid_level) * offset(Core::PidNumberSize);
-    let inside = int(pid, Core::PidLevel) >= settings.pid_level
-        && word(number, Core::PidNumberNamespace) == settings.pid_namespace;
+    let pid = word(task, ProbeField::TaskPid);
+    let number = pid
+        + offset(ProbeField::PidNumbers)
+        + u64::from(settings.pid_level) * offset(ProbeField::PidNumberSize);
+    let inside = int(pid, ProbeField::PidLevel) >= settings.pid_level
+        && word(number, ProbeField::PidNumberNamespace) == settings.pid_namespace;
     if inside { read(number) } else { 0 }
 }
 
 #[inline(always)]
 pub fn pid(task: u64) -> u32 {
-    tid(word(task, Core::TaskLeader))
+    tid(word(task, ProbeField::TaskLeader))
 }
 
 #[inline(always)]
@@ -49,68 +51,84 @@ fn in_first_namespace() -> bool {
 /// The task that `viewer` knows by `number`, or 0.
 #[inline(always)]
 pub fn find(viewer: u64, number: u64) -> u64 {
-    let own = word(viewer, Core::TaskPid);
-    let innermost =
-        own + offset(Core::PidNumbers) + u64::from(int(own, Core::PidLevel)) * offset(Core::PidNumberSize);
-    let mut entry = word(word(innermost, Core::PidNumberNamespace), Core::PidNamespaceTree);
+    let own = word(viewer, ProbeField::TaskPid);
+    let innermost = own
+        + offset(ProbeField::PidNumbers)
+        + u64::from(int(own, ProbeField::PidLevel)) * offset(ProbeField::PidNumberSize);
+    let mut entry = word(word(innermost, ProbeField::PidNumberNamespace), ProbeField::PidNamespaceTree);
     // The IDs are a radix tree with six bits a level, whose inner nodes are tagged with 2.
     for depth in 0..4 {
         if entry & 3 != 2 {
             break;
         }
         let node = entry - 2;
-        let index = number >> (read::<u8>(node + offset(Core::TreeNodeShift)) & 63);
+        let index = number >> (read::<u8>(node + offset(ProbeField::TreeNodeShift)) & 63);
         if depth == 0 && index > 63 {
             return 0;
         }
-        entry = read(node + offset(Core::TreeNodeSlots) + 8 * (index & 63));
+        entry = read(node + offset(ProbeField::TreeNodeSlots) + 8 * (index & 63));
     }
-    word(entry, Core::PidTasks).saturating_sub(offset(Core::TaskPidLinks))
+    word(entry, ProbeField::PidTasks).saturating_sub(offset(ProbeField::TaskPidLinks))
 }
 
 /// The open file behind a descriptor, or 0.
 #[inline(always)]
 pub fn file(task: u64, fd: u32) -> u64 {
-    let table = word(word(task, Core::TaskFiles), Core::FilesTable);
-    if fd < int(table, Core::TableSize) { read(word(table, Core::TableFiles) + 8 * u64::from(fd)) } else { 0 }
+    let table = word(word(task, ProbeField::TaskFiles), ProbeField::FilesTable);
+    if fd < int(table, ProbeField::TableSize) {
+        read(word(table, ProbeField::TableFiles) + 8 * u64::from(fd))
+    } else {
+        0
+    }
 }
 
 #[inline(always)]
 pub fn mount_namespace(task: u64) -> u32 {
-    int(word(word(task, Core::TaskNamespaces), Core::NamespacesMount), Core::MountNamespaceInode)
+    int(
+        word(word(task, ProbeField::TaskNamespaces), ProbeField::NamespacesMount),
+        ProbeField::MountNamespaceInode,
+    )
 }
 
 #[inline(always)]
 pub fn net_namespace(task: u64) -> u32 {
-    int(word(word(task, Core::TaskNamespaces), Core::NamespacesNet), Core::NetNamespaceInode)
+    int(
+        word(word(task, ProbeField::TaskNamespaces), ProbeField::NamespacesNet),
+        ProbeField::NetNamespaceInode,
+    )
 }
 
 /// Its effective capabilities, and the depths of its user namespace and of the one that owns its mount namespace.
 #[inline(always)]
 pub fn credentials(task: u64) -> (u64, [u32; 2]) {
-    let credentials = word(task, Core::TaskCredentials);
-    let owner =
-        word(word(word(task, Core::TaskNamespaces), Core::NamespacesMount), Core::MountNamespaceOwner);
-    let depth = |namespace| int(namespace, Core::UserNamespaceDepth);
+    let credentials = word(task, ProbeField::TaskCredentials);
+    let owner = word(
+        word(word(task, ProbeField::TaskNamespaces), ProbeField::NamespacesMount),
+        ProbeField::MountNamespaceOwner,
+    );
+    let depth = |namespace| int(namespace, ProbeField::UserNamespaceDepth);
     (
-        word(credentials, Core::CredentialsEffective),
-        [depth(word(credentials, Core::CredentialsNamespace)), depth(owner)],
+        word(credentials, ProbeField::CredentialsEffective),
+        [depth(word(credentials, ProbeField::CredentialsNamespace)), depth(owner)],
     )
 }
 
 /// The cgroup that names the task's pod: under cgroups v1 the memory or the freezer one, else the unified one.
 #[inline(always)]
 pub fn cgroup(task: u64) -> u64 {
-    let set = word(task, Core::TaskCgroups);
-    let unified = word(set, Core::CgroupsUnified);
-    let unified_root = word(unified, Core::CgroupRoot);
+    let set = word(task, ProbeField::TaskCgroups);
+    let unified = word(set, ProbeField::CgroupsUnified);
+    let unified_root = word(unified, ProbeField::CgroupRoot);
     let first_version = |controller| {
         let index = Some(offset(controller)).filter(|index| *index != u64::from(MISSING))?;
-        let cgroup = word(read(set + offset(Core::CgroupsControllers) + 8 * index), Core::ControllerCgroup);
-        (word(cgroup, Core::CgroupRoot) != unified_root && int(cgroup, Core::CgroupLevel) > 0)
+        let cgroup = word(
+            read(set + offset(ProbeField::CgroupsControllers) + 8 * index),
+            ProbeField::ControllerCgroup,
+        );
+        (word(cgroup, ProbeField::CgroupRoot) != unified_root && int(cgroup, ProbeField::CgroupLevel) > 0)
             .then_some(cgroup)
     };
-    first_version(Core::MemoryController)
-        .or_else(|| first_version(Core::FreezerController))
+    first_version(ProbeField::MemoryController)
+        .or_else(|| first_version(ProbeField::FreezerController))
         .unwrap_or(unified)
 }

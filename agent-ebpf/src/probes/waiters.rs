@@ -10,7 +10,7 @@ use aya_ebpf::{
     programs::RawTracePointContext,
 };
 use mountwatch_ebpf::{
-    layout::Core,
+    layout::ProbeField,
     tables::{MAX_WAITERS, WaitEnd},
 };
 
@@ -24,7 +24,7 @@ fn waiter_returned(context: RawTracePointContext) -> u32 {
         // agent never sees half a result.
         unsafe {
             if (*entry).time_ns == 0 {
-                let syscall = i64::from(int(context.arg(0), Core::RegsSyscall) as i32);
+                let syscall = i64::from(int(context.arg(0), ProbeField::RegsSyscall) as i32);
                 entry.write_volatile(WaitEnd { time_ns: 0, syscall, result: context.arg(1) });
                 (&raw mut (*entry).time_ns).write_volatile(now());
             }

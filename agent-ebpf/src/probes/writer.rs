@@ -11,7 +11,7 @@ use aya_ebpf::{
     maps::PerCpuArray,
 };
 use mountwatch_ebpf::{
-    layout::Core,
+    layout::ProbeField,
     records::{Caller, Head, Kind, MAX_ARGUMENT_BYTES, Tag},
 };
 
@@ -146,17 +146,17 @@ impl Writer {
     pub fn caller(&mut self, caller: &mut Caller) {
         let current = task::current();
         caller.pid = task::current_pid();
-        caller.parent = task::pid(word(current, Core::TaskParent));
+        caller.parent = task::pid(word(current, ProbeField::TaskParent));
         caller.uid = bpf_get_current_uid_gid() as u32;
         caller.mount_ns = task::mount_namespace(current);
-        caller.comm = kernel::comm(word(current, Core::TaskLeader));
-        let mut node = word(task::cgroup(current), Core::CgroupNode);
+        caller.comm = kernel::comm(word(current, ProbeField::TaskLeader));
+        let mut node = word(task::cgroup(current), ProbeField::CgroupNode);
         for _ in 0..CGROUP_DEPTH {
-            let parent = word(node, Core::NodeParent);
+            let parent = word(node, ProbeField::NodeParent);
             if parent == 0 {
                 break;
             }
-            self.kernel_string(Tag::CgroupComponent, word(node, Core::NodeName));
+            self.kernel_string(Tag::CgroupComponent, word(node, ProbeField::NodeName));
             node = parent;
         }
     }

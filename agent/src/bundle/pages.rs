@@ -3,7 +3,7 @@
 use super::{Annex, Bundle};
 use crate::{
     host::MountTable,
-    model::{Snapshot, Span, Stack, plural, view::json_line},
+    model::{HumanDuration, Snapshot, Stack, plural, view::json_line},
     view,
 };
 use serde_json::json;
@@ -44,7 +44,7 @@ fn stacks(snapshot: &Snapshot) -> String {
             wait.pid,
             plural(wait.tids.len(), "thread"),
             wait.syscall.as_deref().unwrap_or("no syscall"),
-            Span(snapshot.clock.now - wait.age.since),
+            HumanDuration(snapshot.clock.now - wait.age.since),
             wait.path.as_ref().map(|path| format!(" on {path}")).unwrap_or_default()
         );
         section(head, &wait.stack)

@@ -4,7 +4,7 @@ use super::{history, options::Options, save, source};
 use crate::{
     journal::Stream,
     kernel,
-    model::{Dossier, Question, Subject, Text, journal::Timeline},
+    model::{Question, ReportInput, Subject, Text, journal::Timeline},
     view,
 };
 use anyhow::{Result, ensure};
@@ -24,38 +24,38 @@ pub struct Arguments {
 }
 
 pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
-    let mut dossier = dossier(options, &arguments.scope)?;
-    let node = dossier.report.as_ref().map_or(options.node_name.clone(), |report| report.node.clone());
-    let named = dossier.subject.as_ref().and_then(Subject::incident_id).map(str::to_owned);
+    let mut input = input(options, &arguments.scope)?;
+    let node = input.report.as_ref().map_or(options.node_name.clone(), |report| report.node.clone());
+    let named = input.subject.as_ref().and_then(Subject::incident_id).map(str::to_owned);
     for id in arguments.incident.iter().chain(&named) {
-        dossier.timeline.incidents.retain(|incident| incident.id == *id);
-        if let Some(report) = &mut dossier.report {
+        input.timeline.incidents.retain(|incident| incident.id == *id);
+        if let Some(report) = &mut input.report {
             report.keep_incident(id);
         }
         ensure!(
-            has_incident(&dossier),
+            has_incident(&input),
             "no incident has the ID {}: `mountwatch history` lists them",
             Text::from(id.as_str())
         );
     }
-    if let Some(subject) = dossier.subject.as_ref().filter(|_| !has_incident(&dossier)) {
-        let is_known = dossier.report.as_ref().is_none_or(|report| report.subject_known);
+    if let Some(subject) = input.subject.as_ref().filter(|_| !has_incident(&input)) {
+        let is_known = input.report.as_ref().is_none_or(|report| report.subject_known);
         ensure!(
-            is_known || dossier.timeline.has_news(),
+            is_known || input.timeline.has_news(),
             "{node} knows no {subject}: ask without a subject to see the whole node"
         );
     }
-    let path = arguments.file.clone().unwrap_or_else(|| save::default_name(&node, &dossier.time, "html"));
-    save::save(&path, view::html(&dossier).as_bytes())?;
+    let path = arguments.file.clone().unwrap_or_else(|| save::default_name(&node, &input.time, "html"));
+    save::save(&path, view::html(&input).as_bytes())?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn has_incident(dossier: &Dossier) -> bool {
-    !dossier.timeline.incidents.is_empty() || dossier.report.iter().any(|report| !report.incidents.is_empty())
+fn has_incident(input: &ReportInput) -> bool {
+    !input.timeline.incidents.is_empty() || input.report.iter().any(|report| !report.incidents.is_empty())
 }
 
 /// On a node, either the look or the journal is enough.
-fn dossier(options: &Options, scope: &history::Arguments) -> Result<Dossier> {
+fn input(options: &Options, scope: &history::Arguments) -> Result<ReportInput> {
     let subject = source::subject(scope.subject.as_ref())?;
     let bundle = scope.from.as_deref().map(source::open_bundle).transpose()?;
     let streams = [Stream::Incidents, Stream::Work];
@@ -64,7 +64,7 @@ fn dossier(options: &Options, scope: &history::Arguments) -> Result<Dossier> {
     if let Some(bundle) = bundle {
         let (report, manifest) = (Some(bundle.diagnose(asked.as_ref())), bundle.manifest);
         let (time, kernel, version) = (manifest.time, manifest.kernel, manifest.version);
-        return Ok(Dossier {
+        return Ok(ReportInput {
             time,
             subject,
             kernel,
@@ -90,5 +90,5 @@ fn dossier(options: &Options, scope: &history::Arguments) -> Result<Dossier> {
     };
     let (clock, version) = (kernel::clock(), env!("CARGO_PKG_VERSION").to_owned());
     let kernel = rustix::system::uname().release().to_bytes().into();
-    Ok(Dossier { time: clock.rfc3339(clock.now), subject, kernel, version, report, snapshot, timeline })
+    Ok(ReportInput { time: clock.rfc3339(clock.now), subject, kernel, version, report, snapshot, timeline })
 }

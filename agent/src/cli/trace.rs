@@ -4,7 +4,7 @@ use super::{duration, options::Options, pipeline::Pipeline, start::start};
 use crate::{
     daemon::{Audience, Filter},
     kernel::{Choices, FuseChoice},
-    model::{Subject, Text, Way},
+    model::{AttachMethod, Subject, Text},
 };
 use anyhow::{Result, anyhow, ensure};
 use std::{os::unix::ffi::OsStrExt, path::PathBuf, process::ExitCode, time::Duration};
@@ -49,6 +49,6 @@ pub fn run(options: &Options, arguments: Arguments) -> Result<ExitCode> {
         .iter()
         .find(|each| each.sense == "calls")
         .map_or("leave out --calls off", |each| &each.reason);
-    ensure!(status.probes.calls != Way::Off, "cannot trace mount calls: {reason}");
+    ensure!(status.probes.calls != AttachMethod::Off, "cannot trace mount calls: {reason}");
     pipeline.run(options, started, Audience::Trace(filter), None)
 }

@@ -5,7 +5,7 @@ use crate::{
     bundle::Bundle,
     export::json,
     journal::Stream,
-    model::{Past, Question, Report, Severity, Subject, Way},
+    model::{AttachMethod, Past, Question, Report, Severity, Subject},
     view,
 };
 use anyhow::{Context, Result, bail};
@@ -81,7 +81,8 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
         bail!("{} knows no {subject}: {hint}", report.node);
     }
     print(&if options.is_json { json::line(&report) } else { view::report(&report, subject.as_ref()) })?;
-    let is_blind = report.status.probes.sweep == Way::Off && report.status.probes.calls == Way::Off;
+    let is_blind =
+        report.status.probes.sweep == AttachMethod::Off && report.status.probes.calls == AttachMethod::Off;
     let is_grave = report.incidents.iter().any(|incident| incident.diagnosis.severity > Severity::Info);
     Ok(match is_grave || !report.waiting_pods.is_empty() {
         true => ExitCode::FAILURE,

@@ -9,7 +9,7 @@ use crate::{
     kernel,
     model::{
         Answer, Caller, Change, Clock, Incident, Moment, Operation, Pod, State, Status, Subject, Syscall,
-        Text, Timeouts, Use, bounded::Cache, journal::Record, kubelet::VolumePath,
+        Text, Timeouts, VolumeMount, bounded::Cache, journal::Record, kubelet::VolumePath,
     },
     track::Ended,
     view,
@@ -270,7 +270,7 @@ impl Publisher {
         is_shown.then(|| Line::new("operations", text()))
     }
 
-    fn parties(&self, path: Option<VolumePath>, caller: &Caller) -> (Vec<Use>, Option<Pod>) {
+    fn parties(&self, path: Option<VolumePath>, caller: &Caller) -> (Vec<VolumeMount>, Option<Pod>) {
         (
             path.map(|path| self.names.all_of_path(&path)).unwrap_or_default(),
             caller.pod_uid().map(|uid| self.names.pod(&uid)),

@@ -3,7 +3,7 @@
 use crate::{
     export::{NamedHelper, NamedOperation},
     model::{
-        Caller, Change, Clock, Incident, Moment, Use,
+        Caller, Change, Clock, Incident, Moment, VolumeMount,
         fuse::Reply,
         journal::{FuseRequest, Record, Work},
     },
@@ -24,7 +24,7 @@ pub fn incident(change: &Change, incident: &Incident) -> Record {
 fn work(
     process: &Caller,
     (start, end): (Moment, Moment),
-    uses: &[Use],
+    uses: &[VolumeMount],
     replies: &[Reply],
     clock: &Clock,
 ) -> Work {

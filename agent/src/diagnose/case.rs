@@ -2,11 +2,11 @@
 
 use super::{
     retries, states,
-    trail::{Link, Tracer, Trail},
+    trail::{ChainResolver, Link, WaitChain},
     words,
 };
 use crate::model::{
-    Cause, Device, Helper, Root, Snapshot, Use,
+    Cause, Device, Helper, Root, Snapshot, VolumeMount,
     fairness::Tenant,
     faults::{AbandonedWaits, BadState, FailingCall},
     plural,
@@ -43,7 +43,7 @@ struct Cases<'a> {
 
 impl<'a> Cases<'a> {
     /// Only an overdue symptom opens a case. One that is not yet overdue joins a case that is open.
-    fn add(&mut self, trail: Trail, age: Age) -> Option<&mut Case<'a>> {
+    fn add(&mut self, trail: WaitChain, age: Age) -> Option<&mut Case<'a>> {
         let (snapshot, is_due) = (self.snapshot, self.snapshot.is_due(&age));
         if !is_due && !self.by_root.contains_key(&trail.root) {
             return None;
@@ -82,7 +82,7 @@ impl<'a> Cases<'a> {
 
 impl Cases<'_> {
     /// The way to an open case that involves one of these filesystems, and is a fault.
-    fn open_on(&self, filesystems: &[Device], fits: impl Fn(&Case) -> bool) -> Option<Trail> {
+    fn open_on(&self, filesystems: &[Device], fits: impl Fn(&Case) -> bool) -> Option<WaitChain> {
         let is_fault = |case: &&Case| {
             !matches!(case.cause, Cause::Unknown | Cause::SlowWriteback | Cause::LockContention)
         };
@@ -94,7 +94,7 @@ impl Cases<'_> {
     }
 
     /// The fault that a failure follows from, if its errno can follow from one.
-    fn origin(&self, tracer: &Tracer, failure: &FailingCall) -> Option<Trail> {
+    fn origin(&self, tracer: &ChainResolver, failure: &FailingCall) -> Option<WaitChain> {
         let filesystems = &failure.facts.filesystems;
         let is_holder = |wait: &&Wait| failure.facts.holds.iter().any(|hold| hold.pid == Some(wait.pid));
         match failure.call.errno?.0 {
@@ -115,7 +115,7 @@ impl Cases<'_> {
 }
 
 pub fn open_cases(snapshot: &Snapshot) -> Vec<Case<'_>> {
-    let (tracer, mut cases) = (Tracer::new(snapshot), Cases { snapshot, by_root: BTreeMap::new() });
+    let (tracer, mut cases) = (ChainResolver::new(snapshot), Cases { snapshot, by_root: BTreeMap::new() });
     let (overdue, recent): (Vec<_>, Vec<_>) =
         snapshot.waits.iter().partition(|wait| snapshot.is_due(&wait.age));
     overdue.into_iter().for_each(|wait| add_wait(&mut cases, &tracer, wait));
@@ -147,7 +147,7 @@ pub fn open_cases(snapshot: &Snapshot) -> Vec<Case<'_>> {
     }
     recent.into_iter().for_each(|wait| add_wait(&mut cases, &tracer, wait));
 
-    let alone = |root, cause| Trail { links: Vec::new(), root, cause };
+    let alone = |root, cause| WaitChain { links: Vec::new(), root, cause };
     for state in &snapshot.states {
         let cause = states::cause(state);
         if let Some(case) = cases.add(alone(Root::Path(cause, state.subject.clone()), cause), state.age) {
@@ -192,15 +192,15 @@ pub fn open_cases(snapshot: &Snapshot) -> Vec<Case<'_>> {
     cases.by_root.into_values().collect()
 }
 
-fn add_wait<'a>(cases: &mut Cases<'a>, tracer: &Tracer, wait: &'a Wait) {
+fn add_wait<'a>(cases: &mut Cases<'a>, tracer: &ChainResolver, wait: &'a Wait) {
     if let Some(case) = cases.add(tracer.of_wait(wait), wait.age) {
         case.waits.push(wait);
     }
 }
 
 impl Case<'_> {
-    fn trail(&self) -> Trail {
-        Trail { links: Vec::new(), root: self.root.clone(), cause: self.cause }
+    fn trail(&self) -> WaitChain {
+        WaitChain { links: Vec::new(), root: self.root.clone(), cause: self.cause }
     }
 
     /// Whose symptom it is. A state that no process shows is the node's.
@@ -225,7 +225,7 @@ impl Case<'_> {
     }
 
     /// The volumes involved: those that its symptoms name, then those of its filesystems.
-    pub fn uses(&self) -> impl Iterator<Item = &Use> {
+    pub fn uses(&self) -> impl Iterator<Item = &VolumeMount> {
         let filesystems = self.filesystems.iter().filter_map(|device| self.snapshot.filesystems.get(device));
         (self.waits.iter().flat_map(|wait| &wait.uses))
             .chain(self.helpers.iter().flat_map(|each| &each.uses))

@@ -7,7 +7,7 @@ use super::{
     remedies, restage, words,
 };
 use crate::model::{
-    Culprit, Device, Ending, Note, Remedy, Role, Snapshot, Span, ThreadState, plural,
+    Culprit, Device, Ending, HumanDuration, Note, Remedy, Role, Snapshot, ThreadState, plural,
     snapshot::{DaemonClue, FuseConnection, Process, ProcessDetail},
 };
 
@@ -44,7 +44,7 @@ fn basis(case: &Case, device: Device, state: &str) -> Option<Explanation> {
     let mut evidence = Vec::new();
     if connection.connected {
         let oldest = connection.oldest.map(|(opcode, age)| {
-            format!("; the oldest is {opcode}, sent {} ago", Span(snapshot.clock.now - age.since))
+            format!("; the oldest is {opcode}, sent {} ago", HumanDuration(snapshot.clock.now - age.since))
         });
         let text = format!(
             "{} unread, {} read and unanswered{}",
@@ -265,7 +265,9 @@ pub fn deadlock(case: &Case, device: Device) -> Option<Explanation> {
 pub fn gone(case: &Case, device: Device) -> Option<Explanation> {
     let (snapshot, connection) = (case.snapshot, connection_of(case, device)?);
     let state = match (&connection.death, connection.last_server) {
-        (Some(death), _) => format!("{} {} ago", death.ending, Span(snapshot.clock.now - death.time)),
+        (Some(death), _) => {
+            format!("{} {} ago", death.ending, HumanDuration(snapshot.clock.now - death.time))
+        }
         (None, Some(_)) => "no longer serves it".to_owned(),
         (None, None) => "is gone, and its end was not observed".to_owned(),
     };

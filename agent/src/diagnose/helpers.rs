@@ -1,7 +1,7 @@
 //! The work around a mount: helpers that run long or keep failing, and walks that change a volume's ownership.
 
 use super::{Explanation, PATIENCE, case::Case, remedies, words};
-use crate::model::{Ending, HelperKind, Note, Span, plural};
+use crate::model::{Ending, HelperKind, HumanDuration, Note, plural};
 
 pub fn running(case: &Case) -> Option<Explanation> {
     let snapshot = case.snapshot;
@@ -37,7 +37,7 @@ pub fn running(case: &Case) -> Option<Explanation> {
         summary: format!(
             "{} has been running for {}, and {}.",
             helper.process,
-            Span(case.lasted()),
+            HumanDuration(case.lasted()),
             if progressing { "is working" } else { "is idle" }
         ),
         culprit: Some(words::culprit(snapshot, pid)),
@@ -82,7 +82,7 @@ pub fn failed(case: &Case) -> Option<Explanation> {
             "{} has failed {} in {}. The last one {}.",
             helper.process.comm,
             plural(tries.count, "time"),
-            Span(tries.last - tries.first),
+            HumanDuration(tries.last - tries.first),
             failure.ending
         ),
         culprit: Some(culprit),
@@ -108,7 +108,7 @@ pub fn ownership_walk(case: &Case) -> Option<Explanation> {
     Some(Explanation {
         summary: format!(
             "{who} has been changing the owner or label of a volume's files for {}.",
-            Span(case.lasted())
+            HumanDuration(case.lasted())
         ),
         culprit: Some(words::culprit(snapshot, walk.pid)),
         progressing: true,

@@ -1,7 +1,7 @@
 //! Waits on a kernel lock that no faulty filesystem explains.
 
 use super::{Explanation, case::Case, remedies, words};
-use crate::model::{Note, Resource, Span, plural};
+use crate::model::{HumanDuration, Note, Resource, plural};
 
 /// Frames that only pass a wait on, and so do not say which lock it is.
 const LOCKING: [&str; 8] = [
@@ -51,7 +51,7 @@ pub fn contention(case: &Case) -> Option<Explanation> {
                 "{} made {} in {}",
                 words::process(snapshot, churn.pid),
                 plural(churn.calls, "mount call"),
-                Span(churn.window)
+                HumanDuration(churn.window)
             ),
         )
     }));

@@ -2,8 +2,8 @@
 
 use super::{Explanation, case::Case, errnos, holds, remedies, words};
 use crate::model::{
-    Cause, Culprit, Note, Operation, Remedy, Snapshot, Span, Syscall, Text, faults::FailingCall, plural,
-    snapshot::Tries,
+    Cause, Culprit, HumanDuration, Note, Operation, Remedy, Snapshot, Syscall, Text, faults::FailingCall,
+    plural, snapshot::Tries,
 };
 
 /// `None` if the fault has gone since the last try.
@@ -30,8 +30,8 @@ pub fn tries(what: &str, tries: &Tries) -> Note {
         format!(
             "{what}: {} in {}, the last two {} apart",
             plural(tries.count, "time"),
-            Span(tries.last - tries.first),
-            Span(tries.last_gap)
+            HumanDuration(tries.last - tries.first),
+            HumanDuration(tries.last_gap)
         ),
     )
 }
@@ -112,7 +112,7 @@ pub fn explain(case: &Case) -> Option<Explanation> {
 
 fn not_mounted(snapshot: &Snapshot, failure: &FailingCall, explanation: &mut Explanation) -> String {
     let text = match &failure.facts.last_unmount {
-        Some(call) => format!("{} unmounted it {} ago", call.caller, Span(snapshot.clock.now - call.started)),
+        Some(call) => format!("{} unmounted it {} ago", call.caller, HumanDuration(snapshot.clock.now - call.started)),
         None => "its unmount was not observed: that was before the agent started, as in a reboot, or it was never mounted".to_owned(),
     };
     explanation.evidence.push(Note::new("last-unmount", text));

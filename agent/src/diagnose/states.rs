@@ -2,7 +2,7 @@
 
 use super::{Explanation, case::Case, remedies, restage, words};
 use crate::model::{
-    Cause, Note, Operation, Remedy, Snapshot, Span, Syscall, Text,
+    Cause, HumanDuration, Note, Operation, Remedy, Snapshot, Syscall, Text,
     faults::{BadState, Propagation, StateKind},
     plural,
 };
@@ -18,7 +18,7 @@ pub fn cause(state: &BadState) -> Cause {
 }
 
 fn did(snapshot: &Snapshot, call: &Operation, what: &str) -> String {
-    format!("{} {what} {} ago", call.caller, Span(snapshot.clock.now - call.started))
+    format!("{} {what} {} ago", call.caller, HumanDuration(snapshot.clock.now - call.started))
 }
 
 fn count_mounts(path: &Text) -> String {
@@ -122,7 +122,9 @@ pub fn explain(case: &Case) -> Option<Explanation> {
         }
         StateKind::Explosion { count, limit, earlier, most_copied, copies } => {
             let growth = earlier
-                .map(|(time, earlier)| format!(", up from {earlier} in {}", Span(snapshot.clock.now - time)))
+                .map(|(time, earlier)| {
+                    format!(", up from {earlier} in {}", HumanDuration(snapshot.clock.now - time))
+                })
                 .unwrap_or_default();
             evidence(
                 "mount-count",

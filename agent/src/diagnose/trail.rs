@@ -79,7 +79,7 @@ pub enum Link {
 }
 
 #[derive(Clone, Debug)]
-pub struct Trail {
+pub struct WaitChain {
     pub links: Vec<Link>,
     pub root: Root,
     pub cause: Cause,
@@ -87,7 +87,7 @@ pub struct Trail {
 
 type Verdict = Option<(Root, Cause)>;
 
-pub struct Tracer<'a> {
+pub struct ChainResolver<'a> {
     snapshot: &'a Snapshot,
     by_process: HashMap<u32, Vec<&'a Wait>>,
     /// When the longest wait on each began.
@@ -107,7 +107,7 @@ pub fn rpc_kind(wait: &Wait) -> RpcKind {
     }
 }
 
-impl<'a> Tracer<'a> {
+impl<'a> ChainResolver<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
         let mut by_process: HashMap<_, Vec<_>> = HashMap::new();
         snapshot.waits.iter().for_each(|wait| by_process.entry(wait.pid).or_default().push(wait));
@@ -126,7 +126,7 @@ impl<'a> Tracer<'a> {
         Self { snapshot, by_process, oldest, called_servers }
     }
 
-    pub fn of_wait(&self, wait: &Wait) -> Trail {
+    pub fn of_wait(&self, wait: &Wait) -> WaitChain {
         let overlay = wait
             .obstacle
             .overlay
@@ -143,14 +143,14 @@ impl<'a> Tracer<'a> {
             }
             None => (Root::Process(wait.pid), Cause::Unknown),
         });
-        Trail { links, root, cause }
+        WaitChain { links, root, cause }
     }
 
     /// For a filesystem that is at fault with no thread waiting on it.
-    pub fn of_filesystem(&self, device: Device) -> Option<Trail> {
+    pub fn of_filesystem(&self, device: Device) -> Option<WaitChain> {
         let mut links = Vec::new();
         let (root, cause) = self.filesystem(device, None, &mut links)?;
-        Some(Trail { links, root, cause })
+        Some(WaitChain { links, root, cause })
     }
 
     /// Adds a link, and takes it and all after it back if they lead nowhere.

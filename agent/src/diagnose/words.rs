@@ -2,7 +2,7 @@
 
 use super::trail::Link;
 use crate::model::{
-    Caller, Culprit, Device, Holder, Note, Snapshot, Span, Stack, Text, plural,
+    Caller, Culprit, Device, Holder, HumanDuration, Note, Snapshot, Stack, Text, plural,
     snapshot::{Progress, Wait},
 };
 
@@ -54,7 +54,7 @@ pub fn stack(stack: &Stack) -> String {
 pub fn progress(progress: &Progress, noun: &str, verb: &str) -> Note {
     Note::new(
         "progress",
-        format!("{} {verb} in the last {}", plural(progress.gain(), noun), Span(progress.window())),
+        format!("{} {verb} in the last {}", plural(progress.gain(), noun), HumanDuration(progress.window())),
     )
 }
 

@@ -4,7 +4,7 @@ use super::{
     NamedHelper, NamedOperation,
     span::{Attributes, Value},
 };
-use crate::model::{Caller, Change, Note, Pod, Text, Use, Victim, fuse::Reply};
+use crate::model::{Caller, Change, Note, Pod, Text, Victim, VolumeMount, fuse::Reply};
 use std::fmt::Display;
 
 const WORKLOADS: [(&str, &str); 5] = [
@@ -56,8 +56,8 @@ impl Builder {
             .text("k8s.namespace.name", pod.and_then(|pod| pod.namespace.as_ref()))
     }
 
-    fn volume(&mut self, place: Option<&Use>) -> &mut Self {
-        let Some(Use { volume, .. }) = place else { return self };
+    fn volume(&mut self, place: Option<&VolumeMount>) -> &mut Self {
+        let Some(VolumeMount { volume, .. }) = place else { return self };
         self.text("k8s.volume.name", volume.name.as_ref())
             .text("k8s.persistentvolume.name", volume.pv.as_ref())
             .text("k8s.persistentvolumeclaim.name", volume.pvc.as_ref())
@@ -68,7 +68,7 @@ impl Builder {
     }
 
     /// The volume, and its pod if it has exactly one.
-    fn uses(&mut self, uses: &[Use]) -> &mut Self {
+    fn uses(&mut self, uses: &[VolumeMount]) -> &mut Self {
         let pods: Vec<_> = uses.iter().filter_map(|each| each.pod.as_ref()).collect();
         let only = pods.first().filter(|first| uses[0].pod.is_some() || pods.iter().all(|pod| pod == *first));
         self.pod(only.copied()).volume(uses.first())
@@ -88,7 +88,7 @@ impl Builder {
     }
 }
 
-pub fn of_uses(uses: &[Use]) -> Attributes {
+pub fn of_uses(uses: &[VolumeMount]) -> Attributes {
     Builder::default().uses(uses).done()
 }
 
@@ -124,7 +124,7 @@ pub fn of_helper(named: &NamedHelper) -> Attributes {
         .done()
 }
 
-pub fn of_reply(reply: &Reply, uses: &[Use]) -> Attributes {
+pub fn of_reply(reply: &Reply, uses: &[VolumeMount]) -> Attributes {
     Builder::default()
         .uses(uses)
         .text("error.type", reply.errno)
@@ -152,7 +152,7 @@ pub fn of_record(change: &Change) -> Attributes {
 pub fn of_incident(
     change: &Change,
     pod: Option<&Pod>,
-    volume: Option<&Use>,
+    volume: Option<&VolumeMount>,
     victim: Option<&Victim>,
 ) -> Attributes {
     let diagnosis = &change.finding.diagnosis;

@@ -2,7 +2,9 @@
 
 use super::{NamedHelper, NamedOperation, Trace};
 pub use crate::model::view::json_line as line;
-use crate::model::{Caller, Clock, Incident, Pod, Status, Syscall, Text, Use, Volume, snapshot::SCHEMA};
+use crate::model::{
+    Caller, Clock, Incident, Pod, Status, Syscall, Text, Volume, VolumeMount, snapshot::SCHEMA,
+};
 use serde::Serialize;
 use serde_json::json;
 use std::time::Duration;
@@ -63,7 +65,7 @@ struct Parties<'a> {
 impl<'a> Parties<'a> {
     fn new(
         process: &'a Caller,
-        uses: &'a [Use],
+        uses: &'a [VolumeMount],
         caller_pod: Option<&'a Pod>,
         trace_id: Option<u128>,
     ) -> Self {

@@ -16,14 +16,14 @@ pub use queue::Queue;
 pub use span::{LogRecord, Signal, Span, Trace, Value};
 pub use stories::{SLOW, Sampler, Stories};
 
-use crate::model::{Ending, Helper, Moment, Operation, Pod, Use, fuse::Reply};
+use crate::model::{Ending, Helper, Moment, Operation, Pod, VolumeMount, fuse::Reply};
 use std::sync::Arc;
 
 /// A call with the names of what it touches.
 pub struct NamedOperation {
     pub operation: Operation,
     /// Its volume first, then, for a staging path, the pods that use that.
-    pub uses: Vec<Use>,
+    pub uses: Vec<VolumeMount>,
     pub caller_pod: Option<Pod>,
 }
 
@@ -34,6 +34,6 @@ pub struct NamedHelper {
     pub ended: Option<Moment>,
     pub ending: Option<Ending>,
     pub fuse_replies: Vec<Reply>,
-    pub uses: Vec<Use>,
+    pub uses: Vec<VolumeMount>,
     pub caller_pod: Option<Pod>,
 }

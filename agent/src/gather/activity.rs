@@ -1,6 +1,6 @@
 //! What is going on now, fault or not: the calls in flight, and every FUSE connection.
 
-use super::{Census, Gatherer};
+use super::{Gatherer, ThreadIndex};
 use crate::{
     kernel,
     model::{
@@ -23,12 +23,12 @@ impl Gatherer {
         let calls = calls.into_iter().take(MAX_CALLS).map(named).collect();
         let mounts = self.node.mounts().unwrap_or_default();
         let threads = self.sweep(true, &mut Vec::new());
-        let census = Census::new(&threads);
+        let thread_index = ThreadIndex::new(&threads);
         let traffic = self.fuse_on_node(&mounts, MAX_CONNECTIONS);
         let describe = |traffic: Traffic| {
             let device = Device(traffic.connection);
             let visible = || mounts.of_device(device).filter(|mount| !mount.covered);
-            let daemon = self.last_server(device).and_then(|pid| census.living(pid)).map(|thread| {
+            let daemon = self.last_server(device).and_then(|pid| thread_index.living(pid)).map(|thread| {
                 let (pod, container) = self.names.of_cgroup(&self.inspector.cgroup(thread));
                 Culprit {
                     pid: Some(thread.pid()),

@@ -6,7 +6,7 @@ use crate::{
     host::MountTable,
     kernel::Answer,
     model::{
-        Aftermath, Device, Errno, Finding, HelperKind, Job, Moment, Snapshot, Text, Use, fuse::Opcode,
+        Aftermath, Device, Errno, Finding, HelperKind, Job, Moment, Snapshot, Text, VolumeMount, fuse::Opcode,
         kubelet::VolumePath,
     },
     track::TryResult,
@@ -215,7 +215,7 @@ fn is_mounted_under_any_root(table: &MountTable, path: &Text) -> bool {
     table.all().iter().any(|mount| mount.point.as_bytes().ends_with(below_root))
 }
 
-fn is_among(place: &Use, places: &[Use]) -> bool {
+fn is_among(place: &VolumeMount, places: &[VolumeMount]) -> bool {
     places.iter().any(|other| other.is_same(place))
 }
 

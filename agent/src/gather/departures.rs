@@ -1,7 +1,7 @@
 //! Notices that the pods have gone for which something was being tried, so that no further try will come.
 
 use super::Names;
-use crate::model::{HelperKind, Job, Moment, Text, Use, bounded::Cache, kubelet::VolumePath};
+use crate::model::{HelperKind, Job, Moment, Text, VolumeMount, bounded::Cache, kubelet::VolumePath};
 use std::{
     cell::RefCell,
     collections::{BTreeSet, HashMap, HashSet},
@@ -34,7 +34,7 @@ impl Default for Departures {
     }
 }
 
-fn pods(uses: &[Use]) -> impl Iterator<Item = PodAt> {
+fn pods(uses: &[VolumeMount]) -> impl Iterator<Item = PodAt> {
     uses.iter().filter_map(|each| Some((VolumePath::parse(&each.path)?.root, each.pod.as_ref()?.uid.clone())))
 }
 
@@ -53,7 +53,7 @@ impl Departures {
     }
 
     /// Whether one of the pods that use a volume may still be on the node.
-    pub fn has_a_pod(&self, names: &Names, uses: &[Use]) -> bool {
+    pub fn has_a_pod(&self, names: &Names, uses: &[VolumeMount]) -> bool {
         pods(uses).any(|pod| self.has_directory(names, &pod) != Some(false))
     }
 
@@ -62,7 +62,7 @@ impl Departures {
         &mut self,
         names: &Names,
         job: &Job,
-        uses: &[Use],
+        uses: &[VolumeMount],
         last_try: Moment,
         now: Moment,
     ) -> bool {

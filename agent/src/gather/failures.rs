@@ -110,14 +110,16 @@ impl Pass<'_> {
             (How::MountInside(point) | How::MountedAt(point), _) => {
                 view.as_ref().is_some_and(|view| view.table.at(point).is_none())
             }
-            (_, pid) => pid.is_some_and(|pid| !self.census.is_blind() && self.census.living(pid).is_none()),
+            (_, pid) => pid
+                .is_some_and(|pid| !self.thread_index.is_blind() && self.thread_index.living(pid).is_none()),
         };
         holds.iter().filter(has_ended).cloned().collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     /// Whether a mount namespace was already there at `time`. Its number does not tell, being reused at once.
     fn has_lasted(&self, namespace: u32, time: Moment) -> bool {
-        let oldest = self.census.in_namespace(namespace).first().and_then(|pid| self.census.living(*pid));
+        let oldest =
+            self.thread_index.in_namespace(namespace).first().and_then(|pid| self.thread_index.living(*pid));
         self.gatherer.mounts.node_namespace.is_none_or(|node| node == namespace)
             || oldest.is_some_and(|thread| thread.started() <= time)
     }
@@ -127,7 +129,7 @@ impl Pass<'_> {
         if self.gatherer.mounts.node_namespace.is_none_or(|node| node == namespace) {
             return Some(View { pid: self.gatherer.node.pid(), table: self.gatherer.node.mounts().ok()? });
         }
-        let pid = *self.census.in_namespace(namespace).first()?;
+        let pid = *self.thread_index.in_namespace(namespace).first()?;
         Some(View { pid, table: Arc::new(self.gatherer.node.mounts_of(pid).ok()?) })
     }
 
@@ -225,10 +227,14 @@ impl Pass<'_> {
     fn holds_of_mount(&mut self, target: &Text, view: &View) -> Vec<Hold> {
         let Some(mount) = view.table.at(target) else { return Vec::new() };
         let references = self.references();
-        let mut holds =
-            self.gatherer.inspector.holds_of_mount(mount.device, mount.id, &references, self.census.threads);
+        let mut holds = self.gatherer.inspector.holds_of_mount(
+            mount.device,
+            mount.id,
+            &references,
+            self.thread_index.threads,
+        );
         let inside = view.table.all().iter().filter(|other| other.parent == mount.id).take(MAX_HOLDS);
-        let alive = |pid: &u32| self.census.living(*pid).is_some();
+        let alive = |pid: &u32| self.thread_index.living(*pid).is_some();
         let mounter = |point| {
             self.gatherer
                 .mounts

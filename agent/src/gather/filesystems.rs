@@ -24,7 +24,7 @@ impl Pass<'_> {
             .waits
             .iter()
             .filter(|wait| wait.obstacle.server.is_some())
-            .filter_map(|wait| self.census.thread(wait.tids[0]));
+            .filter_map(|wait| self.thread_index.thread(wait.tids[0]));
         let servers: Vec<_> =
             waiting.filter_map(|thread| self.gatherer.inspector.server_of_thread(thread)).collect();
         servers.into_iter().for_each(|server| self.add_server(server));
@@ -75,7 +75,7 @@ impl Pass<'_> {
             rpc_calls: self.rpc_calls(&superblock),
             left_with: keepers
                 .iter()
-                .filter_map(|namespace| self.census.in_namespace(*namespace).first())
+                .filter_map(|namespace| self.thread_index.in_namespace(*namespace).first())
                 .copied()
                 .collect(),
         };
@@ -147,7 +147,7 @@ impl Pass<'_> {
         if self.snapshot.servers.iter().any(|server| server.endpoint == endpoint) {
             return;
         }
-        let node = self.census.living(self.gatherer.node.pid()).map(|thread| thread.net_ns());
+        let node = self.thread_index.living(self.gatherer.node.pid()).map(|thread| thread.net_ns());
         let inhabitant = self.inhabitant(endpoint.net_ns);
         let namespace_pid = inhabitant.filter(|_| node != Some(endpoint.net_ns));
         self.suspects.extend(namespace_pid);
@@ -160,7 +160,7 @@ impl Pass<'_> {
                 self.snapshot.clock.now,
                 replies,
             ),
-            namespace_abandoned: !self.census.is_blind() && inhabitant.is_none(),
+            namespace_abandoned: !self.thread_index.is_blind() && inhabitant.is_none(),
             kernel_log: self.log_lines(&endpoint.address),
             endpoint,
         });
@@ -171,7 +171,8 @@ impl Pass<'_> {
         let is_stuck = |thread| {
             self.gatherer.inspector.sleeper(thread).is_some_and(|sleeper| sleeper.obstacle.server.is_some())
         };
-        let found = self.census.threads.iter().find(|thread| thread.net_ns() == net_ns && !is_stuck(thread));
+        let found =
+            self.thread_index.threads.iter().find(|thread| thread.net_ns() == net_ns && !is_stuck(thread));
         found.map(|thread| thread.pid())
     }
 

@@ -1,6 +1,6 @@
 //! Describes a FUSE connection, and finds out which process serves it.
 
-use super::{Census, Gatherer, Pass, history::Counter, processes::role_by_name};
+use super::{Gatherer, Pass, ThreadIndex, history::Counter, processes::role_by_name};
 use crate::{
     host,
     kernel::{self, FuseHolder, Superblock},
@@ -47,13 +47,13 @@ impl Gatherer {
     }
 
     /// Has the probes report the exit of the daemons that are older than the agent.
-    pub(super) fn find_daemons(&mut self, census: &Census) {
+    pub(super) fn find_daemons(&mut self, thread_index: &ThreadIndex) {
         if !self.inspector.filesystems().any(Superblock::is_fuse) {
             return;
         }
         let holders = self.fuse_holders().unwrap_or_default();
         for connection in holders.iter().map(|holder| holder.connection).collect::<BTreeSet<_>>() {
-            self.daemon(connection, Some(&holders), census, 0);
+            self.daemon(connection, Some(&holders), thread_index, 0);
         }
     }
 
@@ -62,10 +62,10 @@ impl Gatherer {
         &mut self,
         connection: Device,
         all_holders: Option<&[FuseHolder]>,
-        census: &Census,
+        thread_index: &ThreadIndex,
         unanswered: u32,
     ) -> Option<Daemon> {
-        let is_alive = |pid: u32| census.living(pid).is_some();
+        let is_alive = |pid: u32| thread_index.living(pid).is_some();
         let holders: Vec<_> = all_holders
             .into_iter()
             .flatten()
@@ -73,7 +73,7 @@ impl Gatherer {
             .collect();
         let last = self.last_server(connection);
         let is_reading = |holder: &&&FuseHolder| {
-            let mut threads = census.process(holder.pid).iter();
+            let mut threads = thread_index.process(holder.pid).iter();
             threads.any(|thread| {
                 matches!(thread.syscall(), Some("read" | "readv" | "splice"))
                     && thread.first_argument() as u32 == holder.fd
@@ -88,7 +88,9 @@ impl Gatherer {
             Some(_) if holders.iter().any(|holder| holder.pid == *pid) => true,
             // The list of holders can be a little older than the connection.
             _ => {
-                self.deaths.get(pid).is_none() && (census.is_blind() || is_alive(*pid)) && holders.is_empty()
+                self.deaths.get(pid).is_none()
+                    && (thread_index.is_blind() || is_alive(*pid))
+                    && holders.is_empty()
             }
         };
         let only_holder = || {
@@ -96,7 +98,7 @@ impl Gatherer {
                 .first()
                 .map(|holder| holder.pid)
                 .filter(|pid| last.is_none() && holders.iter().all(|holder| holder.pid == *pid))?;
-            let thread = census.living(pid)?;
+            let thread = thread_index.living(pid)?;
             // A driver keeps a copy of the descriptor for a daemon that may be long gone.
             let is_keeper = role_by_name(&thread.comm()) == Some(Role::Driver)
                 && unanswered == 0
@@ -170,14 +172,14 @@ impl Pass<'_> {
             .filter(|holder| holder.connection == device)
             .map(|holder| holder.pid);
         let holders: Vec<_> = holders
-            .filter(|pid| self.census.living(*pid).is_some())
+            .filter(|pid| self.thread_index.living(*pid).is_some())
             .collect::<BTreeSet<_>>()
             .into_iter()
             .take(MAX_HOLDERS)
             .collect();
         let is_served = state.connected && state.initialized;
         let daemon = is_served
-            .then(|| self.gatherer.daemon(device, all_holders.as_deref(), self.census, unanswered))
+            .then(|| self.gatherer.daemon(device, all_holders.as_deref(), self.thread_index, unanswered))
             .flatten();
         let last_server = self.gatherer.last_server(device).filter(|_| daemon.is_none() && state.initialized);
         let death = last_server.and_then(|pid| self.gatherer.deaths.get(&pid)).cloned();
@@ -213,7 +215,7 @@ impl Pass<'_> {
     fn pod_runs(&self, uid: &str) -> bool {
         let mut seen = HashSet::new();
         let mut cgroups = self
-            .census
+            .thread_index
             .leaders()
             .filter(|thread| thread.comm() != *"pause" && seen.insert(thread.cgroup_id()));
         cgroups.any(|thread| cgroup::pod_uid(&self.gatherer.inspector.cgroup(thread)).as_deref() == Some(uid))

@@ -4,7 +4,7 @@ use super::Gatherer;
 use crate::{
     host::MountTable,
     kernel::{self, Superblock},
-    model::{Device, Moment, Resource, Way, kubelet::VolumePath, snapshot::Breakage},
+    model::{AttachMethod, Device, Moment, Resource, kubelet::VolumePath, snapshot::Breakage},
     track::Symptoms,
 };
 use std::{cell::LazyCell, collections::HashMap, time::Duration};
@@ -58,7 +58,7 @@ impl Gatherer {
 
     fn check_health(&mut self, now: Moment, calls_ended: u64) {
         if calls_ended != self.health.calls_ended
-            || self.inspector.status().probes.calls == Way::Off
+            || self.inspector.status().probes.calls == AttachMethod::Off
             || now - self.health.listed >= RELIST_AFTER
         {
             (self.health.calls_ended, self.health.listed) = (calls_ended, now);

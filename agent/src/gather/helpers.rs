@@ -1,6 +1,6 @@
 //! Adds the helpers and ownership walks that have lasted, and finds the helpers whose job is in fact done.
 
-use super::{Census, Gatherer, Pass, failures::MAX_FAILURES};
+use super::{Gatherer, Pass, ThreadIndex, failures::MAX_FAILURES};
 use crate::{
     kernel::Thread,
     model::{
@@ -19,9 +19,9 @@ const SAMPLE_GAP: Duration = Duration::from_millis(100);
 
 impl Gatherer {
     /// The helpers that started before the agent did, oldest first.
-    pub(super) fn running_helpers(&mut self, census: &Census) -> Vec<Helper> {
+    pub(super) fn running_helpers(&mut self, thread_index: &ThreadIndex) -> Vec<Helper> {
         let mut processes: Vec<_> =
-            census.leaders().filter(|thread| HelperKind::of(&thread.comm()).is_some()).collect();
+            thread_index.leaders().filter(|thread| HelperKind::of(&thread.comm()).is_some()).collect();
         processes.sort_by_key(|thread| thread.started());
         let adopt = |thread: &Thread| {
             let (pid, cgroup) = (thread.pid(), self.inspector.cgroup(thread));
@@ -56,7 +56,7 @@ impl Pass<'_> {
         for helper in symptoms.helpers.iter().filter(|helper| helper.started <= cutoff) {
             let pid = helper.process.pid;
             // Its exit is on its way, unless that was lost.
-            let is_gone = !self.census.is_blind() && self.census.living(pid).is_none();
+            let is_gone = !self.thread_index.is_blind() && self.thread_index.living(pid).is_none();
             if is_gone && self.gatherer.vanished.remove(&pid).is_none() {
                 self.gatherer.vanished.insert(pid, ());
                 continue;
@@ -133,8 +133,10 @@ impl Pass<'_> {
             return false;
         };
         let node = &self.gatherer.node;
-        let is_in_node =
-            self.census.living(node.pid()).is_none_or(|thread| thread.mount_ns() == helper.process.mount_ns);
+        let is_in_node = self
+            .thread_index
+            .living(node.pid())
+            .is_none_or(|thread| thread.mount_ns() == helper.process.mount_ns);
         if is_in_node || *tables == 0 {
             return node.mounts().is_ok_and(|mounts| mounts.at(target).is_some());
         }

@@ -5,7 +5,6 @@
 mod abandoned;
 mod activity;
 mod aftermath;
-mod census;
 mod cluster;
 mod departures;
 mod failures;
@@ -19,6 +18,7 @@ mod mounts;
 mod names;
 mod overview;
 mod processes;
+mod thread_index;
 mod transfers;
 mod waits;
 
@@ -26,7 +26,8 @@ use crate::{
     host::{Fresh, KernelLog, MountTable, Node},
     kernel::{self, CallTable, FuseHolder, Inspector, References, Thread},
     model::{
-        Death, Device, Helper, Job, Moment, Obstacle, Resource, Snapshot, Text, TimeoutKind, Timeouts, Use,
+        Death, Device, Helper, Job, Moment, Resource, Snapshot, Text, TimeoutKind, Timeouts, VolumeMount,
+        WaitTarget,
         bounded::Cache,
         fuse::{Opcode, Request},
         kubelet::VolumePath,
@@ -34,13 +35,13 @@ use crate::{
     },
     track::Symptoms,
 };
-use census::Census;
 pub use names::Names;
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,
     time::Duration,
 };
+use thread_index::ThreadIndex;
 
 pub struct Settings {
     pub node_name: Text,
@@ -71,7 +72,7 @@ pub struct Gatherer {
     /// By thread and the start of its wait.
     paths: Cache<(u32, Moment), Option<Text>>,
     /// By thread and the start of its call: what the call last waited for.
-    obstacles: Cache<(u32, Moment), Obstacle>,
+    obstacles: Cache<(u32, Moment), WaitTarget>,
     /// Whether the last snapshot had anything in it, so that the next will need every thread too.
     troubled: bool,
     threads_seen: usize,
@@ -80,14 +81,14 @@ pub struct Gatherer {
 /// One snapshot in the making.
 struct Pass<'a> {
     gatherer: &'a mut Gatherer,
-    census: &'a Census<'a>,
+    thread_index: &'a ThreadIndex<'a>,
     requests: &'a [Request],
     snapshot: Snapshot,
     /// Whatever began after this is too young to matter.
     cutoff: Moment,
     /// When this look began. The agent may have been stopped or starved since.
     began: Moment,
-    uses: HashMap<Text, Vec<Use>>,
+    uses: HashMap<Text, Vec<VolumeMount>>,
     /// Processes that a diagnosis may have to look into.
     suspects: BTreeSet<u32>,
     references: Option<Arc<References>>,
@@ -132,18 +133,19 @@ impl Gatherer {
     /// Returns the helpers that are running.
     pub fn survey(&mut self) -> Vec<Helper> {
         let threads = self.sweep(true, &mut Vec::new());
-        let census = Census::new(&threads);
+        let thread_index = ThreadIndex::new(&threads);
         let is_kubelet = |thread: &&Thread| {
             thread.comm() == *"kubelet"
                 && crate::model::cgroup::pod_uid(&self.inspector.cgroup(thread)).is_none()
         };
-        if let Some(kubelet) = census.leaders().filter(is_kubelet).min_by_key(|thread| thread.started()) {
+        if let Some(kubelet) = thread_index.leaders().filter(is_kubelet).min_by_key(|thread| thread.started())
+        {
             self.node.set_kubelet(kubelet.pid());
         }
         self.inspector.list_filesystems(kernel::now());
-        self.find_daemons(&census);
-        self.survey_mounts(&census);
-        self.running_helpers(&census)
+        self.find_daemons(&thread_index);
+        self.survey_mounts(&thread_index);
+        self.running_helpers(&thread_index)
     }
 
     pub fn timeout(&self) -> Duration {
@@ -200,10 +202,10 @@ impl Gatherer {
         snapshot.gaps = gaps;
         snapshot.cluster = self.cluster_facts();
         let gathered = if self.troubled {
-            let census = &Census::new(&threads);
+            let thread_index = &ThreadIndex::new(&threads);
             let pass = Pass {
                 gatherer: self,
-                census,
+                thread_index,
                 requests: &requests,
                 snapshot,
                 cutoff,
@@ -257,7 +259,7 @@ impl<'a> Pass<'a> {
     }
 
     /// The volumes that the paths name, and their pods.
-    fn uses_of<'p>(&mut self, paths: impl Iterator<Item = &'p Text>) -> Vec<Use> {
+    fn uses_of<'p>(&mut self, paths: impl Iterator<Item = &'p Text>) -> Vec<VolumeMount> {
         let (mut uses, mut seen) = (Vec::new(), BTreeSet::new());
         for path in paths.filter_map(VolumePath::parse) {
             let found = self
@@ -270,7 +272,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Whether the pods that a job was for have gone, so that no further try will come.
-    fn is_deserted(&mut self, job: Option<Job>, uses: &[Use], last_try: Moment) -> bool {
+    fn is_deserted(&mut self, job: Option<Job>, uses: &[VolumeMount], last_try: Moment) -> bool {
         let Gatherer { departures, names, .. } = self.gatherer;
         job.is_some_and(|job| departures.is_deserted(names, &job, uses, last_try, self.snapshot.clock.now))
     }
@@ -291,7 +293,7 @@ impl<'a> Pass<'a> {
         since: Moment,
         is_lower_bound: bool,
         fstype: Option<&Text>,
-        uses: &[Use],
+        uses: &[VolumeMount],
     ) -> Age {
         let driver = uses.iter().find_map(|each| each.volume.driver.as_ref());
         let mut deadline = since + self.snapshot.timeouts.of(kind, fstype, driver);

@@ -3,7 +3,7 @@
 use crate::{
     cluster::{Cluster, Csi, Fact, KnownPod, Migrated, PersistentVolume, PodFacts, SOON, Source, Stage},
     host::KubeletFiles,
-    model::{Pod, Subject, Text, Use, Volume, cgroup, kubelet::VolumePath, redact},
+    model::{Pod, Subject, Text, Volume, VolumeMount, cgroup, kubelet::VolumePath, redact},
 };
 use std::sync::Arc;
 
@@ -109,12 +109,12 @@ impl Names {
     }
 
     /// The volume at a path, and the pod that owns the path.
-    pub fn of_path(&self, path: &VolumePath) -> Use {
+    pub fn of_path(&self, path: &VolumePath) -> VolumeMount {
         self.complete(self.files.of_path(path))
     }
 
     /// The same, followed for a staging path by every pod that uses the volume or is about to.
-    pub fn all_of_path(&self, path: &VolumePath) -> Vec<Use> {
+    pub fn all_of_path(&self, path: &VolumePath) -> Vec<VolumeMount> {
         let mut uses: Vec<_> =
             self.files.all_of_path(path).into_iter().map(|each| self.complete(each)).collect();
         if path.pod_uid.is_some() {
@@ -134,7 +134,7 @@ impl Names {
             }
             let name = volume.name.clone().unwrap_or_default();
             let plugin = volume.plugin.as_ref().map_or("csi", Text::as_str);
-            let place = Use {
+            let place = VolumeMount {
                 path: VolumePath::publishing(&path.root, &pod.uid, plugin, &name),
                 pod: Some(pod),
                 volume,
@@ -170,7 +170,7 @@ impl Names {
         found
     }
 
-    fn complete(&self, mut place: Use) -> Use {
+    fn complete(&self, mut place: VolumeMount) -> VolumeMount {
         let Some(cluster) = &self.cluster else { return place };
         let facts = place.pod.as_ref().and_then(|pod| cluster.pods.get(&pod.uid));
         place.pod = facts.as_ref().map(|facts| facts.pod.clone()).or(place.pod);

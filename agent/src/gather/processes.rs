@@ -34,13 +34,13 @@ impl Pass<'_> {
         // Parents run helpers and leave zombies.
         let parents = |pids: &BTreeSet<u32>| {
             pids.iter()
-                .filter_map(|pid| Some(self.census.process(*pid).first()?.parent()))
+                .filter_map(|pid| Some(self.thread_index.process(*pid).first()?.parent()))
                 .collect::<BTreeSet<_>>()
         };
         let above = parents(&involved);
         let everyone: BTreeSet<_> =
             parents(&above).into_iter().chain(above).chain(involved).filter(|pid| *pid != 0).collect();
-        let (zombies, mut pods, mut details) = (self.census.zombies(), HashMap::new(), 0);
+        let (zombies, mut pods, mut details) = (self.thread_index.zombies(), HashMap::new(), 0);
         let served = self.gatherer.inspector.fuse_served();
         for pid in everyone {
             let Some(mut process) = self.process(pid, &mut pods) else { continue };
@@ -60,8 +60,8 @@ impl Pass<'_> {
     }
 
     fn process(&self, pid: u32, pods: &mut HashMap<u64, (Option<Pod>, Option<Text>)>) -> Option<Process> {
-        let threads = self.census.process(pid);
-        let thread = self.census.living(pid).or(threads.first().copied())?;
+        let threads = self.thread_index.process(pid);
+        let thread = self.thread_index.living(pid).or(threads.first().copied())?;
         let (pod, container) = pods
             .entry(thread.cgroup_id())
             .or_insert_with(|| self.gatherer.names.of_cgroup(&self.gatherer.inspector.cgroup(thread)))
@@ -69,7 +69,8 @@ impl Pass<'_> {
         // A pod can call its processes anything, but kubelet and the runtime are in none, except while runc sets one up.
         let own_role = role_by_name(&thread.comm()).filter(|role| *role != Role::Kubelet || pod.is_none());
         let parent_role = || {
-            role_by_name(&self.census.living(thread.parent())?.comm()).filter(|role| *role != Role::Runtime)
+            role_by_name(&self.thread_index.living(thread.parent())?.comm())
+                .filter(|role| *role != Role::Runtime)
         };
         Some(Process {
             comm: thread.comm(),
@@ -87,7 +88,7 @@ impl Pass<'_> {
     /// `served` is the count and the size of the FUSE requests that it has answered.
     fn detail(&mut self, pid: u32, served: Option<(u64, u64)>) -> Option<ProcessDetail> {
         let (thread, threads, now) =
-            (self.census.living(pid)?, self.census.process(pid), self.snapshot.clock.now);
+            (self.thread_index.living(pid)?, self.thread_index.process(pid), self.snapshot.clock.now);
         let mut counts = BTreeMap::new();
         for thread in threads.iter().filter(|thread| thread.state() != ThreadState::Zombie) {
             *counts.entry(&thread.stack).or_insert(0) += 1;
@@ -115,7 +116,7 @@ impl Pass<'_> {
             tracer: threads
                 .iter()
                 .find_map(|thread| inspector.tracer(thread))
-                .and_then(|tid| Some(self.census.thread(tid)?.pid())),
+                .and_then(|tid| Some(self.thread_index.thread(tid)?.pid())),
             cgroup: inspector.cgroup(thread),
             pids: inspector.pids(thread),
         })

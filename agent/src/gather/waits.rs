@@ -4,7 +4,7 @@ use super::Pass;
 use crate::{
     kernel::Thread,
     model::{
-        Lock, Moment, Obstacle, Operation, Resource, Stack, Text, ThreadState, TimeoutKind,
+        Lock, Moment, Operation, Resource, Stack, Text, ThreadState, TimeoutKind, WaitTarget,
         kubelet::VolumePath,
         snapshot::{Age, Wait},
     },
@@ -24,7 +24,7 @@ struct Waiter<'a> {
     tid: u32,
     since: Moment,
     is_lower_bound: bool,
-    obstacle: Obstacle,
+    obstacle: WaitTarget,
     thread: Option<&'a Thread>,
     call: Option<&'a Operation>,
 }
@@ -67,15 +67,15 @@ impl<'a> Pass<'a> {
 
     fn waiters(&mut self, symptoms: &'a Symptoms) -> Vec<Waiter<'a>> {
         let mut waiters: HashMap<_, _> = self
-            .census
+            .thread_index
             .threads
             .iter()
             .filter_map(|thread| Some((thread.tid(), self.sleeping(thread)?)))
             .collect();
         for call in &symptoms.calls {
-            let thread = self.census.thread(call.tid);
+            let thread = self.thread_index.thread(call.tid);
             // An exit probe can be skipped. The thread then proves that the call is over.
-            let has_left = thread.map_or(!self.census.is_blind(), |thread| {
+            let has_left = thread.map_or(!self.thread_index.is_blind(), |thread| {
                 call.device.is_none() && thread.syscall().is_some_and(|name| name != call.syscall.to_string())
             });
             if has_left {
@@ -120,7 +120,7 @@ impl<'a> Pass<'a> {
             };
             let owner = lock
                 .owner
-                .and_then(|tid| self.census.thread(tid))
+                .and_then(|tid| self.thread_index.thread(tid))
                 .filter(|owner| !lock.shared || has_not_run(owner));
             Lock { id: lock.id, owner: owner.map(|owner| (owner.pid(), owner.tid())) }
         });
@@ -129,7 +129,7 @@ impl<'a> Pass<'a> {
             tid: thread.tid(),
             since: sleeper.since,
             is_lower_bound: !sleeper.since_is_exact,
-            obstacle: Obstacle { lock, ..sleeper.obstacle.clone() },
+            obstacle: WaitTarget { lock, ..sleeper.obstacle.clone() },
             thread: Some(thread),
             call: None,
         })

@@ -5,13 +5,16 @@ use super::{
     files::{open_beneath, open_outside_volumes},
     on_worker,
 };
-use crate::model::{
-    Pod, Text, Use, Volume,
-    bounded::Cache,
-    kubelet::{Role, VolumePath},
-    redact,
+use crate::{
+    lock,
+    model::{
+        Pod, Text, Volume, VolumeMount,
+        bounded::Cache,
+        kubelet::{Role, VolumePath},
+        redact,
+    },
+    sha256_hex,
 };
-use crate::{lock, sha256_hex};
 use serde::Deserialize;
 use std::{
     collections::{HashMap, HashSet},
@@ -101,7 +104,7 @@ impl KubeletFiles {
     }
 
     /// The volume at a path, and the pod that owns the path.
-    pub fn of_path(&self, path: &VolumePath) -> Use {
+    pub fn of_path(&self, path: &VolumePath) -> VolumeMount {
         let data = self.volume_data(path);
         let is_inline =
             data.as_ref().is_some_and(|data| data.volume_lifecycle_mode.as_deref() == Some("Ephemeral"));
@@ -120,11 +123,15 @@ impl KubeletFiles {
             handle: data.and_then(|data| data.volume_handle).map(|handle| redact::source(handle.as_bytes())),
             ..Volume::default()
         };
-        Use { path: path.mount_point.clone(), pod: path.pod_uid.as_deref().map(|uid| self.pod(uid)), volume }
+        VolumeMount {
+            path: path.mount_point.clone(),
+            pod: path.pod_uid.as_deref().map(|uid| self.pod(uid)),
+            volume,
+        }
     }
 
     /// The same, followed for a staging path by every pod that uses the volume or is about to.
-    pub fn all_of_path(&self, path: &VolumePath) -> Vec<Use> {
+    pub fn all_of_path(&self, path: &VolumePath) -> Vec<VolumeMount> {
         let mut own = self.of_path(path);
         if path.pod_uid.is_some() || !self.is_worth_a_read(path) {
             return vec![own];

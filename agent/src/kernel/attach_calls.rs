@@ -7,7 +7,7 @@ use super::{
     open::CallsChoice,
     tracefs::{self, Tracefs},
 };
-use crate::model::Way;
+use crate::model::AttachMethod;
 use anyhow::{Context, Result, ensure};
 use aya::{
     Btf, Ebpf,
@@ -51,13 +51,13 @@ pub fn attach(
     btf: &Btf,
     wrappers: &[&str],
     settings: Settings,
-) -> Result<(Way, Vec<OwnedFd>)> {
+) -> Result<(AttachMethod, Vec<OwnedFd>)> {
     if choice == CallsChoice::Off {
-        return Ok((Way::Off, Vec::new()));
+        return Ok((AttachMethod::Off, Vec::new()));
     }
     if choice != CallsChoice::Tracepoint {
         match by_fentry(ebpf, btf, wrappers, settings) {
-            Ok(()) => return Ok((Way::Fentry, Vec::new())),
+            Ok(()) => return Ok((AttachMethod::Fentry, Vec::new())),
             Err(error) if choice == CallsChoice::Fentry => return Err(error),
             Err(error) => {
                 log::info!("mount calls: using tracepoints, because fentry failed: {}", one_line(&error))
@@ -73,7 +73,7 @@ pub fn attach(
         }
         set_only_value(ebpf, "SETTINGS", settings)?;
     }
-    Ok((Way::Tracepoint, by_tracepoint(ebpf)?))
+    Ok((AttachMethod::Tracepoint, by_tracepoint(ebpf)?))
 }
 
 fn by_fentry(ebpf: &mut Ebpf, btf: &Btf, wrappers: &[&str], settings: Settings) -> Result<()> {

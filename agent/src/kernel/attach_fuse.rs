@@ -3,11 +3,11 @@
 use super::{
     btf::Types,
     loaded::{attach_raw_tracepoint, program, set_only_value},
-    members::Deep,
+    members::AgentField,
     one_line,
     open::FuseChoice,
 };
-use crate::model::{Status, Way};
+use crate::model::{AttachMethod, Status};
 use anyhow::{Context, Result, anyhow, bail};
 use aya::{
     Ebpf,
@@ -54,14 +54,14 @@ impl FuseSense {
     /// Sets the status. Fails only if a way was named and does not work.
     pub fn attach(&mut self, ebpf: &mut Ebpf, status: &mut Status) -> Result<()> {
         let outcome = match &self.target {
-            _ if self.choice == FuseChoice::Off => Ok(Way::Off),
+            _ if self.choice == FuseChoice::Off => Ok(AttachMethod::Off),
             Some(target) => target.attach(self.choice, ebpf),
             None if is_registered() => Err(anyhow!(
                 "the fuse module has no BTF: use a kernel built with CONFIG_DEBUG_INFO_BTF_MODULES=y"
             )),
-            None => Ok(Way::Waiting),
+            None => Ok(AttachMethod::Waiting),
         };
-        status.probes.fuse = *outcome.as_ref().unwrap_or(&Way::Off);
+        status.probes.fuse = *outcome.as_ref().unwrap_or(&AttachMethod::Off);
         outcome.map(drop).or_else(|error| {
             status.degrade("fuse", one_line(&error));
             if self.choice == FuseChoice::Auto { Ok(()) } else { Err(error) }
@@ -75,31 +75,31 @@ pub fn is_registered() -> bool {
 }
 
 fn layout(types: &Types) -> Option<FuseLayout> {
-    let offset = |member: Deep| {
-        types.resolve(&[Deep::SPECS[member as usize]]).pop().filter(|offset| *offset != MISSING)
+    let offset = |member: AgentField| {
+        types.resolve(&[AgentField::SPECS[member as usize]]).pop().filter(|offset| *offset != MISSING)
     };
     Some(FuseLayout {
-        request_owner: offset(Deep::RequestOwner)?,
-        owner_connection: offset(Deep::OwnerConnection)?,
-        connection_device: offset(Deep::ConnectionDevice)?,
-        request_opcode: offset(Deep::RequestOpcode)?,
-        request_node: offset(Deep::RequestNode)?,
-        request_error: offset(Deep::RequestError)?,
-        request_length: offset(Deep::RequestLength)?,
-        reply_length: offset(Deep::ReplyLength)?,
+        request_owner: offset(AgentField::RequestOwner)?,
+        owner_connection: offset(AgentField::OwnerConnection)?,
+        connection_device: offset(AgentField::ConnectionDevice)?,
+        request_opcode: offset(AgentField::RequestOpcode)?,
+        request_node: offset(AgentField::RequestNode)?,
+        request_error: offset(AgentField::RequestError)?,
+        request_length: offset(AgentField::RequestLength)?,
+        reply_length: offset(AgentField::ReplyLength)?,
         send_argument: 0,
         end_argument: types.parameter(ENDER, "fuse_req").unwrap_or(0),
     })
 }
 
 impl Target {
-    fn attach(&self, choice: FuseChoice, ebpf: &mut Ebpf) -> Result<Way> {
+    fn attach(&self, choice: FuseChoice, ebpf: &mut Ebpf) -> Result<AttachMethod> {
         let layout = self
             .layout
             .context("this kernel's FUSE structures are not understood; please report `uname -r`")?;
         if choice != FuseChoice::Kprobe {
             match self.by_tracepoint(ebpf, layout) {
-                Ok(()) => return Ok(Way::Tracepoint),
+                Ok(()) => return Ok(AttachMethod::Tracepoint),
                 Err(error) if choice == FuseChoice::Tracepoint => return Err(error),
                 Err(error) => log::info!("FUSE requests: using kprobes, because {}", one_line(&error)),
             }
@@ -108,7 +108,7 @@ impl Target {
                 let _ = end.unload();
             }
         }
-        self.by_kprobe(ebpf, layout).map(|()| Way::Kprobe)
+        self.by_kprobe(ebpf, layout).map(|()| AttachMethod::Kprobe)
     }
 
     fn by_tracepoint(&self, ebpf: &mut Ebpf, layout: FuseLayout) -> Result<()> {

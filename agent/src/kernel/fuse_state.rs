@@ -1,6 +1,6 @@
 //! The state of a FUSE connection and who holds it, from the kernel's structures. It needs no probe's history.
 
-use super::{members::Deep, memory::Memory, superblocks::Superblock};
+use super::{members::AgentField, memory::Memory, superblocks::Superblock};
 use crate::model::{Device, fuse::Opcode};
 
 /// Far more than any queue or daemon has.
@@ -25,14 +25,14 @@ pub struct FuseHolder {
 }
 
 fn channel(memory: &Memory, superblock: &Superblock) -> Option<u64> {
-    let mount = memory.pointer(superblock.address, Deep::SuperPrivate)?;
-    let connection = memory.pointer(mount, Deep::FuseMountConnection)?;
+    let mount = memory.pointer(superblock.address, AgentField::SuperPrivate)?;
+    let connection = memory.pointer(mount, AgentField::FuseMountConnection)?;
     // A submount shares the connection of another filesystem, which speaks for it.
-    if memory.read(connection, Deep::ConnectionDevice) != Some(superblock.device.0) {
+    if memory.read(connection, AgentField::ConnectionDevice) != Some(superblock.device.0) {
         return None;
     }
-    match memory.offset(Deep::ConnectionChannel) {
-        Some(_) => memory.pointer(connection, Deep::ConnectionChannel),
+    match memory.offset(AgentField::ConnectionChannel) {
+        Some(_) => memory.pointer(connection, AgentField::ConnectionChannel),
         None => Some(connection),
     }
 }
@@ -40,9 +40,9 @@ fn channel(memory: &Memory, superblock: &Superblock) -> Option<u64> {
 pub fn state(memory: &Memory, superblock: &Superblock) -> Option<ChannelState> {
     let channel = channel(memory, superblock)?;
     Some(ChannelState {
-        connected: memory.read::<u32>(channel, Deep::ChannelConnected)? != 0,
-        initialized: memory.read::<u32>(channel, Deep::ChannelInitialized)? != 0,
-        has_reader: memory.list(memory.field(channel, Deep::ChannelReaders)?, 1).next().is_some(),
+        connected: memory.read::<u32>(channel, AgentField::ChannelConnected)? != 0,
+        initialized: memory.read::<u32>(channel, AgentField::ChannelInitialized)? != 0,
+        has_reader: memory.list(memory.field(channel, AgentField::ChannelReaders)?, 1).next().is_some(),
     })
 }
 
@@ -51,26 +51,26 @@ pub fn queues(memory: &Memory, superblock: &Superblock) -> Option<(u32, u32)> {
     let channel = channel(memory, superblock)?;
     // A request starts with its link.
     let is_work = |request: &u64| {
-        memory.read(*request, Deep::RequestOpcode).is_some_and(|code| Opcode(code) != Opcode::SETLKW)
+        memory.read(*request, AgentField::RequestOpcode).is_some_and(|code| Opcode(code) != Opcode::SETLKW)
     };
     let count = |head| memory.list(head, MAX_QUEUE).filter(is_work).count() as u32;
     let mut unanswered = 0;
-    for link in memory.list(memory.field(channel, Deep::ChannelDevices)?, MAX_CLONES) {
-        let buckets =
-            memory.pointer(memory.container(link, Deep::FuseDeviceLink)?, Deep::FuseDeviceProcessing)?;
+    for link in memory.list(memory.field(channel, AgentField::ChannelDevices)?, MAX_CLONES) {
+        let buckets = memory
+            .pointer(memory.container(link, AgentField::FuseDeviceLink)?, AgentField::FuseDeviceProcessing)?;
         let heads = memory.words(buckets, 2 * PROCESSING_BUCKETS)?;
         let heads = heads.chunks(2).zip((buckets..).step_by(16)).filter(|(links, head)| links[0] != *head);
         unanswered += heads.map(|(_, head)| count(head)).sum::<u32>();
     }
-    Some((count(memory.field(channel, Deep::ChannelUnread)?), unanswered))
+    Some((count(memory.field(channel, AgentField::ChannelUnread)?), unanswered))
 }
 
 /// The connection of a `struct fuse_dev`.
 pub fn connection_of_device(memory: &Memory, device: u64) -> Option<Device> {
-    let channel = memory.pointer(device, Deep::FuseDeviceChannel)?;
-    let connection = match memory.offset(Deep::ChannelConnection) {
-        Some(_) => memory.pointer(channel, Deep::ChannelConnection)?,
+    let channel = memory.pointer(device, AgentField::FuseDeviceChannel)?;
+    let connection = match memory.offset(AgentField::ChannelConnection) {
+        Some(_) => memory.pointer(channel, AgentField::ChannelConnection)?,
         None => channel,
     };
-    memory.read(connection, Deep::ConnectionDevice).map(Device)
+    memory.read(connection, AgentField::ConnectionDevice).map(Device)
 }

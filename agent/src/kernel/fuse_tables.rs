@@ -1,6 +1,6 @@
 //! Reads and tidies the maps in which the probes keep FUSE requests, latencies and daemons.
 
-use super::{Answer, loaded::take_map, members::Deep, memory::Memory};
+use super::{Answer, loaded::take_map, members::AgentField, memory::Memory};
 use crate::model::{
     Device, Errno, Moment,
     fuse::{InFlight, Latency, Opcode, Request, Traffic},
@@ -84,10 +84,10 @@ impl FuseTables {
             }
             let is_alive = || {
                 memory
-                    .read::<u32>(address, Deep::RequestReferences)
+                    .read::<u32>(address, AgentField::RequestReferences)
                     .is_some_and(|count| (1..16).contains(&count))
-                    && memory.read(address, Deep::RequestOwner) == Some(request.owner)
-                    && memory.read(address, Deep::RequestOpcode) == Some(request.opcode)
+                    && memory.read(address, AgentField::RequestOwner) == Some(request.owner)
+                    && memory.read(address, AgentField::RequestOpcode) == Some(request.opcode)
             };
             if now - sent < SUSPECT_AFTER || is_alive() {
                 requests.push(Request {

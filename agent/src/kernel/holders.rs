@@ -2,7 +2,7 @@
 
 use super::{
     descriptors::References,
-    members::Deep,
+    members::AgentField,
     memory::Memory,
     mounts::{self, KernelMount},
     obstacle::Sleeping,
@@ -14,7 +14,7 @@ use crate::model::{
     Device,
     faults::{Hold, How},
 };
-use mountwatch_ebpf::{layout::Core, records::Descriptor};
+use mountwatch_ebpf::{layout::ProbeField, records::Descriptor};
 use std::collections::{BTreeSet, HashMap};
 
 const MAX_QUEUED_MESSAGES: usize = 1024;
@@ -52,7 +52,7 @@ impl Search<'_> {
             check(Location::new(memory, descriptor.mount, 0), How::OpenFile, pid);
             if let Some(socket) = self.unix_socket(descriptor) {
                 check(
-                    memory.field(socket, Deep::UnixPath).and_then(|path| Location::at(memory, path)),
+                    memory.field(socket, AgentField::UnixPath).and_then(|path| Location::at(memory, path)),
                     How::BoundSocket,
                     pid,
                 );
@@ -72,13 +72,15 @@ impl Search<'_> {
         for thread in threads {
             let (task, pid) = (thread.raw.task, Some(thread.pid()));
             // Threads share these, unless one has unshared.
-            if let Some(fs) = memory.pointer(task, Core::TaskFs).filter(|fs| seen.insert((thread.pid(), *fs)))
+            if let Some(fs) =
+                memory.pointer(task, ProbeField::TaskFs).filter(|fs| seen.insert((thread.pid(), *fs)))
             {
                 let at = |member| Location::at(memory, memory.field(fs, member)?);
-                check(at(Core::FsCwd), How::WorkingDirectory, pid);
-                check(at(Core::FsRoot), How::RootDirectory, pid);
-                let program =
-                    memory.pointer(task, Core::TaskMm).and_then(|mm| memory.pointer(mm, Deep::MmProgram));
+                check(at(ProbeField::FsCwd), How::WorkingDirectory, pid);
+                check(at(ProbeField::FsRoot), How::RootDirectory, pid);
+                let program = memory
+                    .pointer(task, ProbeField::TaskMm)
+                    .and_then(|mm| memory.pointer(mm, AgentField::MmProgram));
                 check(program.and_then(of_file), How::Executable, pid);
             }
             if let Some(sleeping) =
@@ -108,7 +110,7 @@ impl Search<'_> {
         // An exclusive open names the open file as the device's holder.
         let holders: Vec<_> = inodes
             .filter_map(|(_, inode)| {
-                memory.pointer(memory.container(inode, Deep::BlockInode)?, Deep::BlockInodeHolder)
+                memory.pointer(memory.container(inode, AgentField::BlockInode)?, AgentField::BlockInodeHolder)
             })
             .collect();
         self.references
@@ -124,9 +126,9 @@ impl Search<'_> {
         let memory = self.memory;
         let is_one = |descriptor: &&Descriptor| {
             let namespace = || {
-                let inode = memory.pointer(descriptor.file, Core::FileInode)?;
-                let superblock = self.superblocks.at(memory.pointer(inode, Deep::InodeSuper)?)?;
-                memory.read::<u32>(inode, Core::InodeNumber).filter(|_| superblock.fstype == *"nsfs")
+                let inode = memory.pointer(descriptor.file, ProbeField::FileInode)?;
+                let superblock = self.superblocks.at(memory.pointer(inode, AgentField::InodeSuper)?)?;
+                memory.read::<u32>(inode, ProbeField::InodeNumber).filter(|_| superblock.fstype == *"nsfs")
             };
             descriptor.mode & libc::S_IFMT == libc::S_IFREG
                 && namespace().is_some_and(|found| namespaces.contains(&found))
@@ -136,23 +138,23 @@ impl Search<'_> {
 
     fn unix_socket(&self, descriptor: &Descriptor) -> Option<u64> {
         let socket = (descriptor.mode & libc::S_IFMT == libc::S_IFSOCK && descriptor.private != 0)
-            .then(|| self.memory.pointer(descriptor.private, Deep::SocketState))??;
-        (self.memory.read(socket, Deep::SocketFamily) == Some(libc::AF_UNIX as u16)).then_some(socket)
+            .then(|| self.memory.pointer(descriptor.private, AgentField::SocketState))??;
+        (self.memory.read(socket, AgentField::SocketFamily) == Some(libc::AF_UNIX as u16)).then_some(socket)
     }
 
     /// Descriptors that were sent to a socket and not yet received.
     fn files_in_flight(&self, socket: u64) -> Vec<u64> {
         let memory = self.memory;
         let of_message = |message| {
-            let list =
-                memory.pointer(memory.field(message, Deep::MessageControl)?, Deep::UnixMessageFiles)?;
+            let list = memory
+                .pointer(memory.field(message, AgentField::MessageControl)?, AgentField::UnixMessageFiles)?;
             memory.words(
-                memory.field(list, Deep::FileListFiles)?,
-                memory.read::<u16>(list, Deep::FileListCount)?.min(253).into(),
+                memory.field(list, AgentField::FileListFiles)?,
+                memory.read::<u16>(list, AgentField::FileListCount)?.min(253).into(),
             )
         };
         let messages = memory
-            .field(socket, Deep::SocketQueue)
+            .field(socket, AgentField::SocketQueue)
             .into_iter()
             .flat_map(|queue| memory.list(queue, MAX_QUEUED_MESSAGES));
         messages.filter_map(of_message).flatten().collect()
@@ -165,16 +167,17 @@ impl Search<'_> {
             && matches!(descriptor.mode & libc::S_IFMT, 0 | libc::S_IFREG)
             && descriptor.is_unlinked != 0;
         let dentry = is_anonymous.then(|| Location::of_file(memory, descriptor.file))??.dentry;
-        memory.string::<16>(dentry, Core::DentryName).filter(|name| name == "[io_uring]")?;
-        let count = memory.read::<u32>(descriptor.private, Deep::RingFileCount)?.min(MAX_REGISTERED_FILES);
+        memory.string::<16>(dentry, ProbeField::DentryName).filter(|name| name == "[io_uring]")?;
+        let count =
+            memory.read::<u32>(descriptor.private, AgentField::RingFileCount)?.min(MAX_REGISTERED_FILES);
         let slots = memory
-            .words(memory.pointer(descriptor.private, Deep::RingFiles)?, count as usize)?
+            .words(memory.pointer(descriptor.private, AgentField::RingFiles)?, count as usize)?
             .into_iter()
             .filter(|slot| *slot != 0);
         // Since Linux 6.13 a slot points to a node. The low bits of a file's address are flags.
         let file = |slot| {
-            if memory.offset(Deep::RingNodeFile).is_some() {
-                memory.read(slot, Deep::RingNodeFile)
+            if memory.offset(AgentField::RingNodeFile).is_some() {
+                memory.read(slot, AgentField::RingNodeFile)
             } else {
                 Some(slot)
             }

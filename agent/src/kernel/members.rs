@@ -5,7 +5,7 @@ pub const MODULES: [&str; 6] = ["fuse", "sunrpc", "nfs", "loop", "ext4", "xfs"];
 
 mountwatch_ebpf::members! {
     /// Since Linux 7.2 a FUSE connection keeps its queues in a separate channel. Before, it is its own.
-    Deep {
+    AgentField {
         RegsSize = "#pt_regs",
         TaskLookup = "task_struct.nameidata",
         TaskInIo = "@task_struct.in_iowait",

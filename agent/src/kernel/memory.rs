@@ -1,10 +1,10 @@
 //! Typed reads of kernel memory. Nothing is locked, so every read can fail and every walk is bounded.
 
-use super::{btf::Types, loaded::Loaded, members::Deep};
+use super::{btf::Types, loaded::Loaded, members::AgentField};
 use crate::model::Text;
 use bytemuck::Pod;
 use mountwatch_ebpf::{
-    layout::{Core, MISSING},
+    layout::{MISSING, ProbeField},
     tables::{PEEK_BYTES, peek},
 };
 use std::sync::Arc;
@@ -19,13 +19,13 @@ pub trait Member: Copy {
     fn raw(self, memory: &Memory) -> u32;
 }
 
-impl Member for Core {
+impl Member for ProbeField {
     fn raw(self, memory: &Memory) -> u32 {
         memory.core[self as usize]
     }
 }
 
-impl Member for Deep {
+impl Member for AgentField {
     fn raw(self, memory: &Memory) -> u32 {
         memory.deep[self as usize]
     }
@@ -42,7 +42,7 @@ impl Memory {
     }
 
     pub fn learn(&mut self, types: &Types) {
-        self.deep = types.resolve(Deep::SPECS);
+        self.deep = types.resolve(AgentField::SPECS);
     }
 
     pub fn offset(&self, member: impl Member) -> Option<u64> {

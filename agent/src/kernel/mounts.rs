@@ -1,8 +1,8 @@
 //! The mounts of a filesystem in every namespace, from the kernel's own list.
 
-use super::{members::Deep, memory::Memory, superblocks::Superblock};
+use super::{members::AgentField, memory::Memory, superblocks::Superblock};
 use crate::model::{Device, Text};
-use mountwatch_ebpf::layout::Core;
+use mountwatch_ebpf::layout::ProbeField;
 
 const MAX_MOUNTS: usize = 200_000;
 const MAX_DEPTH: usize = 64;
@@ -16,63 +16,71 @@ pub fn of_filesystem<'a>(
     superblock: &Superblock,
 ) -> impl Iterator<Item = KernelMount> + use<'a> {
     // A circular list before Linux 6.18, and a chain that ends in null since.
-    let (link, head) =
-        (memory.offset(Deep::MountSiblingLink), memory.field(superblock.address, Deep::SuperMounts));
+    let (link, head) = (
+        memory.offset(AgentField::MountSiblingLink),
+        memory.field(superblock.address, AgentField::SuperMounts),
+    );
     let next = move |at: Option<u64>| {
         let node = memory.pointer_at(at?).filter(|node| Some(*node) != head)?;
         node.checked_sub(link.unwrap_or(0))
     };
-    let after =
-        move |mount: &u64| next(link.or(memory.offset(Deep::MountNextSibling)).map(|offset| mount + offset));
+    let after = move |mount: &u64| {
+        next(link.or(memory.offset(AgentField::MountNextSibling)).map(|offset| mount + offset))
+    };
     let address = superblock.address;
     std::iter::successors(next(head), after)
         .take(MAX_MOUNTS)
-        .take_while(move |mount| memory.pointer(*mount, Core::MountSuper) == Some(address))
+        .take_while(move |mount| memory.pointer(*mount, ProbeField::MountSuper) == Some(address))
         .map(KernelMount)
 }
 
 impl KernelMount {
     /// As in mountinfo.
     pub(super) fn id(self, memory: &Memory) -> Option<u32> {
-        memory.read(self.0, Deep::MountId)
+        memory.read(self.0, AgentField::MountId)
     }
 
     /// `None` if it is detached, or internal to the kernel.
     pub(super) fn namespace(self, memory: &Memory) -> Option<u32> {
         memory
-            .read(memory.pointer(self.0, Deep::MountNamespace)?, Core::MountNamespaceInode)
+            .read(memory.pointer(self.0, AgentField::MountNamespace)?, ProbeField::MountNamespaceInode)
             .filter(|inode| *inode != 0)
     }
 
     /// The directory that it is on, by its filesystem and its path in there.
     pub(super) fn directory(self, memory: &Memory) -> Option<(Device, Text)> {
-        let parent =
-            |dentry: &u64| memory.pointer(*dentry, Core::DentryParent).filter(|parent| parent != dentry);
+        let parent = |dentry: &u64| {
+            memory.pointer(*dentry, ProbeField::DentryParent).filter(|parent| parent != dentry)
+        };
         let dentries =
-            std::iter::successors(memory.pointer(self.0, Core::MountPoint), parent).take(MAX_DEPTH);
+            std::iter::successors(memory.pointer(self.0, ProbeField::MountPoint), parent).take(MAX_DEPTH);
         let names: Vec<_> =
-            dentries.filter_map(|dentry| memory.string::<256>(dentry, Core::DentryName)).collect();
-        let superblock = memory.pointer(memory.pointer(self.0, Core::MountPoint)?, Core::DentrySuper)?;
+            dentries.filter_map(|dentry| memory.string::<256>(dentry, ProbeField::DentryName)).collect();
+        let superblock =
+            memory.pointer(memory.pointer(self.0, ProbeField::MountPoint)?, ProbeField::DentrySuper)?;
         Some((
-            Device(memory.read(superblock, Core::SuperDevice)?),
+            Device(memory.read(superblock, ProbeField::SuperDevice)?),
             Text::path(names.iter().rev().map(Text::as_bytes)),
         ))
     }
 
     /// Whether unmounting `other` takes it along: it is on the same directory, of a peer or a slave of `other`'s parent.
     pub(super) fn goes_with(self, other: Self, memory: &Memory) -> bool {
-        let group = |mount| memory.read::<u32>(mount, Deep::MountGroup).filter(|group| *group != 0);
-        let Some(sender) = memory.pointer(other.0, Core::MountParent).and_then(group) else { return false };
-        let masters = std::iter::successors(memory.pointer(self.0, Core::MountParent), |mount| {
-            memory.pointer(*mount, Deep::MountMaster)
+        let group = |mount| memory.read::<u32>(mount, AgentField::MountGroup).filter(|group| *group != 0);
+        let Some(sender) = memory.pointer(other.0, ProbeField::MountParent).and_then(group) else {
+            return false;
+        };
+        let masters = std::iter::successors(memory.pointer(self.0, ProbeField::MountParent), |mount| {
+            memory.pointer(*mount, AgentField::MountMaster)
         });
-        memory.pointer(self.0, Core::MountPoint) == memory.pointer(other.0, Core::MountPoint)
+        memory.pointer(self.0, ProbeField::MountPoint) == memory.pointer(other.0, ProbeField::MountPoint)
             && masters.take(MAX_DEPTH).any(|mount| group(mount) == Some(sender))
     }
 
     /// The address and number of its root inode.
     pub(super) fn root_inode(self, memory: &Memory) -> Option<[u64; 2]> {
-        let inode = memory.pointer(memory.pointer(self.0, Core::MountRoot)?, Deep::DentryInode)?;
-        Some([inode, memory.read(inode, Core::InodeNumber)?])
+        let inode =
+            memory.pointer(memory.pointer(self.0, ProbeField::MountRoot)?, AgentField::DentryInode)?;
+        Some([inode, memory.read(inode, ProbeField::InodeNumber)?])
     }
 }

@@ -6,7 +6,7 @@
 use super::{
     frames::{Primitive, Reading},
     fuse_state,
-    members::Deep,
+    members::AgentField,
     memory::{Memory, is_pointer},
     paths::Location,
     process,
@@ -15,7 +15,7 @@ use super::{
     threads::Thread,
 };
 use crate::model::{Device, Moment, Resource, fuse::Opcode};
-use mountwatch_ebpf::layout::Core;
+use mountwatch_ebpf::layout::ProbeField;
 
 /// Enough for the deepest filesystem call.
 const STACK_WORDS: u64 = 512;
@@ -84,26 +84,31 @@ impl<'a> Sleeping<'a> {
 
     /// The `struct wait_queue_entry`s on the stack that are this thread's and are in a queue.
     fn wait_entries(&self) -> impl Iterator<Item = u64> {
-        self.own_slots().filter_map(|slot| self.memory.container(slot, Deep::WaiterTask)).filter(|entry| {
-            let link = self.memory.field(*entry, Deep::WaiterLink);
-            let next =
-                link.and_then(|link| self.word(link)).filter(|next| is_pointer(*next) && Some(*next) != link);
-            next.is_some_and(|next| self.memory.at(next + 8) == link)
-        })
+        self.own_slots().filter_map(|slot| self.memory.container(slot, AgentField::WaiterTask)).filter(
+            |entry| {
+                let link = self.memory.field(*entry, AgentField::WaiterLink);
+                let next = link
+                    .and_then(|link| self.word(link))
+                    .filter(|next| is_pointer(*next) && Some(*next) != link);
+                next.is_some_and(|next| self.memory.at(next + 8) == link)
+            },
+        )
     }
 
     pub fn fuse_request(&self) -> Option<FuseWait> {
         let memory = self.memory;
         self.wait_entries().find_map(|entry| {
             // A request has one waiter, whose neighbour is therefore the queue's head.
-            let request =
-                memory.container(self.word(memory.field(entry, Deep::WaiterLink)?)?, Deep::RequestWaiters)?;
+            let request = memory.container(
+                self.word(memory.field(entry, AgentField::WaiterLink)?)?,
+                AgentField::RequestWaiters,
+            )?;
             let connection = self.connection_of_request(request)?;
             Some(FuseWait {
                 request,
-                unique: memory.read(request, Deep::RequestUnique)?,
-                connection: Device(memory.read(connection, Deep::ConnectionDevice)?),
-                opcode: Opcode(memory.read(request, Deep::RequestOpcode)?),
+                unique: memory.read(request, AgentField::RequestUnique)?,
+                connection: Device(memory.read(connection, AgentField::ConnectionDevice)?),
+                opcode: Opcode(memory.read(request, AgentField::RequestOpcode)?),
             })
         })
     }
@@ -112,24 +117,27 @@ impl<'a> Sleeping<'a> {
     /// So the request's owner, a channel or a mount, must be pointed back to.
     fn connection_of_request(&self, request: u64) -> Option<u64> {
         let memory = self.memory;
-        let owner = memory.pointer(request, Deep::RequestOwner)?;
-        let connection = memory.pointer(owner, Deep::OwnerConnection)?;
-        let mount = || memory.pointer(memory.pointer(owner, Deep::FuseMountSuper)?, Deep::SuperPrivate);
-        (memory.pointer(connection, Deep::ConnectionChannel).or_else(mount)? == owner).then_some(connection)
+        let owner = memory.pointer(request, AgentField::RequestOwner)?;
+        let connection = memory.pointer(owner, AgentField::OwnerConnection)?;
+        let mount =
+            || memory.pointer(memory.pointer(owner, AgentField::FuseMountSuper)?, AgentField::SuperPrivate);
+        (memory.pointer(connection, AgentField::ConnectionChannel).or_else(mount)? == owner)
+            .then_some(connection)
     }
 
     pub fn rpc_task(&self) -> Option<RpcWait> {
         let memory = self.memory;
         self.wait_entries().find_map(|entry| {
-            let bit =
-                self.word(memory.field(memory.container(entry, Deep::BitWaiter)?, Deep::BitWaiterWord)?)?;
-            let task = memory.container(bit, Deep::RpcRunState)?;
-            let client = memory.pointer(task, Deep::RpcClient)?;
+            let bit = self.word(
+                memory.field(memory.container(entry, AgentField::BitWaiter)?, AgentField::BitWaiterWord)?,
+            )?;
+            let task = memory.container(bit, AgentField::RpcRunState)?;
+            let client = memory.pointer(task, AgentField::RpcClient)?;
             let transport = memory
-                .pointer(task, Deep::RpcTransport)
+                .pointer(task, AgentField::RpcTransport)
                 .map(Transport)
                 .or_else(|| Transport::of_client(memory, client))?;
-            Some(RpcWait { started: Moment(memory.read(task, Deep::RpcStarted)?), client, transport })
+            Some(RpcWait { started: Moment(memory.read(task, AgentField::RpcStarted)?), client, transport })
         })
     }
 
@@ -142,12 +150,12 @@ impl<'a> Sleeping<'a> {
         // Both kinds of waiter are a link followed by the task.
         let own = self
             .own_slots()
-            .filter_map(|slot| memory.container(slot, Deep::LockWaiterTask))
+            .filter_map(|slot| memory.container(slot, AgentField::LockWaiterTask))
             .find(is_queued)?;
         let is_waiter = |waiter: u64| {
             let stack = memory
-                .pointer(waiter, Deep::LockWaiterTask)
-                .and_then(|task| memory.pointer(task, Core::TaskStack));
+                .pointer(waiter, AgentField::LockWaiterTask)
+                .and_then(|task| memory.pointer(task, ProbeField::TaskStack));
             stack.is_some_and(|stack| waiter.wrapping_sub(stack) < MAX_STACK_BYTES)
         };
         let leads_to_own = |queue: &u64| {
@@ -157,24 +165,26 @@ impl<'a> Sleeping<'a> {
             let others: Vec<_> = memory.list(first, LONG_QUEUE).collect();
             first == own || others.contains(&own) || others.len() == LONG_QUEUE
         };
-        let queues =
-            |lock| [memory.field(lock, Deep::SemaphoreWaiters), memory.field(lock, Deep::MutexWaiters)];
+        let queues = |lock| {
+            [memory.field(lock, AgentField::SemaphoreWaiters), memory.field(lock, AgentField::MutexWaiters)]
+        };
         let queue = self.pointers().take(NEAR_WORDS / 2).flat_map(queues).flatten().find(leads_to_own)?;
         // A semaphore starts with a small count that has the flag for waiters set.
         let is_count = |semaphore: &u64| {
             memory.at::<u64>(*semaphore).is_some_and(|count| count & 2 != 0 && count >> 32 == 0)
         };
-        match memory.container(queue, Deep::SemaphoreWaiters).filter(is_count) {
+        match memory.container(queue, AgentField::SemaphoreWaiters).filter(is_count) {
             Some(address) => Some(LockAddress { address, is_mutex: false }),
-            None => {
-                Some(LockAddress { address: memory.container(queue, Deep::MutexWaiters)?, is_mutex: true })
-            }
+            None => Some(LockAddress {
+                address: memory.container(queue, AgentField::MutexWaiters)?,
+                is_mutex: true,
+            }),
         }
     }
 
     /// Whether the kernel counts its sleep as a wait for I/O.
     pub fn is_in_io(&self) -> bool {
-        let bit = self.memory.offset(Deep::TaskInIo);
+        let bit = self.memory.offset(AgentField::TaskInIo);
         bit.and_then(|bit| Some(self.memory.at::<u8>(self.thread.raw.task + bit / 8)? >> (bit % 8) & 1))
             == Some(1)
     }
@@ -223,14 +233,16 @@ impl<'a> Sleeping<'a> {
     /// The files that the thread may be working on, the surest first.
     pub fn locations(&self) -> impl Iterator<Item = Location> {
         let memory = self.memory;
-        let lookup =
-            self.lookup().and_then(|lookup| Location::at(memory, memory.field(lookup, Deep::LookupPath)?));
+        let lookup = self
+            .lookup()
+            .and_then(|lookup| Location::at(memory, memory.field(lookup, AgentField::LookupPath)?));
         let descriptor = std::iter::once_with(|| Location::of_file(memory, self.descriptor()?)).flatten();
         let pairs = self.words.windows(2).filter(|pair| is_pointer(pair[0]) && is_pointer(pair[1]));
         let files = self.pointers().filter_map(|word| {
             let location = Location::of_file(memory, word)?;
-            (memory.pointer(word, Core::FileInode)? == memory.pointer(location.dentry, Deep::DentryInode)?)
-                .then_some(location)
+            (memory.pointer(word, ProbeField::FileInode)?
+                == memory.pointer(location.dentry, AgentField::DentryInode)?)
+            .then_some(location)
         });
         lookup
             .into_iter()
@@ -241,7 +253,7 @@ impl<'a> Sleeping<'a> {
 
     /// The `struct nameidata` of a path lookup in progress.
     pub fn lookup(&self) -> Option<u64> {
-        self.memory.pointer(self.thread.raw.task, Deep::TaskLookup)
+        self.memory.pointer(self.thread.raw.task, AgentField::TaskLookup)
     }
 
     fn descriptor(&self) -> Option<u64> {
@@ -252,15 +264,16 @@ impl<'a> Sleeping<'a> {
 
     /// A device file stands for its device, and not for the filesystem that its node is on.
     fn device_behind(&self, file: u64) -> Option<Resource> {
-        let inode = self.memory.pointer(file, Core::FileInode)?;
-        match u32::from(self.memory.read::<u16>(inode, Core::InodeMode)?) & libc::S_IFMT {
+        let inode = self.memory.pointer(file, ProbeField::FileInode)?;
+        match u32::from(self.memory.read::<u16>(inode, ProbeField::InodeMode)?) & libc::S_IFMT {
             libc::S_IFBLK => {
-                self.memory.read(inode, Core::InodeDevice).map(Device).map(Resource::BlockDevice)
+                self.memory.read(inode, ProbeField::InodeDevice).map(Device).map(Resource::BlockDevice)
             }
-            libc::S_IFCHR if self.thread.stack.has(&["fuse_dev_"]) => {
-                fuse_state::connection_of_device(self.memory, self.memory.pointer(file, Core::FilePrivate)?)
-                    .map(Resource::Filesystem)
-            }
+            libc::S_IFCHR if self.thread.stack.has(&["fuse_dev_"]) => fuse_state::connection_of_device(
+                self.memory,
+                self.memory.pointer(file, ProbeField::FilePrivate)?,
+            )
+            .map(Resource::Filesystem),
             _ => None,
         }
     }
@@ -268,18 +281,19 @@ impl<'a> Sleeping<'a> {
     fn page_inode(&self) -> Option<u64> {
         let memory = self.memory;
         self.wait_entries().find_map(|entry| {
-            let page =
-                self.word(memory.field(memory.container(entry, Deep::PageWaiter)?, Deep::PageWaiterPage)?)?;
-            memory.pointer(memory.pointer(page, Deep::PageMapping)?, Deep::MappingInode)
+            let page = self.word(
+                memory.field(memory.container(entry, AgentField::PageWaiter)?, AgentField::PageWaiterPage)?,
+            )?;
+            memory.pointer(memory.pointer(page, AgentField::PageMapping)?, AgentField::MappingInode)
         })
     }
 
     fn resource_of_inode(&self, inode: u64, superblocks: &Superblocks) -> Option<Resource> {
-        let superblock = superblocks.at(self.memory.pointer(inode, Deep::InodeSuper)?)?;
+        let superblock = superblocks.at(self.memory.pointer(inode, AgentField::InodeSuper)?)?;
         if superblock.fstype != *"bdev" {
             return Some(Resource::Filesystem(superblock.device));
         }
-        let device = Device(self.memory.read(inode, Core::InodeDevice)?);
+        let device = Device(self.memory.read(inode, ProbeField::InodeDevice)?);
         Some(if superblocks.get(device).is_some() {
             Resource::Filesystem(device)
         } else {
@@ -291,13 +305,14 @@ impl<'a> Sleeping<'a> {
     fn superblock_behind<'s>(&self, word: u64, superblocks: &'s Superblocks) -> Option<&'s Superblock> {
         let memory = self.memory;
         let of_inode = || {
-            let superblock = superblocks.at(memory.pointer(word, Deep::InodeSuper)?)?;
-            (memory.pointer(memory.pointer(word, Deep::InodeMapping)?, Deep::MappingInode)? == word)
+            let superblock = superblocks.at(memory.pointer(word, AgentField::InodeSuper)?)?;
+            (memory.pointer(memory.pointer(word, AgentField::InodeMapping)?, AgentField::MappingInode)?
+                == word)
                 .then_some(superblock)
         };
         let of_fuse_mount = || {
-            let superblock = superblocks.at(memory.pointer(word, Deep::FuseMountSuper)?)?;
-            (memory.pointer(superblock.address, Deep::SuperPrivate)? == word).then_some(superblock)
+            let superblock = superblocks.at(memory.pointer(word, AgentField::FuseMountSuper)?)?;
+            (memory.pointer(superblock.address, AgentField::SuperPrivate)? == word).then_some(superblock)
         };
         superblocks.at(word).or_else(of_inode).or_else(of_fuse_mount)
     }

@@ -8,18 +8,18 @@ use super::{
     fuse_tables::FuseTables,
     inspector::{Inspector, present_modules},
     loaded::{Loaded, attach_raw_tracepoint, program, set_only_value, take_map},
-    members::Deep,
+    members::AgentField,
     memory::Memory,
     nfs::StaleRoots,
     one_line,
     waiters::Waiters,
 };
-use crate::model::{HelperKind, Status, Way};
+use crate::model::{AttachMethod, HelperKind, Status};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::{Btf, Ebpf, EbpfLoader, programs::Iter};
 use clap::ValueEnum;
 use mountwatch_ebpf::{
-    layout::{Core, MISSING},
+    layout::{MISSING, ProbeField},
     tables::Settings,
 };
 use rustix::thread::{CapabilitySet, capabilities};
@@ -120,9 +120,9 @@ fn check_prerequisites() -> Result<()> {
 fn load(choices: Choices) -> Result<(Events, Inspector)> {
     let modules = present_modules();
     let types = Types::load(&modules)?;
-    let (core, deep) = (types.resolve(Core::SPECS), types.resolve(Deep::SPECS));
+    let (core, deep) = (types.resolve(ProbeField::SPECS), types.resolve(AgentField::SPECS));
     if let Some((spec, _)) =
-        Core::SPECS.iter().zip(&core).find(|(spec, at)| **at == MISSING && !spec.starts_with('?'))
+        ProbeField::SPECS.iter().zip(&core).find(|(spec, at)| **at == MISSING && !spec.starts_with('?'))
     {
         bail!(
             "this kernel has no {spec}: mountwatch needs Linux 5.14 or later; please report `uname -r` if it is"
@@ -163,12 +163,13 @@ fn load(choices: Choices) -> Result<(Events, Inspector)> {
             Some(Ok(())) => way,
             Some(Err(error)) => {
                 status.degrade(sense, one_line(&error));
-                Way::Off
+                AttachMethod::Off
             }
-            None => Way::Off,
+            None => AttachMethod::Off,
         };
-    let sweep = attempt("sweep", choices.sweep, Way::Iterator, &mut || load_iterators(&mut ebpf, &btf));
-    let helpers = attempt("helpers", choices.helpers, Way::Tracepoint, &mut || {
+    let sweep =
+        attempt("sweep", choices.sweep, AttachMethod::Iterator, &mut || load_iterators(&mut ebpf, &btf));
+    let helpers = attempt("helpers", choices.helpers, AttachMethod::Tracepoint, &mut || {
         attach_raw_tracepoint(&mut ebpf, "process_exit", "sched_process_exit")?;
         attach_raw_tracepoint(&mut ebpf, "process_exec", "sched_process_exec")
     });
@@ -177,7 +178,7 @@ fn load(choices: Choices) -> Result<(Events, Inspector)> {
         .context("the way that --fuse names does not work here; try --fuse auto")?;
 
     let calls = CallTable::new(take_map(&mut ebpf, "CALLS")?);
-    let work_function = memory.offset(Core::WorkFunction).unwrap_or_default();
+    let work_function = memory.offset(ProbeField::WorkFunction).unwrap_or_default();
     let events = Events::new(&mut ebpf, Arc::clone(&loaded), calls, work_function, links)?;
     let maps = (FuseTables::new(&mut ebpf)?, StaleRoots::new(&mut ebpf)?, Waiters::new(&mut ebpf)?);
     drop(ebpf);
@@ -209,17 +210,17 @@ fn helper_prefixes() -> [u32; 32] {
 /// Learns the rest of what the probes need by looking at the agent's own thread.
 fn calibrate(memory: &Memory) -> Option<Settings> {
     let task = memory.current_task()?;
-    let pid = memory.pointer(task, Core::TaskPid)?;
-    let pid_level: u32 = memory.read(pid, Core::PidLevel)?;
-    let number =
-        memory.field(pid, Core::PidNumbers)? + u64::from(pid_level) * memory.offset(Core::PidNumberSize)?;
+    let pid = memory.pointer(task, ProbeField::TaskPid)?;
+    let pid_level: u32 = memory.read(pid, ProbeField::PidLevel)?;
+    let number = memory.field(pid, ProbeField::PidNumbers)?
+        + u64::from(pid_level) * memory.offset(ProbeField::PidNumberSize)?;
     let mut idle_syscalls = [0; 8];
     for syscall in IDLE_SYSCALLS.iter().filter_map(|name| name.parse::<syscalls::Sysno>().ok()) {
         let number = syscall.id() as usize;
         *idle_syscalls.get_mut(number / 64)? |= 1 << (number % 64);
     }
     Some(Settings {
-        pid_namespace: memory.pointer(number, Core::PidNumberNamespace)?,
+        pid_namespace: memory.pointer(number, ProbeField::PidNumberNamespace)?,
         pid_level,
         registers: find_registers(memory, task).unwrap_or(0),
         teardown_probe: 0,
@@ -231,11 +232,11 @@ fn calibrate(memory: &Memory) -> Option<Settings> {
 /// While this thread reads its own stack, they hold the very syscall that does the reading.
 fn find_registers(memory: &Memory, task: u64) -> Option<u32> {
     const BPF_PROG_TEST_RUN: u64 = 10;
-    let (stack, size) = (memory.pointer(task, Core::TaskStack)?, memory.offset(Deep::RegsSize)?);
+    let (stack, size) = (memory.pointer(task, ProbeField::TaskStack)?, memory.offset(AgentField::RegsSize)?);
     let tops = [16 << 10, 32 << 10, 64 << 10].into_iter().flat_map(|top: u64| [top, top - 16]);
     let found = tops.map(|top| top - size).find(|offset| {
-        memory.read(stack + offset, Core::RegsSyscall) == Some(libc::SYS_bpf as i32)
-            && memory.read(stack + offset, Core::RegsFirstArgument) == Some(BPF_PROG_TEST_RUN)
+        memory.read(stack + offset, ProbeField::RegsSyscall) == Some(libc::SYS_bpf as i32)
+            && memory.read(stack + offset, ProbeField::RegsFirstArgument) == Some(BPF_PROG_TEST_RUN)
     });
     found?.try_into().ok()
 }

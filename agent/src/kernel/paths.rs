@@ -2,7 +2,7 @@
 
 use super::memory::Memory;
 use crate::model::Text;
-use mountwatch_ebpf::layout::Core;
+use mountwatch_ebpf::layout::ProbeField;
 
 const MAX_STEPS: usize = 256;
 
@@ -16,33 +16,39 @@ pub struct Location {
 
 impl Location {
     pub fn new(memory: &Memory, public_mount: u64, dentry: u64) -> Option<Self> {
-        Some(Self { mount: memory.container(public_mount, Core::MountPublic)?, dentry })
+        Some(Self { mount: memory.container(public_mount, ProbeField::MountPublic)?, dentry })
     }
 
     pub fn at(memory: &Memory, path: u64) -> Option<Self> {
-        Self::new(memory, memory.pointer(path, Core::PathMount)?, memory.pointer(path, Core::PathDentry)?)
+        Self::new(
+            memory,
+            memory.pointer(path, ProbeField::PathMount)?,
+            memory.pointer(path, ProbeField::PathDentry)?,
+        )
     }
 
     pub fn of_file(memory: &Memory, file: u64) -> Option<Self> {
-        Self::at(memory, memory.field(file, Core::FilePath)?)
+        Self::at(memory, memory.field(file, ProbeField::FilePath)?)
     }
 
     /// Its superblock, if mount and dentry agree on it. Two words that only look like a path do not.
     pub fn superblock(self, memory: &Memory) -> Option<u64> {
-        let superblock = memory.pointer(self.mount, Core::MountSuper)?;
-        let agrees = |dentry| memory.pointer(dentry, Core::DentrySuper) == Some(superblock);
-        (agrees(self.dentry) && agrees(memory.pointer(self.mount, Core::MountRoot)?)).then_some(superblock)
+        let superblock = memory.pointer(self.mount, ProbeField::MountSuper)?;
+        let agrees = |dentry| memory.pointer(dentry, ProbeField::DentrySuper) == Some(superblock);
+        (agrees(self.dentry) && agrees(memory.pointer(self.mount, ProbeField::MountRoot)?))
+            .then_some(superblock)
     }
 
     /// The path of its mount from `task`'s root, and its own path from there.
     pub fn name(self, memory: &Memory, task: u64) -> Option<(Text, Text)> {
         let root = memory
-            .pointer(task, Core::TaskFs)
-            .and_then(|fs| Self::at(memory, memory.field(fs, Core::FsRoot)?));
+            .pointer(task, ProbeField::TaskFs)
+            .and_then(|fs| Self::at(memory, memory.field(fs, ProbeField::FsRoot)?));
         let (mut here, mut names, mut inside) = (self, Vec::new(), None);
         for _ in 0..MAX_STEPS {
-            let at_mount_root = Some(here.dentry) == memory.pointer(here.mount, Core::MountRoot);
-            let parent = if at_mount_root { memory.pointer(here.mount, Core::MountParent)? } else { 0 };
+            let at_mount_root = Some(here.dentry) == memory.pointer(here.mount, ProbeField::MountRoot);
+            let parent =
+                if at_mount_root { memory.pointer(here.mount, ProbeField::MountParent)? } else { 0 };
             if Some(here) == root || (parent == here.mount && inside.is_some()) {
                 let join = |names: &[Text]| Text::path(names.iter().rev().map(Text::as_bytes));
                 let (inside, outside) = names.split_at(inside.unwrap_or(names.len()));
@@ -53,11 +59,11 @@ impl Location {
                 return None;
             } else if at_mount_root {
                 inside.get_or_insert(names.len());
-                here = Self { mount: parent, dentry: memory.pointer(here.mount, Core::MountPoint)? };
+                here = Self { mount: parent, dentry: memory.pointer(here.mount, ProbeField::MountPoint)? };
             } else {
-                names.push(memory.string::<256>(here.dentry, Core::DentryName)?);
+                names.push(memory.string::<256>(here.dentry, ProbeField::DentryName)?);
                 here.dentry = memory
-                    .pointer(here.dentry, Core::DentryParent)
+                    .pointer(here.dentry, ProbeField::DentryParent)
                     .filter(|parent| *parent != here.dentry)?;
             }
         }

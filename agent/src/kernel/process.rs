@@ -1,8 +1,8 @@
 //! Facts about a process from its `task_struct`. Their files in `/proc` can hang while it execs.
 
-use super::{members::Deep, memory::Memory, threads::Thread};
+use super::{members::AgentField, memory::Memory, threads::Thread};
 use crate::model::Text;
-use mountwatch_ebpf::layout::Core;
+use mountwatch_ebpf::layout::ProbeField;
 
 const MAX_DEPTH: usize = 32;
 /// A daemon's sockets are looked for among this many of its descriptors.
@@ -10,11 +10,11 @@ const MAX_DESCRIPTORS: u32 = 1024;
 const MAX_PIDS: u64 = 4 << 20;
 
 pub fn cgroup(memory: &Memory, thread: &Thread) -> Text {
-    let nodes = std::iter::successors(memory.pointer(thread.raw.cgroup, Core::CgroupNode), |node| {
-        memory.pointer(*node, Core::NodeParent)
+    let nodes = std::iter::successors(memory.pointer(thread.raw.cgroup, ProbeField::CgroupNode), |node| {
+        memory.pointer(*node, ProbeField::NodeParent)
     });
     let names: Vec<_> =
-        nodes.take(MAX_DEPTH).filter_map(|node| memory.string::<256>(node, Core::NodeName)).collect();
+        nodes.take(MAX_DEPTH).filter_map(|node| memory.string::<256>(node, ProbeField::NodeName)).collect();
     Text::path(names.iter().rev().map(Text::as_bytes))
 }
 
@@ -25,8 +25,8 @@ pub fn file(memory: &Memory, task: u64, fd: u32) -> Option<u64> {
 }
 
 fn descriptor_table(memory: &Memory, task: u64) -> Option<(u64, u32)> {
-    let table = memory.pointer(memory.pointer(task, Core::TaskFiles)?, Core::FilesTable)?;
-    Some((memory.pointer(table, Core::TableFiles)?, memory.read(table, Core::TableSize)?))
+    let table = memory.pointer(memory.pointer(task, ProbeField::TaskFiles)?, ProbeField::FilesTable)?;
+    Some((memory.pointer(table, ProbeField::TableFiles)?, memory.read(table, ProbeField::TableSize)?))
 }
 
 /// The counters of a process.
@@ -48,8 +48,9 @@ pub struct Socket {
 }
 
 pub fn activity(memory: &Memory, threads: &[&Thread]) -> Activity {
-    let total = |of_thread: Deep, of_exited: Deep| {
-        let signal = threads.first().and_then(|thread| memory.pointer(thread.raw.task, Core::TaskSignal));
+    let total = |of_thread: AgentField, of_exited: AgentField| {
+        let signal =
+            threads.first().and_then(|thread| memory.pointer(thread.raw.task, ProbeField::TaskSignal));
         let exited = signal.and_then(|signal| memory.read(signal, of_exited)).unwrap_or(0);
         threads
             .iter()
@@ -57,9 +58,9 @@ pub fn activity(memory: &Memory, threads: &[&Thread]) -> Activity {
             .fold(exited, u64::wrapping_add)
     };
     Activity {
-        read: total(Deep::TaskBytesRead, Deep::SignalBytesRead),
-        written: total(Deep::TaskBytesWritten, Deep::SignalBytesWritten),
-        cpu_ns: total(Deep::TaskRuntime, Deep::SignalRuntime),
+        read: total(AgentField::TaskBytesRead, AgentField::SignalBytesRead),
+        written: total(AgentField::TaskBytesWritten, AgentField::SignalBytesWritten),
+        cpu_ns: total(AgentField::TaskRuntime, AgentField::SignalRuntime),
         sockets: threads.iter().find_map(|thread| tcp_sockets(memory, thread.raw.task)).unwrap_or_default(),
     }
 }
@@ -68,16 +69,16 @@ fn tcp_sockets(memory: &Memory, task: u64) -> Option<Vec<Socket>> {
     let (files, size) = descriptor_table(memory, task)?;
     let of_file = |file: u64| {
         let socket = memory
-            .pointer(file, Core::FilePrivate)
-            .filter(|socket| memory.pointer(*socket, Deep::SocketFile) == Some(file))?;
-        let state = memory.pointer(socket, Deep::SocketState)?;
-        let is_tcp = memory.read(state, Deep::SocketProtocol) == Some(libc::IPPROTO_TCP as u16)
-            && memory.read(state, Deep::SocketType) == Some(libc::SOCK_STREAM as u16);
+            .pointer(file, ProbeField::FilePrivate)
+            .filter(|socket| memory.pointer(*socket, AgentField::SocketFile) == Some(file))?;
+        let state = memory.pointer(socket, AgentField::SocketState)?;
+        let is_tcp = memory.read(state, AgentField::SocketProtocol) == Some(libc::IPPROTO_TCP as u16)
+            && memory.read(state, AgentField::SocketType) == Some(libc::SOCK_STREAM as u16);
         let state = is_tcp.then_some(state)?;
         Some(Socket {
-            inode: memory.read(memory.pointer(file, Core::FileInode)?, Core::InodeNumber)?,
-            acknowledged: memory.read(state, Deep::TcpBytesAcked)?,
-            received: memory.read(state, Deep::TcpBytesReceived)?,
+            inode: memory.read(memory.pointer(file, ProbeField::FileInode)?, ProbeField::InodeNumber)?,
+            acknowledged: memory.read(state, AgentField::TcpBytesAcked)?,
+            received: memory.read(state, AgentField::TcpBytesReceived)?,
         })
     };
     let files = memory.words(files, size.min(MAX_DESCRIPTORS) as usize)?;
@@ -86,20 +87,23 @@ fn tcp_sockets(memory: &Memory, task: u64) -> Option<Vec<Socket>> {
 
 /// The task that traces it.
 pub fn tracer(memory: &Memory, thread: &Thread) -> Option<u64> {
-    memory
-        .pointer(thread.raw.task, Deep::TaskTracer)
-        .filter(|_| memory.read::<u32>(thread.raw.task, Deep::TaskTraced).is_some_and(|flags| flags != 0))
+    memory.pointer(thread.raw.task, AgentField::TaskTracer).filter(|_| {
+        memory.read::<u32>(thread.raw.task, AgentField::TaskTraced).is_some_and(|flags| flags != 0)
+    })
 }
 
 /// The count and limit of the enclosing cgroup that has the least room under its `pids.max`.
 pub fn pids(memory: &Memory, thread: &Thread) -> Option<(u64, u64)> {
-    let controllers =
-        memory.field(memory.pointer(thread.raw.task, Core::TaskCgroups)?, Core::CgroupsControllers)?;
-    let own = memory.pointer_at(controllers + 8 * memory.offset(Deep::PidsController)?);
-    std::iter::successors(own, |state| memory.pointer(*state, Deep::ControllerParent))
+    let controllers = memory
+        .field(memory.pointer(thread.raw.task, ProbeField::TaskCgroups)?, ProbeField::CgroupsControllers)?;
+    let own = memory.pointer_at(controllers + 8 * memory.offset(AgentField::PidsController)?);
+    std::iter::successors(own, |state| memory.pointer(*state, AgentField::ControllerParent))
         .take(MAX_DEPTH)
         .filter_map(|state| {
-            Some((memory.read::<u64>(state, Deep::PidsCount)?, memory.read::<u64>(state, Deep::PidsLimit)?))
+            Some((
+                memory.read::<u64>(state, AgentField::PidsCount)?,
+                memory.read::<u64>(state, AgentField::PidsLimit)?,
+            ))
         })
         .filter(|(_, limit)| (1..=MAX_PIDS).contains(limit))
         .min_by_key(|(count, limit)| limit.saturating_sub(*count))
@@ -107,11 +111,11 @@ pub fn pids(memory: &Memory, thread: &Thread) -> Option<(u64, u64)> {
 
 /// A task's thread ID in the PID namespace at `level`, if the task is alive and in that namespace.
 pub fn tid(memory: &Memory, task: u64, namespace: u64, level: u32) -> Option<u32> {
-    let pid = memory.pointer(task, Core::TaskPid)?;
-    let number =
-        memory.field(pid, Core::PidNumbers)? + u64::from(level) * memory.offset(Core::PidNumberSize)?;
-    let is_alive = memory.pointer(pid, Core::PidTasks) == memory.field(task, Core::TaskPidLinks);
-    let inside = memory.read::<u32>(pid, Core::PidLevel)? >= level
-        && memory.pointer(number, Core::PidNumberNamespace) == Some(namespace);
+    let pid = memory.pointer(task, ProbeField::TaskPid)?;
+    let number = memory.field(pid, ProbeField::PidNumbers)?
+        + u64::from(level) * memory.offset(ProbeField::PidNumberSize)?;
+    let is_alive = memory.pointer(pid, ProbeField::PidTasks) == memory.field(task, ProbeField::TaskPidLinks);
+    let inside = memory.read::<u32>(pid, ProbeField::PidLevel)? >= level
+        && memory.pointer(number, ProbeField::PidNumberNamespace) == Some(namespace);
     memory.at(number).filter(|_| is_alive && inside)
 }

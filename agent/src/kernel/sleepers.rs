@@ -3,14 +3,14 @@
 use super::{
     frames::{Patience, Primitive, Reading},
     fuse_tables::FuseTables,
-    members::Deep,
+    members::AgentField,
     memory::Memory,
     obstacle::{LockAddress, Sleeping, filesystem_of_client},
     rpc::Transport,
     superblocks::Superblocks,
     threads::Thread,
 };
-use crate::model::{Moment, Obstacle, Resource, Sleeper, Stack, fuse::Opcode};
+use crate::model::{Moment, Resource, Sleeper, Stack, WaitTarget, fuse::Opcode};
 use std::{collections::HashMap, time::Duration};
 
 /// A shorter sleep is ordinary I/O, and not worth a scan.
@@ -114,7 +114,7 @@ impl Sleepers {
             sleeps: raw.sleeps,
             examined: false,
             sleeper: Sleeper {
-                obstacle: Obstacle::default(),
+                obstacle: WaitTarget::default(),
                 since: Moment(now.0.saturating_sub(raw.asleep_ns)),
                 since_is_exact: false,
             },
@@ -158,7 +158,9 @@ fn identity(memory: &Memory, thread: &Thread, reading: Reading) -> Identity {
         Patience::Flushing => Identity::Flush {
             syscall: raw.syscall,
             argument: raw.first_argument,
-            transfers: memory.read(raw.task, Deep::TaskReads).zip(memory.read(raw.task, Deep::TaskWrites)),
+            transfers: memory
+                .read(raw.task, AgentField::TaskReads)
+                .zip(memory.read(raw.task, AgentField::TaskWrites)),
         },
     }
 }

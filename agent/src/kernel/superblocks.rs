@@ -1,8 +1,8 @@
 //! The kernel's list of filesystems, and the state of each. None of it asks a filesystem anything.
 
-use super::{decode::with_subtype, members::Deep, memory::Memory};
+use super::{decode::with_subtype, members::AgentField, memory::Memory};
 use crate::model::{Device, Moment, Text, snapshot::Freeze};
-use mountwatch_ebpf::layout::Core;
+use mountwatch_ebpf::layout::ProbeField;
 use std::collections::{BTreeMap, HashMap};
 
 const MAX_SUPERBLOCKS: usize = 200_000;
@@ -47,14 +47,14 @@ impl Superblock {
 
     /// Whether it is still in the kernel's list, under the same number.
     pub(super) fn exists(&self, memory: &Memory) -> bool {
-        let link = memory.field(self.address, Deep::SuperList);
+        let link = memory.field(self.address, AgentField::SuperList);
         let back = link.and_then(|link| memory.pointer_at(memory.pointer_at(link)? + 8));
-        back == link && memory.read(self.address, Core::SuperDevice) == Some(self.device.0)
+        back == link && memory.read(self.address, ProbeField::SuperDevice) == Some(self.device.0)
     }
 
     pub(super) fn freeze(&self, memory: &Memory) -> Option<Freeze> {
         // An `int` or a `short`. Both architectures put the low half first.
-        match memory.read::<u16>(self.address, Deep::SuperFrozen)? {
+        match memory.read::<u16>(self.address, AgentField::SuperFrozen)? {
             0 => None,
             SB_FREEZE_COMPLETE => Some(Freeze::Complete),
             _ => Some(Freeze::Starting),
@@ -64,16 +64,16 @@ impl Superblock {
     /// Whether it has given up after an error, so that calls on it fail at once.
     pub(super) fn is_shut_down(&self, memory: &Memory) -> bool {
         let (state, flag) = match self.fstype.as_str() {
-            "ext4" | "ext3" => (Deep::Ext4Flags, EXT4_SHUTDOWN),
-            "xfs" => (Deep::XfsState, XFS_SHUTDOWN),
+            "ext4" | "ext3" => (AgentField::Ext4Flags, EXT4_SHUTDOWN),
+            "xfs" => (AgentField::XfsState, XFS_SHUTDOWN),
             _ => return false,
         };
         let flags = memory
-            .pointer(self.address, Deep::SuperPrivate)
+            .pointer(self.address, AgentField::SuperPrivate)
             .and_then(|private| memory.read::<u64>(private, state));
         // It has no root while it is being set up or torn down.
         flags.is_some_and(|flags| flags & flag != 0)
-            && memory.pointer(self.address, Deep::SuperRoot).is_some()
+            && memory.pointer(self.address, AgentField::SuperRoot).is_some()
     }
 }
 
@@ -86,28 +86,30 @@ impl Superblocks {
     }
 
     fn walk(memory: &Memory) -> Option<Self> {
-        let root = memory.field(memory.pointer(memory.current_task()?, Core::TaskFs)?, Core::FsRoot)?;
+        let root =
+            memory.field(memory.pointer(memory.current_task()?, ProbeField::TaskFs)?, ProbeField::FsRoot)?;
         let first = memory.field(
-            memory.pointer(memory.pointer(root, Core::PathDentry)?, Core::DentrySuper)?,
-            Deep::SuperList,
+            memory.pointer(memory.pointer(root, ProbeField::PathDentry)?, ProbeField::DentrySuper)?,
+            AgentField::SuperList,
         )?;
         let (mut found, mut type_names, mut last) = (Self::default(), HashMap::new(), first);
         for link in std::iter::once(first).chain(memory.list(first, MAX_SUPERBLOCKS)) {
             last = link;
-            let address = memory.container(link, Deep::SuperList)?;
+            let address = memory.container(link, AgentField::SuperList)?;
             // The list's head is in it too, and is no superblock.
-            let Some(kind) = memory.pointer(address, Core::SuperType) else { continue };
+            let Some(kind) = memory.pointer(address, ProbeField::SuperType) else { continue };
             let name = type_names
                 .entry(kind)
-                .or_insert_with(|| memory.string::<32>(kind, Core::TypeName).filter(is_type_name));
-            let (Some(name), Some(device)) = (name, memory.read(address, Core::SuperDevice).map(Device))
+                .or_insert_with(|| memory.string::<32>(kind, ProbeField::TypeName).filter(is_type_name));
+            let (Some(name), Some(device)) =
+                (name, memory.read(address, ProbeField::SuperDevice).map(Device))
             else {
                 continue;
             };
             let subtype = name
                 .as_bytes()
                 .starts_with(b"fuse")
-                .then(|| memory.string::<64>(address, Core::SuperSubtype))
+                .then(|| memory.string::<64>(address, ProbeField::SuperSubtype))
                 .flatten();
             let fstype = if subtype.is_some() {
                 with_subtype(name.as_bytes(), subtype.as_ref().map(Text::as_bytes))
@@ -131,7 +133,7 @@ impl Superblocks {
     /// The superblock that `address` points into, such as at one of its locks.
     pub fn around(&self, memory: &Memory, address: u64) -> Option<&Superblock> {
         let (start, superblock) = self.by_address.range(..=address).next_back()?;
-        (address - start < memory.offset(Deep::SuperSize)?).then_some(superblock)
+        (address - start < memory.offset(AgentField::SuperSize)?).then_some(superblock)
     }
 
     pub fn get(&self, device: Device) -> Option<&Superblock> {
@@ -143,19 +145,20 @@ impl Superblocks {
         let head = self
             .all()
             .find(|superblock| superblock.fstype == *"bdev")
-            .and_then(|found| memory.field(found.address, Deep::SuperInodes));
+            .and_then(|found| memory.field(found.address, AgentField::SuperInodes));
         let inodes = head
             .into_iter()
             .flat_map(|head| memory.list(head, MAX_BLOCK_DEVICES))
-            .filter_map(|link| memory.container(link, Deep::InodeSibling));
-        inodes.filter_map(|inode| Some((Device(memory.read(inode, Core::InodeDevice)?), inode)))
+            .filter_map(|link| memory.container(link, AgentField::InodeSibling));
+        inodes.filter_map(|inode| Some((Device(memory.read(inode, ProbeField::InodeDevice)?), inode)))
     }
 
     /// The number of the loop device with this inode, and the open file behind it.
     pub fn loop_file(memory: &Memory, inode: u64) -> Option<(u32, u64)> {
-        let disk = memory.pointer(memory.container(inode, Deep::BlockInode)?, Deep::BlockInodeDisk)?;
-        let device = memory.pointer(disk, Deep::DiskPrivate)?;
-        Some((memory.read(device, Deep::LoopNumber)?, memory.pointer(device, Deep::LoopFile)?))
+        let disk =
+            memory.pointer(memory.container(inode, AgentField::BlockInode)?, AgentField::BlockInodeDisk)?;
+        let device = memory.pointer(disk, AgentField::DiskPrivate)?;
+        Some((memory.read(device, AgentField::LoopNumber)?, memory.pointer(device, AgentField::LoopFile)?))
     }
 }
 

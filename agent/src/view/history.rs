@@ -2,7 +2,7 @@
 
 use super::{list, time_of_day};
 use crate::model::{
-    Incident, Span, State, Subject, Text,
+    HumanDuration, Incident, State, Subject, Text,
     journal::{Entry, Timeline, Work},
     kubelet::{Role, VolumePath},
     plural,
@@ -91,7 +91,7 @@ fn place(path: &Text) -> String {
 
 /// Its line, and the names of its pods and volume.
 fn work(work: &Work, count: u64, until: &str) -> (String, Vec<String>) {
-    let took = Span(Duration::try_from_secs_f64(work.duration_ms / 1000.0).unwrap_or_default());
+    let took = HumanDuration(Duration::try_from_secs_f64(work.duration_ms / 1000.0).unwrap_or_default());
     // A helper's failure is a clause, and a call's one word.
     let (outcome, how) = match (&work.error, &work.command) {
         (None, _) => ("ok", String::new()),

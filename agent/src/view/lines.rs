@@ -3,10 +3,10 @@
 use super::{list, time_of_day};
 use crate::{
     export::{NamedHelper, NamedOperation},
-    model::{Clock, Span, Status, Use},
+    model::{Clock, HumanDuration, Status, VolumeMount},
 };
 
-fn owners(uses: &[Use]) -> String {
+fn owners(uses: &[VolumeMount]) -> String {
     let Some(first) = uses.first() else { return String::new() };
     let mut pods: Vec<_> = uses.iter().filter_map(|each| each.pod.as_ref()).collect();
     pods.dedup();
@@ -26,7 +26,7 @@ pub fn operation(named: &NamedOperation, clock: &Clock) -> String {
     let mut line = format!(
         "{} {outcome:<7} {:>7} {} by {}:",
         time_of_day(&clock.rfc3339(end)),
-        Span(end - call.started),
+        HumanDuration(end - call.started),
         call.syscall,
         call.caller
     );
@@ -54,7 +54,7 @@ pub fn helper(named: &NamedHelper, clock: &Clock) -> String {
     format!(
         "{} {outcome:<7} {:>7} helper {}: {}{}",
         time_of_day(&time),
-        Span(end - helper.started),
+        HumanDuration(end - helper.started),
         helper.process,
         helper.command_line(),
         owners(&named.uses)

@@ -1,7 +1,9 @@
 //! The answers of `why` and `check`.
 
 use super::{incident, list, time_of_day};
-use crate::model::{Incident, Report, Source, Span, Status, Subject, Text, Way, plural, view, waiting};
+use crate::model::{
+    AttachMethod, HumanDuration, Incident, Report, Source, Status, Subject, Text, plural, view, waiting,
+};
 use std::time::Duration;
 
 /// Beyond these, incidents get a line each, so that the answer still fits a screen or two.
@@ -9,7 +11,7 @@ const IN_FULL: usize = 2;
 const IN_BRIEF: usize = 12;
 
 /// Each sense, how it is attached, and what is missed without it.
-fn senses(status: &Status) -> [(&'static str, Way, &'static str); 4] {
+fn senses(status: &Status) -> [(&'static str, AttachMethod, &'static str); 4] {
     let probes = status.probes;
     [
         ("calls", probes.calls, "mount calls, their failures, and ownership walks"),
@@ -51,7 +53,7 @@ pub fn report(report: &Report, subject: Option<&Subject>) -> String {
         }
         0 => parts.push(format!(
             "Nothing has been stuck for {} {about}.",
-            Span(Duration::from_millis(report.timeout_ms))
+            HumanDuration(Duration::from_millis(report.timeout_ms))
         )),
         count if count > IN_FULL => {
             parts.push(format!("{count} incidents in all. For one in full, name its pod, path or PID."))
@@ -123,7 +125,9 @@ fn recorded(incident: &Incident) -> Vec<String> {
 /// A sentence for each sense that is off or degraded.
 pub fn shortfalls(status: &Status) -> Vec<String> {
     let is_explained = |sense: &str| status.degraded.iter().any(|each| each.sense == sense);
-    let off = senses(status).into_iter().filter(|(sense, way, _)| *way == Way::Off && !is_explained(sense));
+    let off = senses(status)
+        .into_iter()
+        .filter(|(sense, way, _)| *way == AttachMethod::Off && !is_explained(sense));
     off.map(|(sense, _, sees)| format!("Sense {sense} is off, so it did not see {sees}."))
         .chain(
             status.degraded.iter().map(|each| format!("Sense {} is degraded: {}", each.sense, each.reason)),
@@ -134,10 +138,10 @@ pub fn shortfalls(status: &Status) -> Vec<String> {
 pub fn check(kernel: &str, status: &Status) -> String {
     let mut lines = vec![format!("kernel   {kernel}")];
     lines.extend(senses(status).map(|(sense, way, sees)| format!("{sense:<9}{:<12}{sees}", way.to_string())));
-    if status.probes.calls == Way::Tracepoint {
+    if status.probes.calls == AttachMethod::Tracepoint {
         lines.push("Syscall tracepoints add about 100 ns to every syscall on the node. Where fentry loads, it is used instead.".to_owned());
     }
-    if status.probes.fuse == Way::Waiting {
+    if status.probes.fuse == AttachMethod::Waiting {
         lines.push("The fuse module is not loaded. The agent attaches when it is.".to_owned());
     }
     lines.extend(status.degraded.iter().map(|each| format!("degraded {}: {}", each.sense, each.reason)));

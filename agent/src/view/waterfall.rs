@@ -42,7 +42,7 @@ fn rows(spans: &[Span], root: &Span, span: &Span, depth: usize, lines: &mut Vec<
     lines.push(
         format!(
             "  {name:<18} |{bar:<BAR$}| {:>7}  {}",
-            model::Span(span.end - span.start),
+            model::HumanDuration(span.end - span.start),
             note.unwrap_or_default()
         )
         .trim_end()

@@ -1,7 +1,7 @@
 //! An incident on one screen: verdict, culprit, chain, who is affected, evidence and what to do.
 
 use super::{list, time_of_day};
-use crate::{ClosedReason, Culprit, Holder, Incident, Remedy, Span, State, Text, Victim, plural};
+use crate::{ClosedReason, Culprit, Holder, HumanDuration, Incident, Remedy, State, Text, Victim, plural};
 use std::time::Duration;
 
 const SHOWN_VICTIMS: usize = 3;
@@ -12,7 +12,7 @@ pub fn age(incident: &Incident) -> String {
     format!(
         "{}{}",
         if incident.age_is_lower_bound { "at least " } else { "" },
-        Span(Duration::from_millis(incident.age_ms))
+        HumanDuration(Duration::from_millis(incident.age_ms))
     )
 }
 

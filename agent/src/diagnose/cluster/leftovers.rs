@@ -3,12 +3,12 @@
 use super::{Draft, Scene, blame::blame, grouped, mounts::kubelet_log, what, who};
 use crate::{
     diagnose::{Explanation, remedies},
-    model::{Cause, Note, Snapshot, Span, Text, Use, cluster::Orphan, plural},
+    model::{Cause, HumanDuration, Note, Snapshot, Text, VolumeMount, cluster::Orphan, plural},
 };
 
 const MAX_LISTED: usize = 3;
 
-fn uid(place: &Use) -> Text {
+fn uid(place: &VolumeMount) -> Text {
     place.pod.as_ref().map(|pod| pod.uid.as_str().into()).unwrap_or_default()
 }
 
@@ -27,7 +27,7 @@ pub fn lingering<'a>(scene: &Scene<'a>) -> Vec<Draft<'a>> {
             (volumes[0], blames.into_iter().next()?, || volumes.iter().map(|each| &each.place));
         let keeps = format!("{} {} mounted", who(places(), ["still has", "still have"]), what(places()));
         let seen = if first.sees_calls { "no unmount has been seen" } else { "no thread is stuck on it" };
-        let gone = Span(snapshot.clock.now - first.age.since);
+        let gone = HumanDuration(snapshot.clock.now - first.age.since);
         let evidence =
             [Note::new("containers", format!("the pod has had no process for {gone}, and {seen}"))];
         let mounts = places()

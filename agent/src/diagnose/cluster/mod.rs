@@ -7,7 +7,8 @@ mod mounts;
 
 use super::{Explanation, finding::distinct, remedies};
 use crate::model::{
-    Cause, Diagnosis, Finding, Note, Root, Severity, Snapshot, StuckWork, Text, Use, plural, snapshot::Age,
+    Cause, Diagnosis, Finding, Note, Root, Severity, Snapshot, StuckWork, Text, VolumeMount, plural,
+    snapshot::Age,
 };
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -16,7 +17,7 @@ struct Scene<'a> {
     snapshot: &'a Snapshot,
     others: &'a [Finding],
     /// By pod: the other findings that have one of its volumes.
-    by_pod: HashMap<&'a str, Vec<(&'a Use, &'a Finding)>>,
+    by_pod: HashMap<&'a str, Vec<(&'a VolumeMount, &'a Finding)>>,
 }
 
 /// One finding, before what all have in common is added.
@@ -24,7 +25,7 @@ struct Draft<'a> {
     cause: Cause,
     /// Tells it from the others of its cause.
     subject: Text,
-    waits: Vec<(&'a Use, Age)>,
+    waits: Vec<(&'a VolumeMount, Age)>,
     chain: Vec<Note>,
     related: Vec<&'a Finding>,
     explanation: Explanation,
@@ -46,7 +47,7 @@ pub fn findings(snapshot: &Snapshot, others: &[Finding]) -> Vec<Finding> {
 }
 
 impl<'a> Scene<'a> {
-    fn findings_on(&self, place: &Use) -> Vec<&'a Finding> {
+    fn findings_on(&self, place: &VolumeMount) -> Vec<&'a Finding> {
         let of_pod = place.pod.as_ref().and_then(|pod| self.by_pod.get(pod.uid.as_str()));
         of_pod
             .into_iter()
@@ -56,7 +57,7 @@ impl<'a> Scene<'a> {
             .collect()
     }
 
-    fn is_unexplained(&self, place: &Use, age: &Age) -> bool {
+    fn is_unexplained(&self, place: &VolumeMount, age: &Age) -> bool {
         self.snapshot.is_due(age) && self.findings_on(place).is_empty()
     }
 }
@@ -68,7 +69,7 @@ fn grouped<K: Ord, T>(items: impl Iterator<Item = T>, key: impl Fn(&T) -> K) -> 
 }
 
 /// `Pod shop/web-0`, or `3 pods`, and the one of two verbs that goes with it.
-fn who<'a>(places: impl Iterator<Item = &'a Use>, [one, many]: [&str; 2]) -> String {
+fn who<'a>(places: impl Iterator<Item = &'a VolumeMount>, [one, many]: [&str; 2]) -> String {
     match &distinct(places.filter_map(|place| place.pod.as_ref()))[..] {
         [pod] => format!("Pod {pod} {one}"),
         pods => format!("{} {many}", plural(pods.len(), "pod")),
@@ -76,7 +77,7 @@ fn who<'a>(places: impl Iterator<Item = &'a Use>, [one, many]: [&str; 2]) -> Str
 }
 
 /// `volume pvc-1 (…)`, or `3 volumes`.
-fn what<'a>(places: impl Iterator<Item = &'a Use>) -> String {
+fn what<'a>(places: impl Iterator<Item = &'a VolumeMount>) -> String {
     match &distinct(places.map(|place| &place.volume))[..] {
         [volume] if volume.name.is_none() => volume.to_string(),
         [volume] => format!("volume {volume}"),

@@ -8,7 +8,7 @@ use super::{
 use crate::{
     diagnose::{Explanation, remedies},
     model::{
-        Cause, Culprit, Finding, Moment, Note, Remedy, Severity, Snapshot, Span, Text,
+        Cause, Culprit, Finding, HumanDuration, Moment, Note, Remedy, Severity, Snapshot, Text,
         cluster::{AwaitedVolume, Overlap},
         view::time_of_day,
     },
@@ -95,7 +95,7 @@ fn not_attempted<'a>(
         ..Blame::default()
     };
     let blame = if first.is_unbound { unbound() } else { blame };
-    let quiet = Span(snapshot.clock.now - first.last_activity.unwrap_or(first.age.since));
+    let quiet = HumanDuration(snapshot.clock.now - first.last_activity.unwrap_or(first.age.since));
     let staged = if first.is_staged {
         "it is staged, but not mounted for the pod"
     } else {
@@ -168,7 +168,7 @@ fn race<'a>(
     let entry = |(time, text): &(Moment, String)| {
         Note::new("timeline", format!("{} {text}", time_of_day(&snapshot.clock.rfc3339(*time))))
     };
-    let gap = Span(wait.age.since - overlap.unpublish.started);
+    let gap = HumanDuration(wait.age.since - overlap.unpublish.started);
     let evidence = Note::new(
         "overlap",
         format!("the pod arrived {gap} after the last one let go, before the unstaging was over"),

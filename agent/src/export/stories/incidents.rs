@@ -3,7 +3,7 @@
 use super::{Link, MAX_LINKS, Part, Signal, Span, Stories, Story, TraceId, Worth, span};
 use crate::{
     export::{LogRecord, attributes},
-    model::{Cause, Change, Finding, Moment, Pod, State, Text, Use, Victim, view},
+    model::{Cause, Change, Finding, Moment, Pod, State, Text, Victim, VolumeMount, view},
 };
 use std::time::Duration;
 
@@ -28,12 +28,15 @@ struct Spot<'a> {
     parent: Option<u64>,
     since: Moment,
     pod: Option<&'a Pod>,
-    place: Option<&'a Use>,
+    place: Option<&'a VolumeMount>,
     victim: Option<&'a Victim>,
 }
 
 /// The volume that one of the paths is in, for a pod if it has one.
-fn use_among<'a, 'p>(finding: &'a Finding, mut paths: impl Iterator<Item = &'p Text>) -> Option<&'a Use> {
+fn use_among<'a, 'p>(
+    finding: &'a Finding,
+    mut paths: impl Iterator<Item = &'p Text>,
+) -> Option<&'a VolumeMount> {
     paths.find_map(|path| finding.uses.iter().find(|each| path.is_within(&each.path)))
 }
 
@@ -94,7 +97,7 @@ impl Stories {
     /// name finds the incident.
     fn spots<'a>(&mut self, change: &'a Change, now: Moment) -> Vec<Spot<'a>> {
         let (finding, diagnosis) = (&*change.finding, &change.finding.diagnosis);
-        let spot = |trace, place: Option<&'a Use>| Spot {
+        let spot = |trace, place: Option<&'a VolumeMount>| Spot {
             trace,
             parent: None,
             since: finding.age.since,
@@ -204,7 +207,7 @@ impl Stories {
             story.holds.retain(|id| *id != change.id);
             roots.iter().take(MAX_LINKS + 1).for_each(|other| story.link_to(*other));
             let uid = story.root.attribute("k8s.pod.uid");
-            let is_of_pod = |each: &&Use| each.pod.as_ref().map(|pod| pod.uid.as_str()) == uid;
+            let is_of_pod = |each: &&VolumeMount| each.pod.as_ref().map(|pod| pod.uid.as_str()) == uid;
             let place = finding.uses.iter().find(is_of_pod).or(finding.uses.first());
             let pod = place.and_then(|place| place.pod.as_ref());
             let attributes = attributes::of_incident(change, pod, place, finding.diagnosis.victims.first());

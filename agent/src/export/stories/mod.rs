@@ -16,7 +16,7 @@ use super::{
     NamedHelper, NamedOperation, attributes,
     span::{Attributes, Link, Signal, Span, Trace},
 };
-use crate::model::{Helper, Moment, Operation, Use, fuse::Reply, kubelet::VolumePath};
+use crate::model::{Helper, Moment, Operation, VolumeMount, fuse::Reply, kubelet::VolumePath};
 use std::{
     collections::HashMap,
     hash::{BuildHasher, Hash, RandomState},
@@ -136,7 +136,7 @@ impl Stories {
         trace_id
     }
 
-    fn add(&mut self, trace: TraceId, mut span: Span, uses: &[Use], worth: Worth) {
+    fn add(&mut self, trace: TraceId, mut span: Span, uses: &[VolumeMount], worth: Worth) {
         let Some(story) = self.stories.get_mut(&trace) else { return };
         let root = &mut story.root;
         (span.trace_id, span.parent) = (trace, span.parent.or(Some(root.id)));
@@ -171,7 +171,14 @@ impl Stories {
     }
 
     /// Adds a call's or a helper's span and, if it was slow, the FUSE requests that it waited for.
-    fn add_work(&mut self, trace: TraceId, work: Span, uses: &[Use], is_on_volume: bool, replies: &[Reply]) {
+    fn add_work(
+        &mut self,
+        trace: TraceId,
+        work: Span,
+        uses: &[VolumeMount],
+        is_on_volume: bool,
+        replies: &[Reply],
+    ) {
         let is_slow = work.end - work.start >= self.slow;
         let worth = if is_slow || is_on_volume { Worth::Routine } else { Worth::Nothing };
         for reply in replies.iter().filter(|_| is_slow) {

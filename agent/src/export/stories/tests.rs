@@ -30,7 +30,7 @@ fn call(stories: &mut Stories, second: u64, source: Option<&str>, target: &str) 
         ..Operation::new(syscall, 1, Caller::default(), at(second))
     };
     let volume = Volume { handle: Some("vol-1".into()), ..Volume::default() };
-    let uses = operation.volume_path().map(|path| Use { path: path.mount_point, pod: None, volume });
+    let uses = operation.volume_path().map(|path| VolumeMount { path: path.mount_point, pod: None, volume });
     stories.operation(
         &NamedOperation { operation, uses: uses.into_iter().collect(), caller_pod: None },
         at(second),

@@ -5,7 +5,7 @@
 
 use super::{Link, MAX_STORIES, Span, Stories, Story, TraceId, Worth};
 use crate::model::{
-    Helper, HelperKind, Moment, Operation, Syscall, Text, Use, bounded::Cache, kubelet::VolumePath,
+    Helper, HelperKind, Moment, Operation, Syscall, Text, VolumeMount, bounded::Cache, kubelet::VolumePath,
 };
 use std::time::Duration;
 
@@ -59,13 +59,13 @@ impl Topics {
         self.of_calls.retain(|_, trace| is_open(trace));
     }
 
-    pub fn last_tear_down(&self, place: &Use) -> Option<Link> {
+    pub fn last_tear_down(&self, place: &VolumeMount) -> Option<Link> {
         self.latest.get(&(identity(place)?, true)).copied()
     }
 }
 
 /// What is the same for all of a volume's directories.
-fn identity(place: &Use) -> Option<Text> {
+fn identity(place: &VolumeMount) -> Option<Text> {
     place.volume.handle.clone().or_else(|| place.volume.pv.clone())
 }
 
@@ -121,7 +121,7 @@ impl Stories {
     pub(super) fn trace_of_volume(
         &mut self,
         paths: &[&Text],
-        place: Option<&Use>,
+        place: Option<&VolumeMount>,
         tear_down: bool,
         time: Moment,
     ) -> Option<TraceId> {
@@ -172,7 +172,7 @@ impl Stories {
     }
 
     /// Once a staging that has served a pod is undone, the next is a new story. One that is only retried is not.
-    fn forget_opposite(&mut self, part: &Part, place: Option<&Use>) {
+    fn forget_opposite(&mut self, part: &Part, place: Option<&VolumeMount>) {
         let Part::Staging(path, tear_down) = part else { return };
         let opposite = Part::Staging(path.clone(), !tear_down);
         let story = self.open_trace(&opposite).and_then(|trace| self.stories.get(&trace));
@@ -206,7 +206,7 @@ impl Stories {
         &mut self,
         helper: &Helper,
         call: Option<&Operation>,
-        place: Option<&Use>,
+        place: Option<&VolumeMount>,
     ) -> TraceId {
         let first = outermost(helper);
         let key = (first.process.pid, first.started);
@@ -231,7 +231,7 @@ impl Stories {
         trace
     }
 
-    pub(super) fn trace_of_call(&mut self, call: &Operation, place: Option<&Use>) -> TraceId {
+    pub(super) fn trace_of_call(&mut self, call: &Operation, place: Option<&VolumeMount>) -> TraceId {
         let promised = self
             .topics
             .of_calls
@@ -252,7 +252,7 @@ impl Stories {
     }
 
     /// For a call that a stuck span is about to name as its parent.
-    pub(super) fn promise(&mut self, call: &Operation, place: Option<&Use>) -> TraceId {
+    pub(super) fn promise(&mut self, call: &Operation, place: Option<&VolumeMount>) -> TraceId {
         let trace = self.trace_of_call(call, place);
         self.topics.of_calls.insert((call.tid, call.started), trace);
         trace

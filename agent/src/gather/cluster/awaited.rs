@@ -5,7 +5,7 @@ use crate::{
     cluster::{Fact, KnownPod, Migrated, PodFacts, Source, Stage, directory_of},
     gather::names::{describe, describe_migrated},
     model::{
-        Moment, Text, Use, Volume,
+        Moment, Text, Volume, VolumeMount,
         cluster::{AwaitedVolume, Message},
         kubelet::VolumePath,
         redact,
@@ -212,7 +212,7 @@ impl Candidate<'_> {
             message: None,
             attach: None,
             overlap: None,
-            place: Use {
+            place: VolumeMount {
                 path: VolumePath::publishing(&look.root(), &pod.uid, plugin, &name),
                 pod: Some(pod.clone()),
                 volume,

@@ -10,13 +10,13 @@ mod leftovers;
 mod overlap;
 mod waiting;
 
-use super::{Census, Gatherer, Names};
+use super::{Gatherer, Names, ThreadIndex};
 use crate::{
     cluster::{Cluster, Csi},
     host::{MountTable, Node},
     kernel,
     model::{
-        Clock, Moment, Text, ThreadState, Timeouts, Way, cgroup,
+        AttachMethod, Clock, Moment, Text, ThreadState, Timeouts, cgroup,
         cluster::{ClusterFacts, Kubelet},
         kubelet::VolumePath,
     },
@@ -185,7 +185,7 @@ impl Gatherer {
             node_name: &node_name,
             timeouts: &timeouts,
             clock,
-            sees_calls: self.inspector.status().probes.calls != Way::Off,
+            sees_calls: self.inspector.status().probes.calls != AttachMethod::Off,
             known_root: self.cluster.roots.first().cloned(),
             mounted: OnceCell::new(),
         };
@@ -212,13 +212,14 @@ impl Gatherer {
             return;
         }
         let threads = self.sweep(true, &mut Vec::new());
-        let census = Census::new(&threads);
-        let cgroups: HashMap<_, _> = census.leaders().map(|thread| (thread.cgroup_id(), thread)).collect();
+        let thread_index = ThreadIndex::new(&threads);
+        let cgroups: HashMap<_, _> =
+            thread_index.leaders().map(|thread| (thread.cgroup_id(), thread)).collect();
         let pods = cgroups.values().filter_map(|thread| cgroup::pod_uid(&self.inspector.cgroup(thread)));
         self.cluster.occupied = Some((now, pods.collect()));
         let state = |pid| {
-            census.living(pid).filter(|thread| thread.comm() == *"kubelet")?;
-            census
+            thread_index.living(pid).filter(|thread| thread.comm() == *"kubelet")?;
+            thread_index
                 .process(pid)
                 .iter()
                 .map(|thread| thread.state())

@@ -127,10 +127,10 @@ impl Pass<'_> {
             }
             let mut pids: Vec<_> = copies
                 .iter()
-                .flat_map(|(namespace, _)| self.census.in_namespace(*namespace))
+                .flat_map(|(namespace, _)| self.thread_index.in_namespace(*namespace))
                 .copied()
                 .collect();
-            pids.sort_by_key(|pid| (self.census.living(*pid).map(|thread| thread.started()), *pid));
+            pids.sort_by_key(|pid| (self.thread_index.living(*pid).map(|thread| thread.started()), *pid));
             pids.dedup();
             let target = suspect.unmount.as_ref().and_then(|call| call.target.clone());
             let paths: Vec<_> =
@@ -153,7 +153,7 @@ impl Pass<'_> {
     fn pins(&mut self, device: Device, copies: &[(u32, Text)]) -> Vec<u32> {
         let namespaces = copies.iter().map(|(namespace, _)| *namespace);
         let empty: Vec<_> =
-            namespaces.filter(|namespace| self.census.in_namespace(*namespace).is_empty()).collect();
+            namespaces.filter(|namespace| self.thread_index.in_namespace(*namespace).is_empty()).collect();
         if empty.is_empty() {
             return Vec::new();
         }
@@ -164,13 +164,13 @@ impl Pass<'_> {
         });
         self.gatherer.mounts.leaks.pins.insert(device, known);
         pids.extend(
-            self.census
+            self.thread_index
                 .threads
                 .iter()
                 .filter(|thread| empty.contains(&thread.mount_ns()))
                 .map(|thread| thread.pid()),
         );
-        pids.retain(|pid| self.census.living(*pid).is_some() && *pid != std::process::id());
+        pids.retain(|pid| self.thread_index.living(*pid).is_some() && *pid != std::process::id());
         let pids: Vec<_> = pids.into_iter().take(MAX_PINS).collect();
         self.suspects.extend(&pids);
         pids
@@ -180,18 +180,18 @@ impl Pass<'_> {
     fn is_left_behind(&self, (namespace, directory): &(u32, Text), suspect: &Suspect) -> bool {
         let was_unmounted =
             key(directory).is_some_and(|key| self.gatherer.mounts.unmounts.get(&key).is_some());
-        let is_inhabited = !self.census.in_namespace(*namespace).is_empty();
+        let is_inhabited = !self.thread_index.in_namespace(*namespace).is_empty();
         (was_unmounted || (is_inhabited && (suspect.unmount.is_some() || key(directory).is_some())))
             && !self.has_own_kubelet(*namespace)
     }
 
     /// Whether a mount is no copy: the driver's or the daemon's own staging, or another pod's.
     fn is_in_use(&self, device: Device, (namespace, directory): &(u32, Text), suspect: &Suspect) -> bool {
-        let (pids, unmount) = (self.census.in_namespace(*namespace), suspect.unmount.as_ref());
+        let (pids, unmount) = (self.thread_index.in_namespace(*namespace), suspect.unmount.as_ref());
         let owner = unmount.and_then(|call| VolumePath::parse(call.target.as_ref()?)?.pod_uid);
-        let user = pids
-            .first()
-            .and_then(|pid| cgroup::pod_uid(&self.gatherer.inspector.cgroup(self.census.living(*pid)?)));
+        let user = pids.first().and_then(|pid| {
+            cgroup::pod_uid(&self.gatherer.inspector.cgroup(self.thread_index.living(*pid)?))
+        });
         key(directory).is_none()
             && (unmount.is_some_and(|call| call.caller.mount_ns == *namespace)
                 || self.gatherer.last_server(device).is_some_and(|daemon| pids.contains(&daemon))

@@ -9,7 +9,7 @@ mod namespaces;
 mod sightings;
 mod table;
 
-use super::{Census, Gatherer, Pass};
+use super::{Gatherer, Pass, ThreadIndex};
 use crate::{
     host::Unavailable,
     model::{
@@ -134,15 +134,18 @@ impl Mounts {
 
 impl Gatherer {
     /// Has the first passes look into every namespace, since what went wrong before the agent left no call.
-    pub(super) fn survey_mounts(&mut self, census: &Census) {
-        self.find_node_namespace(census);
-        let others = census.namespaces().filter(|namespace| Some(*namespace) != self.mounts.node_namespace);
+    pub(super) fn survey_mounts(&mut self, thread_index: &ThreadIndex) {
+        self.find_node_namespace(thread_index);
+        let others =
+            thread_index.namespaces().filter(|namespace| Some(*namespace) != self.mounts.node_namespace);
         self.mounts.namespaces.survey(others.collect());
     }
 
-    fn find_node_namespace(&mut self, census: &Census) {
-        self.mounts.node_namespace =
-            census.living(self.node.pid()).map(|thread| thread.mount_ns()).or(self.mounts.node_namespace);
+    fn find_node_namespace(&mut self, thread_index: &ThreadIndex) {
+        self.mounts.node_namespace = thread_index
+            .living(self.node.pid())
+            .map(|thread| thread.mount_ns())
+            .or(self.mounts.node_namespace);
     }
 
     /// True if there is something that a pass should look into.
@@ -180,7 +183,7 @@ impl Gatherer {
 
 impl Pass<'_> {
     pub(super) fn add_bad_states(&mut self) {
-        self.gatherer.find_node_namespace(self.census);
+        self.gatherer.find_node_namespace(self.thread_index);
         // Says so if the table cannot be read.
         self.node_mounts();
         self.add_table_states();
@@ -203,7 +206,8 @@ impl Pass<'_> {
         let mut age = self.age(TimeoutKind::State, since, is_lower_bound, None, &uses);
         if is_lower_bound {
             // It is older than the agent. But it is no older than the namespace that holds it.
-            let born = pids.first().and_then(|pid| self.census.living(*pid)).map(|thread| thread.started());
+            let born =
+                pids.first().and_then(|pid| self.thread_index.living(*pid)).map(|thread| thread.started());
             age.deadline = born
                 .filter(|_| matches!(kind, StateKind::Leak { .. }))
                 .map_or(since, |born| born + (age.deadline - since));

@@ -176,7 +176,7 @@ impl Pass<'_> {
     }
 
     fn is_worth_another_read(&mut self, namespace: u32, watched: &mut Watched) -> bool {
-        if self.census.in_namespace(namespace).is_empty() {
+        if self.thread_index.in_namespace(namespace).is_empty() {
             return false;
         }
         // One failure is what any container's exit looks like.
@@ -234,7 +234,7 @@ impl Pass<'_> {
                 first_sight,
                 kind,
                 call,
-                self.census.in_namespace(namespace).to_vec(),
+                self.thread_index.in_namespace(namespace).to_vec(),
                 &[&mount.point],
             );
         }
@@ -253,8 +253,9 @@ impl Pass<'_> {
             } else {
                 let dormant = &mut self.gatherer.mounts.namespaces.dormant;
                 let mut namespaces = dormant.remove(&bare.key).unwrap_or_default();
-                namespaces
-                    .retain(|other| *other != namespace && !self.census.in_namespace(*other).is_empty());
+                namespaces.retain(|other| {
+                    *other != namespace && !self.thread_index.in_namespace(*other).is_empty()
+                });
                 dormant.insert(bare.key.clone(), [namespaces, vec![namespace]].concat());
             }
         }
@@ -267,10 +268,10 @@ impl Pass<'_> {
     }
 
     fn has_role(&self, namespace: u32, role: Role) -> bool {
-        self.census
+        self.thread_index
             .in_namespace(namespace)
             .iter()
-            .filter_map(|pid| self.census.living(*pid))
+            .filter_map(|pid| self.thread_index.living(*pid))
             .any(|thread| role_by_name(&thread.comm()) == Some(role))
     }
 

@@ -243,7 +243,7 @@ impl Pass<'_> {
             is_mounted_now,
         };
         let pids =
-            namespace.map(|namespace| self.census.in_namespace(namespace).to_vec()).unwrap_or_default();
+            namespace.map(|namespace| self.thread_index.in_namespace(namespace).to_vec()).unwrap_or_default();
         let source = call.as_ref().and_then(|call| call.source.clone());
         let paths: Vec<_> = [&bare.point, &directory].into_iter().chain(&source).collect();
         self.add_state(

@@ -3,13 +3,13 @@
 use super::Inspector;
 use crate::{
     kernel::{
-        members::Deep,
+        members::AgentField,
         now, one_line,
         superblocks::{Superblock, Superblocks},
     },
     model::{Device, Moment, Resource, snapshot::Freeze},
 };
-use mountwatch_ebpf::layout::Core;
+use mountwatch_ebpf::layout::ProbeField;
 
 impl Inspector {
     /// Lists the filesystems again, unless that was done at or after `since`.
@@ -44,12 +44,14 @@ impl Inspector {
     /// What holds a loop device's data.
     pub fn loop_backing(&self, device: Device) -> Option<Resource> {
         let (_, own) = self.superblocks.block_devices(&self.memory).find(|(found, _)| *found == device)?;
-        let inode = self.memory.pointer(Superblocks::loop_file(&self.memory, own)?.1, Core::FileInode)?;
-        let holder =
-            self.memory.pointer(self.memory.pointer(inode, Deep::InodeMapping)?, Deep::MappingInode)?;
-        match self.superblocks.at(self.memory.pointer(holder, Deep::InodeSuper)?)? {
+        let inode =
+            self.memory.pointer(Superblocks::loop_file(&self.memory, own)?.1, ProbeField::FileInode)?;
+        let holder = self
+            .memory
+            .pointer(self.memory.pointer(inode, AgentField::InodeMapping)?, AgentField::MappingInode)?;
+        match self.superblocks.at(self.memory.pointer(holder, AgentField::InodeSuper)?)? {
             superblock if superblock.fstype == *"bdev" => {
-                self.memory.read(holder, Core::InodeDevice).map(Device).map(Resource::BlockDevice)
+                self.memory.read(holder, ProbeField::InodeDevice).map(Device).map(Resource::BlockDevice)
             }
             superblock => Some(Resource::Filesystem(superblock.device)),
         }

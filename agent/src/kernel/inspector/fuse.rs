@@ -9,7 +9,7 @@ use crate::{
         now,
     },
     model::{
-        Device, Way,
+        AttachMethod, Device,
         fuse::{Opcode, Request, Traffic},
     },
 };
@@ -26,7 +26,7 @@ impl Inspector {
     }
 
     pub fn sees_fuse_replies(&self) -> bool {
-        matches!(self.status.probes.fuse, Way::Tracepoint | Way::Kprobe)
+        matches!(self.status.probes.fuse, AttachMethod::Tracepoint | AttachMethod::Kprobe)
     }
 
     /// The latest answer to each kind of request.

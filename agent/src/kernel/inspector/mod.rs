@@ -22,8 +22,8 @@ use super::{
     threads::Threads,
     waiters::Waiters,
 };
-use crate::model::{Moment, Status, Way};
-use mountwatch_ebpf::{layout::Core, tables::Settings};
+use crate::model::{AttachMethod, Moment, Status};
+use mountwatch_ebpf::{layout::ProbeField, tables::Settings};
 use std::{hash::RandomState, path::Path};
 
 pub struct Inspector {
@@ -83,7 +83,7 @@ impl Inspector {
     /// Learns the types of modules that were loaded since, and attaches to FUSE if it is one.
     pub fn notice_modules(&mut self) {
         let modules = present_modules();
-        let fuse_arrived = self.status.probes.fuse == Way::Waiting && attach_fuse::is_registered();
+        let fuse_arrived = self.status.probes.fuse == AttachMethod::Waiting && attach_fuse::is_registered();
         if modules == self.modules && !fuse_arrived {
             return;
         }
@@ -107,11 +107,11 @@ impl Inspector {
         let memory = &self.memory;
         let queue = || {
             memory.pointer(
-                memory.pointer(memory.current_task()?, Core::TaskFairQueue)?,
-                Core::FairQueueRunQueue,
+                memory.pointer(memory.current_task()?, ProbeField::TaskFairQueue)?,
+                ProbeField::FairQueueRunQueue,
             )
         };
-        let clock: Option<u64> = queue().and_then(|queue| memory.read(queue, Core::RunQueueClock));
+        let clock: Option<u64> = queue().and_then(|queue| memory.read(queue, ProbeField::RunQueueClock));
         clock.map_or(moment, |clock| Moment(clock.saturating_sub((now() - moment).as_nanos() as u64)))
     }
 }

@@ -4,7 +4,7 @@ use super::Inspector;
 use crate::{
     kernel::{
         Activity, Answer,
-        members::Deep,
+        members::AgentField,
         now,
         obstacle::{LockAddress, Sleeping},
         one_line,
@@ -13,7 +13,7 @@ use crate::{
         sleepers::Sources,
         threads::{MAX_THREADS, Thread},
     },
-    model::{Moment, Resource, Sleeper, Text, Way},
+    model::{AttachMethod, Moment, Resource, Sleeper, Text},
 };
 use anyhow::{Result, ensure};
 use std::hash::BuildHasher;
@@ -29,7 +29,7 @@ pub struct LockState {
 impl Inspector {
     /// Lists every thread, or only those asleep in filesystem code, and follows the waits of the latter.
     pub fn sweep(&mut self, everyone: bool) -> Result<Vec<Thread>> {
-        if self.status.probes.sweep == Way::Off {
+        if self.status.probes.sweep == AttachMethod::Off {
             return Ok(Vec::new());
         }
         let threads = self.threads.list(&self.memory, everyone)?;
@@ -52,8 +52,9 @@ impl Inspector {
 
     pub fn lock(&self, thread: &Thread) -> Option<LockState> {
         let LockAddress { address, is_mutex } = self.sleepers.get(thread.tid())?.lock?;
-        let owner: u64 =
-            self.memory.read(address, if is_mutex { Deep::MutexOwner } else { Deep::SemaphoreOwner })?;
+        let owner: u64 = self
+            .memory
+            .read(address, if is_mutex { AgentField::MutexOwner } else { AgentField::SemaphoreOwner })?;
         Some(LockState {
             id: self.disguise.hash_one(address) as u32,
             owner: self.tid_of(owner & !7),
@@ -78,7 +79,7 @@ impl Inspector {
         let (mount_point, inside) = sleeping.locations().find(is_on_it)?.name(memory, thread.raw.task)?;
         // A lookup stands at a directory. The name that it was given says where it is going.
         let given = sleeping.lookup().and_then(|lookup| {
-            memory.string::<4096>(memory.pointer(lookup, Deep::LookupName)?, Deep::FilenameText)
+            memory.string::<4096>(memory.pointer(lookup, AgentField::LookupName)?, AgentField::FilenameText)
         });
         let rest = given
             .filter(|given| given.is_within(&mount_point))
@@ -100,7 +101,7 @@ impl Inspector {
     pub fn watch_waits(&mut self, waits: impl Iterator<Item = (u32, Moment)>) {
         const SENSE: &str = "waiters";
         let has_failed = self.status.degraded.iter().any(|each| each.sense == SENSE);
-        let is_on = !has_failed && self.status.probes.calls != Way::Off;
+        let is_on = !has_failed && self.status.probes.calls != AttachMethod::Off;
         if let Err(error) = self.waiters.watch(&self.memory.loaded, waits.filter(|_| is_on)) {
             log::warn!("how waits end is not seen: {}", one_line(&error));
             if !has_failed {

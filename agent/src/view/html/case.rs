@@ -1,6 +1,6 @@
 //! Which incidents the page has, in which order, and whether each is over.
 
-use crate::model::{ClosedReason, Dossier, Incident, Severity, Snapshot};
+use crate::model::{ClosedReason, Incident, ReportInput, Severity, Snapshot};
 use std::{cmp::Reverse, collections::BTreeSet};
 
 /// Beyond these, an incident gets only a line of the index.
@@ -22,11 +22,11 @@ pub struct Case<'a> {
 }
 
 /// The open ones, gravest first. Then the past ones, newest first, with the minor ones last.
-pub fn cases(dossier: &Dossier) -> Vec<Case<'_>> {
-    let mut open: Vec<_> = dossier.report.iter().flat_map(|report| &report.incidents).collect();
+pub fn cases(input: &ReportInput) -> Vec<Case<'_>> {
+    let mut open: Vec<_> = input.report.iter().flat_map(|report| &report.incidents).collect();
     open.sort_by_key(|incident| Reverse(incident.diagnosis.severity));
     let ids: BTreeSet<_> = open.iter().map(|incident| &incident.id).collect();
-    let past = dossier.timeline.incidents.iter().filter(|incident| !ids.contains(&incident.id));
+    let past = input.timeline.incidents.iter().filter(|incident| !ids.contains(&incident.id));
     let mut past: Vec<_> = past.map(Case::past).collect();
     past.sort_by_key(|Case { incident, standing }| {
         let is_minor = *standing == Standing::Merged || incident.diagnosis.severity == Severity::Info;
@@ -51,8 +51,8 @@ impl<'a> Case<'a> {
     }
 
     /// The snapshot is of the present, so it says nothing about the past.
-    pub fn snapshot<'d>(&self, dossier: &'d Dossier) -> Option<&'d Snapshot> {
-        dossier.snapshot.as_ref().filter(|_| self.is_open())
+    pub fn snapshot<'d>(&self, input: &'d ReportInput) -> Option<&'d Snapshot> {
+        input.snapshot.as_ref().filter(|_| self.is_open())
     }
 
     pub fn status(&self) -> &'static str {

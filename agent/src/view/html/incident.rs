@@ -1,20 +1,20 @@
 //! One incident in full.
 
 use super::{case::Case, chain, stacks, verdict, waterfall, words};
-use crate::model::{Dossier, Incident, Pod, Volume, journal::Entry, view};
+use crate::model::{Incident, Pod, ReportInput, Volume, journal::Entry, view};
 use maud::{Markup, html};
 
 const SHOWN_ITEMS: usize = 50;
 const SHOWN_IDS: usize = 8;
 
-pub fn incident(dossier: &Dossier, case: &Case, number: usize) -> Markup {
+pub fn incident(input: &ReportInput, case: &Case, number: usize) -> Markup {
     let (incident, diagnosis) = (case.incident, &case.incident.diagnosis);
     let ids = |ids: &[String]| (!ids.is_empty()).then(|| view::list(ids, SHOWN_IDS));
     html! {
         article.(case.tone()) id={ "incident-" (number) } {
             (verdict::verdict(case))
             (chain::chain(diagnosis))
-            (waterfall::waterfall(dossier, case))
+            (waterfall::waterfall(input, case))
             div.columns {
                 (words::listed("Pods", &diagnosis.pods, SHOWN_ITEMS, pod))
                 (words::listed("Volumes", &diagnosis.volumes, SHOWN_ITEMS, volume))
@@ -24,8 +24,8 @@ pub fn incident(dossier: &Dossier, case: &Case, number: usize) -> Markup {
             }))
             (remedies(case))
             (words::listed("Holders", &diagnosis.holders, SHOWN_ITEMS, |each| words::prose(&view::holder(each))))
-            (course(dossier, incident))
-            (stacks::stacks(dossier, case))
+            (course(input, incident))
+            (stacks::stacks(input, case))
             dl.facts.ids {
                 (words::fact("Incident", Some(&incident.id)))
                 (words::fact("Related incidents", ids(&incident.related)))
@@ -79,8 +79,8 @@ fn remedies(case: &Case) -> Markup {
 }
 
 /// The verdict above is the last one. If there were others, they matter to whoever asks what came first.
-fn course(dossier: &Dossier, incident: &Incident) -> Markup {
-    let mut steps: Vec<_> = (dossier.timeline.entries.iter())
+fn course(input: &ReportInput, incident: &Incident) -> Markup {
+    let mut steps: Vec<_> = (input.timeline.entries.iter())
         .filter_map(|entry| match entry {
             Entry::Incident(step) if step.id == incident.id => Some(&**step),
             _ => None,

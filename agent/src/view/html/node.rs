@@ -2,15 +2,15 @@
 
 use super::words;
 use crate::{
-    model::{Dossier, Report, Source, journal::Entry, plural},
+    model::{Report, ReportInput, Source, journal::Entry, plural},
     view::report::shortfalls,
 };
 use maud::{Markup, html};
 
 const SHOWN_GAPS: usize = 50;
 
-pub fn node(dossier: &Dossier) -> Markup {
-    let report = dossier.report.as_ref();
+pub fn node(input: &ReportInput) -> Markup {
+    let report = input.report.as_ref();
     let probes = report.map(|report| report.status.probes).map(|ways| {
         format!("calls {}, fuse {}, sweep {}, helpers {}", ways.calls, ways.fuse, ways.sweep, ways.helpers)
     });
@@ -21,14 +21,14 @@ pub fn node(dossier: &Dossier) -> Markup {
         None => "The journal alone",
     };
     let is_whole = report.is_some_and(|report| shortfalls(&report.status).is_empty());
-    let gaps = gaps(dossier);
+    let gaps = gaps(input);
     html! {
         section.node {
             h2 { "The node, and what was looked at" }
             dl.facts {
-                (words::fact("Node", Some(words::node(dossier))))
-                (words::fact("Kernel", Some(&dossier.kernel)))
-                (words::fact("mountwatch", Some(&dossier.version)))
+                (words::fact("Node", Some(words::node(input))))
+                (words::fact("Kernel", Some(&input.kernel)))
+                (words::fact("mountwatch", Some(&input.version)))
                 (words::fact("Source", Some(source)))
                 (words::fact("Looked at", report.map(scope)))
                 (words::fact("Timeout", report.map(|report| words::span(report.timeout_ms as f64 / 1e3))))
@@ -51,8 +51,8 @@ fn scope(report: &Report) -> String {
     )
 }
 
-fn gaps(dossier: &Dossier) -> Vec<String> {
-    let timeline = &dossier.timeline;
+fn gaps(input: &ReportInput) -> Vec<String> {
+    let timeline = &input.timeline;
     let lost = timeline.entries.iter().fold(0, |sum: u64, entry| match entry {
         Entry::Lost { count, .. } => sum.saturating_add(*count),
         _ => sum,
@@ -64,8 +64,8 @@ fn gaps(dossier: &Dossier) -> Vec<String> {
         (timeline.earlier, "earlier record", "of the journal did not fit the period or the report"),
     ];
     let of_journal = of_journal.into_iter().filter(|(count, ..)| *count > 0);
-    (dossier.report.iter().flat_map(|report| shortfalls(&report.status)))
+    (input.report.iter().flat_map(|report| shortfalls(&report.status)))
         .chain(of_journal.map(|(count, noun, what)| format!("{} {what}.", plural(count, noun))))
-        .chain(dossier.snapshot.iter().flat_map(|snapshot| snapshot.gaps.iter().cloned()))
+        .chain(input.snapshot.iter().flat_map(|snapshot| snapshot.gaps.iter().cloned()))
         .collect()
 }

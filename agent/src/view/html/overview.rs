@@ -5,7 +5,7 @@ use super::{
     words,
 };
 use crate::{
-    model::{Dossier, Report, Way, plural, view, waiting},
+    model::{AttachMethod, Report, ReportInput, plural, view, waiting},
     view::report::shortfalls,
 };
 use maud::{Markup, html};
@@ -13,9 +13,9 @@ use maud::{Markup, html};
 const IN_INDEX: usize = 200;
 const SHOWN_PODS: usize = 2;
 
-pub fn overview(dossier: &Dossier, cases: &[Case]) -> Markup {
+pub fn overview(input: &ReportInput, cases: &[Case]) -> Markup {
     let open = cases.iter().filter(|case| case.is_open()).count();
-    let mut degraded = dossier.report.iter().flat_map(|report| &report.status.degraded);
+    let mut degraded = input.report.iter().flat_map(|report| &report.status.degraded);
     let past = match cases.len() - open {
         0 if degraded.any(|each| each.sense == "journal") => "Earlier incidents are not known.".to_owned(),
         0 => "No earlier incident is on record for the period.".to_owned(),
@@ -23,9 +23,9 @@ pub fn overview(dossier: &Dossier, cases: &[Case]) -> Markup {
         count => format!("{count} earlier incidents are on record."),
     };
     let has_loose_end = cases.iter().any(|case| case.standing == Standing::EndNotSeen);
-    let caveats = caveats(dossier);
+    let caveats = caveats(input);
     html! {
-        @match &dossier.report {
+        @match &input.report {
             Some(report) if !report.waiting_pods.is_empty() => section.banner.warning {
                 h2 { (waiting::count(&report.waiting_pods)) }
                 @for line in waiting::lines(&report.waiting_pods) { p { (line) } }
@@ -46,7 +46,7 @@ pub fn overview(dossier: &Dossier, cases: &[Case]) -> Markup {
                 "No wait is stuck, but an incident was not seen to end",
                 &past,
             )),
-            Some(report) => (all_clear(dossier, report, &past)),
+            Some(report) => (all_clear(input, report, &past)),
             None => (banner(
                 "warning",
                 "The node's present state is not known",
@@ -60,15 +60,15 @@ pub fn overview(dossier: &Dossier, cases: &[Case]) -> Markup {
 
 /// As one look without the agent is.
 fn is_blind_to_calls(report: &Report) -> bool {
-    report.status.probes.calls == Way::Off
+    report.status.probes.calls == AttachMethod::Off
 }
 
-fn all_clear(dossier: &Dossier, report: &Report, past: &str) -> Markup {
-    let about = dossier.subject.as_ref().map(|subject| format!(" for {subject}")).unwrap_or_default();
+fn all_clear(input: &ReportInput, report: &Report, past: &str) -> Markup {
+    let about = input.subject.as_ref().map(|subject| format!(" for {subject}")).unwrap_or_default();
     let detail = format!("No wait or bad state is past its timeout. {past}");
     match report.other_incidents {
         0 => banner("good", &format!("Nothing is stuck now{about}"), &detail),
-        _ if dossier.timeline.incidents.is_empty() => {
+        _ if input.timeline.incidents.is_empty() => {
             banner("info", &format!("Nothing is stuck now{about}"), &detail)
         }
         // One past incident may have been picked, and an open one left out.
@@ -80,9 +80,9 @@ fn banner(tone: &str, title: &str, detail: &str) -> Markup {
     html! { section.banner.(tone) { h2 { (title) } p { (detail) } } }
 }
 
-fn caveats(dossier: &Dossier) -> Vec<String> {
+fn caveats(input: &ReportInput) -> Vec<String> {
     let mut caveats = Vec::new();
-    if let Some(report) = &dossier.report {
+    if let Some(report) = &input.report {
         if report.other_incidents > 0 {
             let others = plural(report.other_incidents, "other open incident");
             caveats.push(format!("The node has {others}, which this report leaves out."));
@@ -96,7 +96,7 @@ fn caveats(dossier: &Dossier) -> Vec<String> {
             caveats.push("This report has gaps, which are listed at its end.".to_owned());
         }
     }
-    if dossier.timeline.damaged > 0 || dossier.timeline.newer_files > 0 {
+    if input.timeline.damaged > 0 || input.timeline.newer_files > 0 {
         caveats.push("Part of the journal could not be read.".to_owned());
     }
     caveats

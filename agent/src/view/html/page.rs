@@ -1,30 +1,30 @@
 //! The page as a whole. It runs nothing and loads nothing, and maud escapes all that is put into it.
 
 use super::{case, incident, node, overview, words};
-use crate::model::{Dossier, Text};
+use crate::model::{ReportInput, Text};
 use maud::{DOCTYPE, PreEscaped, html};
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'";
 
-pub fn html(dossier: &Dossier) -> String {
-    let cases = case::cases(dossier);
-    let name = words::node(dossier);
-    let title = html! { title { "mountwatch: " (name) ", " (words::time(&dossier.time)) } };
+pub fn html(input: &ReportInput) -> String {
+    let cases = case::cases(input);
+    let name = words::node(input);
+    let title = html! { title { "mountwatch: " (name) ", " (words::time(&input.time)) } };
     let body = html! {
         header.top {
             h1 { "mountwatch report on " (name) }
             p {
-                @if let Some(subject) = &dossier.subject { "About " strong { (subject) } ", as of " } @else { "As of " }
-                (words::time(&dossier.time))
+                @if let Some(subject) = &input.subject { "About " strong { (subject) } ", as of " } @else { "As of " }
+                (words::time(&input.time))
             }
         }
         main {
-            (overview::overview(dossier, &cases))
+            (overview::overview(input, &cases))
             @for (number, case) in (1..).zip(cases.iter().take(case::IN_FULL)) {
-                (incident::incident(dossier, case, number))
+                (incident::incident(input, case, number))
             }
             (overview::others(&cases))
-            (node::node(dossier))
+            (node::node(input))
         }
     };
     // Done to all of it at once, so that no field can hide or reorder text.

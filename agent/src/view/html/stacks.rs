@@ -1,15 +1,15 @@
 //! The kernel stacks of an incident's culprit and victims.
 
 use super::{case::Case, words};
-use crate::model::{Dossier, Stack, Victim, plural};
+use crate::model::{ReportInput, Stack, Victim, plural};
 use maud::{Markup, html};
 
 const SHOWN_STACKS: usize = 8;
 const SHOWN_FRAMES: usize = 40;
 
-pub fn stacks(dossier: &Dossier, case: &Case) -> Markup {
+pub fn stacks(input: &ReportInput, case: &Case) -> Markup {
     let diagnosis = &case.incident.diagnosis;
-    let culprit = case.snapshot(dossier).and_then(|snapshot| {
+    let culprit = case.snapshot(input).and_then(|snapshot| {
         let pid = diagnosis.culprit.as_ref()?.pid?;
         let process = snapshot.processes.get(&pid)?;
         Some((pid, &process.comm, &process.detail.as_ref()?.stacks))

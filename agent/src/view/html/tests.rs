@@ -4,7 +4,7 @@ use super::{case, html, trace};
 use crate::{
     diagnose::diagnose,
     incidents::Ledger,
-    model::{Cause, ClosedReason, Dossier, Incident, Snapshot, Text, Way, journal::Entry},
+    model::{AttachMethod, Cause, ClosedReason, Incident, ReportInput, Snapshot, Text, journal::Entry},
 };
 use serde_json::{Value, json};
 use std::{collections::BTreeSet, fs, path::Path};
@@ -13,7 +13,7 @@ fn snapshots() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/snapshots"))
 }
 
-fn dossier(file: impl AsRef<Path>) -> Dossier {
+fn input(file: impl AsRef<Path>) -> ReportInput {
     let snapshot: Snapshot = serde_json::from_slice(&fs::read(snapshots().join(file)).unwrap()).unwrap();
     let (clock, node) = (snapshot.clock, &snapshot.node);
     let changes = Ledger::default().update(diagnose(&snapshot), clock.now);
@@ -25,7 +25,7 @@ fn dossier(file: impl AsRef<Path>) -> Dossier {
         "looked_at": {"threads": 90, "mounts": 40, "volumes": 2, "fuse_connections": 1},
         "subject_known": true, "other_incidents": 0, "incidents": incidents,
     });
-    Dossier {
+    ReportInput {
         time: clock.rfc3339(clock.now),
         subject: None,
         kernel: "6.12".into(),
@@ -37,13 +37,13 @@ fn dossier(file: impl AsRef<Path>) -> Dossier {
 }
 
 /// One incident, which began at noon, lasted a minute, and is over.
-fn past() -> Dossier {
-    let mut dossier = dossier("fuse-daemon-stopped--signal-6.12.json");
-    let mut incident = std::mem::take(&mut dossier.report.as_mut().unwrap().incidents).remove(0);
+fn past() -> ReportInput {
+    let mut input = input("fuse-daemon-stopped--signal-6.12.json");
+    let mut incident = std::mem::take(&mut input.report.as_mut().unwrap().incidents).remove(0);
     (incident.since, incident.age_ms) = (at(0), 60_000);
     (incident.closed_reason, incident.trace_ids) = (Some(ClosedReason::Recovered), vec!["ours".to_owned()]);
-    dossier.timeline.incidents.push(incident);
-    dossier
+    input.timeline.incidents.push(incident);
+    input
 }
 
 fn at(second: u32) -> String {
@@ -59,8 +59,8 @@ fn work(name: &str, start: u32, end: u32, fields: Value) -> Entry {
     serde_json::from_value(entry).unwrap()
 }
 
-fn outline(dossier: &Dossier) -> Vec<String> {
-    let rows = trace::trace(dossier, &case::cases(dossier)[0]).unwrap().rows;
+fn outline(input: &ReportInput) -> Vec<String> {
+    let rows = trace::trace(input, &case::cases(input)[0]).unwrap().rows;
     rows.iter().map(|row| format!("{}{} {}", "  ".repeat(row.depth), row.name, row.length())).collect()
 }
 
@@ -68,8 +68,8 @@ fn outline(dossier: &Dossier) -> Vec<String> {
 fn each_cause_has_its_summary_evidence_and_remedies_on_the_page() {
     let mut causes = BTreeSet::new();
     for file in fs::read_dir(snapshots()).unwrap() {
-        let dossier = dossier(file.unwrap().file_name());
-        let (page, cases) = (html(&dossier), case::cases(&dossier));
+        let input = input(file.unwrap().file_name());
+        let (page, cases) = (html(&input), case::cases(&input));
         assert_eq!(page.contains("Nothing is stuck now"), cases.is_empty());
         let page = page.replace("<code class=\"path\">", "").replace("</code>", "");
         causes.extend(cases.iter().map(|case| case.incident.diagnosis.cause));
@@ -87,10 +87,10 @@ fn each_cause_has_its_summary_evidence_and_remedies_on_the_page() {
 
 #[test]
 fn work_is_nested_under_its_helper_and_that_of_others_is_left_out() {
-    let mut dossier = past();
-    let pods = json!(dossier.timeline.incidents[0].diagnosis.pods);
+    let mut input = past();
+    let pods = json!(input.timeline.incidents[0].diagnosis.pods);
     let lookup = json!([{"opcode": "LOOKUP", "offset_ms": 1000, "duration_ms": 40_000}]);
-    dossier.timeline.entries = vec![
+    input.timeline.entries = vec![
         work("umount2", 3, 4, json!({"trace_id": null, "pods": pods, "count": 5, "until": at(33)})),
         work("fsopen", 5, 6, json!({"trace_id": "theirs"})),
         work("mount", 8, 58, json!({"pid": 21, "helper_pid": 21, "fuse_requests": lookup})),
@@ -108,7 +108,7 @@ fn work_is_nested_under_its_helper_and_that_of_others_is_left_out() {
         "umount2(2) 5 times in 30.0s",
         "fspick(2) 1.0s",
     ];
-    assert_eq!(outline(&dossier), expected);
+    assert_eq!(outline(&input), expected);
 }
 
 #[test]
@@ -122,13 +122,13 @@ fn every_string_of_a_bundle_stays_text() {
             _ => {}
         }
     }
-    let mut dossier = past();
-    dossier.timeline.entries.push(work("mount", 1, 2, json!({"command": "mount", "error": "exit 1"})));
-    let mut timeline = json!(dossier.timeline);
+    let mut input = past();
+    input.timeline.entries.push(work("mount", 1, 2, json!({"command": "mount", "error": "exit 1"})));
+    let mut timeline = json!(input.timeline);
     poison(&mut timeline, "");
-    dossier.timeline = serde_json::from_value(timeline).unwrap();
-    (dossier.time, dossier.version, dossier.kernel) = ("<q>\x1b".into(), "<q>\x1b".into(), "<q>\x1b".into());
-    let page = html(&dossier);
+    input.timeline = serde_json::from_value(timeline).unwrap();
+    (input.time, input.version, input.kernel) = ("<q>\x1b".into(), "<q>\x1b".into(), "<q>\x1b".into());
+    let page = html(&input);
     assert!(page.contains(r"exit 1&quot;'&gt;&lt;q&gt;\xe2\x80\xae\x1b"), "{page}");
     assert!(!page.contains("<q>") && !page.contains(['\u{202e}', '\x1b']), "{page}");
 }
@@ -136,8 +136,8 @@ fn every_string_of_a_bundle_stays_text() {
 #[test]
 fn no_number_takes_a_bar_off_the_axis() {
     for number in [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, f64::MAX, -5.0, 0.0] {
-        let mut dossier = past();
-        dossier.timeline.incidents[0].age_ms = number as u64;
+        let mut input = past();
+        input.timeline.incidents[0].age_ms = number as u64;
         let request = json!([{"opcode": "READ", "offset_ms": 0, "duration_ms": 0}]);
         let fields = json!({
             "count": u64::MAX, "until": "never", "fuse_requests": request, "command": "", "helper_pid": 7,
@@ -147,8 +147,8 @@ fn no_number_takes_a_bar_off_the_axis() {
             work.duration_ms = number;
             (work.fuse_requests[0].offset_ms, work.fuse_requests[0].duration_ms) = (number, number);
         }
-        dossier.timeline.entries = vec![entry.clone(), entry];
-        let page = html(&dossier);
+        input.timeline.entries = vec![entry.clone(), entry];
+        let page = html(&input);
         let bars: Vec<_> = page.split("\"--left:").skip(1).collect();
         assert_eq!(bars.len(), 5, "{number}");
         for bar in bars {
@@ -162,11 +162,11 @@ fn no_number_takes_a_bar_off_the_axis() {
 
 #[test]
 fn a_flood_makes_a_bounded_page_that_counts_the_rest_and_keeps_the_failure() {
-    let mut dossier = past();
-    dossier.timeline.incidents = vec![dossier.timeline.incidents[0].clone(); 3000];
-    dossier.timeline.entries = vec![work("mount", 1, 2, json!({})); 3000];
-    dossier.timeline.entries.push(work("umount2", 50, 51, json!({"error": "EBUSY"})));
-    let page = html(&dossier);
+    let mut input = past();
+    input.timeline.incidents = vec![input.timeline.incidents[0].clone(); 3000];
+    input.timeline.entries = vec![work("mount", 1, 2, json!({})); 3000];
+    input.timeline.entries.push(work("umount2", 50, 51, json!({"error": "EBUSY"})));
+    let page = html(&input);
     assert!(page.len() < 400_000, "{}", page.len());
     for text in ["3000 earlier incidents", "And 2795 more", "Left out: 2962 more rows", "failed: EBUSY"] {
         assert!(page.contains(text), "{text}");
@@ -175,9 +175,9 @@ fn a_flood_makes_a_bounded_page_that_counts_the_rest_and_keeps_the_failure() {
 
 #[test]
 fn the_page_is_all_clear_only_if_the_node_was_seen_to_be() {
-    let mut dossier = past();
+    let mut input = past();
     let all_clear = "Nothing is stuck";
-    assert!(html(&dossier).contains(all_clear));
+    assert!(html(&input).contains(all_clear));
     let waiting = json!({
         "pod": {"uid": "u", "namespace": "shop", "name": "web"}, "node": "a", "since": at(0), "age_ms": 5000,
         "warnings": [{"reason": "FailedMount", "message": "secret <db> not found", "time": at(1), "silent_ms": 0}],
@@ -186,14 +186,14 @@ fn the_page_is_all_clear_only_if_the_node_was_seen_to_be() {
     with_a_pod.report.as_mut().unwrap().waiting_pods = vec![serde_json::from_value(waiting).unwrap()];
     let page = html(&with_a_pod);
     assert!(!page.contains(all_clear) && page.contains("secret &lt;db&gt; not found"), "{page}");
-    dossier.report.as_mut().unwrap().subject_known = false;
-    assert!(!html(&dossier).contains(all_clear));
-    let report = dossier.report.as_mut().unwrap();
-    (report.subject_known, report.status.probes.calls) = (true, Way::Off);
-    assert!(html(&dossier).contains(all_clear));
-    dossier.timeline.incidents[0].closed_reason = None;
-    assert!(!html(&dossier).contains(all_clear), "a retry loop may still be going round");
-    dossier.report = None;
-    let page = html(&dossier);
+    input.report.as_mut().unwrap().subject_known = false;
+    assert!(!html(&input).contains(all_clear));
+    let report = input.report.as_mut().unwrap();
+    (report.subject_known, report.status.probes.calls) = (true, AttachMethod::Off);
+    assert!(html(&input).contains(all_clear));
+    input.timeline.incidents[0].closed_reason = None;
+    assert!(!html(&input).contains(all_clear), "a retry loop may still be going round");
+    input.report = None;
+    let page = html(&input);
     assert!(!page.contains(all_clear) && page.contains("End not seen") && !page.contains("First step"));
 }

@@ -2,7 +2,7 @@
 
 use super::{axis, case::Case, words};
 use crate::model::{
-    Diagnosis, Dossier, Helper, Moment, Pod, Snapshot, Text, Use, Volume,
+    Diagnosis, Helper, Moment, Pod, ReportInput, Snapshot, Text, Volume, VolumeMount,
     journal::{Entry, Work},
     plural,
     snapshot::Wait,
@@ -55,7 +55,7 @@ pub struct Trace {
 }
 
 /// `None` if the incident has no readable time.
-pub fn trace(dossier: &Dossier, case: &Case) -> Option<Trace> {
+pub fn trace(input: &ReportInput, case: &Case) -> Option<Trace> {
     let (incident, diagnosis) = (case.incident, &case.incident.diagnosis);
     let since = axis::parse(&incident.since)?;
     let until = since + axis::seconds(incident.age_ms as f64);
@@ -65,7 +65,7 @@ pub fn trace(dossier: &Dossier, case: &Case) -> Option<Trace> {
         ..Row::new(Kind::Incident, "incident".to_owned(), since, until)
     };
     let margin = (until - since).clamp(MARGIN_SECONDS.0, MARGIN_SECONDS.1);
-    let ended = dossier.timeline.entries.iter().filter_map(|entry| {
+    let ended = input.timeline.entries.iter().filter_map(|entry| {
         let Entry::Work { work, count, until: last } = entry else { return None };
         let is_in_trace = work.trace_id.as_ref().is_some_and(|id| incident.trace_ids.contains(id));
         if !is_in_trace && !involves(diagnosis, &work.pods, work.volume.as_ref()) {
@@ -81,7 +81,7 @@ pub fn trace(dossier: &Dossier, case: &Case) -> Option<Trace> {
         }
         (is_in_trace || (row.end >= since - margin && row.start <= until + margin)).then_some(row)
     });
-    let stuck = case.snapshot(dossier).map(|snapshot| stuck(snapshot, diagnosis)).unwrap_or_default();
+    let stuck = case.snapshot(input).map(|snapshot| stuck(snapshot, diagnosis)).unwrap_or_default();
     let mut rows: Vec<_> = [own].into_iter().chain(stuck).chain(ended).collect();
     let distance = |row: &Row| (row.start - since).abs();
     rows.sort_by(|one, other| one.kind.cmp(&other.kind).then(distance(one).total_cmp(&distance(other))));
@@ -105,7 +105,8 @@ fn involves<'a>(
 }
 
 fn stuck(snapshot: &Snapshot, diagnosis: &Diagnosis) -> Vec<Row> {
-    let is_ours = |uses: &[Use]| uses.iter().any(|each| involves(diagnosis, &each.pod, Some(&each.volume)));
+    let is_ours =
+        |uses: &[VolumeMount]| uses.iter().any(|each| involves(diagnosis, &each.pod, Some(&each.volume)));
     let is_victim = |wait: &Wait| diagnosis.victims.iter().any(|victim| wait.tids.contains(&victim.tid));
     let is_culprit = |pid| diagnosis.culprit.as_ref().is_some_and(|culprit| culprit.pid == Some(pid));
     let waits: Vec<_> = snapshot.waits.iter().filter(|wait| is_victim(wait) || is_ours(&wait.uses)).collect();
@@ -155,8 +156,8 @@ fn nested(mut rows: Vec<Row>) -> Vec<Row> {
 }
 
 /// A bind is for the pod at its target, though its source belongs to every pod of the volume.
-fn pods_at<'a>(target: Option<&Text>, uses: &'a [Use]) -> Vec<&'a Pod> {
-    let is_there = |each: &Use| target.is_some_and(|target| target.is_within(&each.path));
+fn pods_at<'a>(target: Option<&Text>, uses: &'a [VolumeMount]) -> Vec<&'a Pod> {
+    let is_there = |each: &VolumeMount| target.is_some_and(|target| target.is_within(&each.path));
     let is_known = uses.iter().any(is_there);
     uses.iter().filter(|each| !is_known || is_there(each)).flat_map(|each| &each.pod).collect()
 }
@@ -221,7 +222,7 @@ impl Row {
         Self::new(Kind::Stuck, name, now - (snapshot.clock.now - started).as_secs_f64(), now)
     }
 
-    fn running(snapshot: &Snapshot, helper: &Helper, uses: &[Use]) -> Self {
+    fn running(snapshot: &Snapshot, helper: &Helper, uses: &[VolumeMount]) -> Self {
         let process = &helper.process;
         Self {
             who: who(None, process.pid, pods_at(helper.paths.first(), uses)),

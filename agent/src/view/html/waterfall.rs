@@ -6,11 +6,11 @@ use super::{
     trace::{self, Kind, Row, Trace},
     words,
 };
-use crate::model::{Dossier, plural};
+use crate::model::{ReportInput, plural};
 use maud::{Markup, html};
 
-pub fn waterfall(dossier: &Dossier, case: &Case) -> Markup {
-    let Some(Trace { rows, since, left_out }) = trace::trace(dossier, case) else { return html! {} };
+pub fn waterfall(input: &ReportInput, case: &Case) -> Markup {
+    let Some(Trace { rows, since, left_out }) = trace::trace(input, case) else { return html! {} };
     let start = rows.iter().map(|row| row.start).fold(since, f64::min);
     let end = rows.iter().map(|row| row.end).fold(since, f64::max);
     let axis = Axis::new(start, end, since);

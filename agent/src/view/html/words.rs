@@ -1,13 +1,13 @@
 //! Small pieces of text and markup that several parts of the page use.
 
-use crate::model::{Dossier, Span, Text, view::time_of_day};
+use crate::model::{HumanDuration, ReportInput, Text, view::time_of_day};
 use maud::{Markup, html};
 use std::time::Duration;
 
-pub fn node(dossier: &Dossier) -> Text {
-    let name = (dossier.report.as_ref().map(|report| &report.node))
-        .or(dossier.snapshot.as_ref().map(|snapshot| &snapshot.node))
-        .or(dossier.timeline.incidents.last().map(|incident| &incident.node));
+pub fn node(input: &ReportInput) -> Text {
+    let name = (input.report.as_ref().map(|report| &report.node))
+        .or(input.snapshot.as_ref().map(|snapshot| &snapshot.node))
+        .or(input.timeline.incidents.last().map(|incident| &incident.node));
     name.cloned().unwrap_or_else(|| "this node".into())
 }
 
@@ -16,8 +16,8 @@ pub fn time(time: &str) -> String {
     time.get(..10).map_or(time.to_owned(), |date| format!("{date} {} UTC", time_of_day(time)))
 }
 
-pub fn span(seconds: f64) -> Span {
-    Span(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+pub fn span(seconds: f64) -> HumanDuration {
+    HumanDuration(Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }
 
 /// A sentence with its paths set small, because kubelet's are longer than all the rest.

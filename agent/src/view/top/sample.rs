@@ -2,8 +2,8 @@
 
 use super::unseen;
 use crate::model::{
-    Activity, Answer, Culprit, Incident, LiveConnection, Moment, Pod, RunningCall, Source, Status, Syscall,
-    Text, Use, Volume, Way,
+    Activity, Answer, AttachMethod, Culprit, Incident, LiveConnection, Moment, Pod, RunningCall, Source,
+    Status, Syscall, Text, Volume, VolumeMount,
     fuse::{InFlight, Opcode},
 };
 use serde::Serialize;
@@ -61,7 +61,7 @@ pub struct Connection {
     pub mount_point: Option<Text>,
     pub daemon: Option<Culprit>,
     pub daemon_is_gone: bool,
-    pub uses: Vec<Use>,
+    pub uses: Vec<VolumeMount>,
     pub requests_per_second: Option<f64>,
     pub mean_latency_us: Option<u64>,
     /// Oldest first. `None` if requests cannot be seen.
@@ -109,7 +109,7 @@ impl Sampler {
         let Some(Activity { time, calls, mut call_count, connections }) = activity else { return sample };
         let interval = before.time.map(|then| time - then).filter(|interval| !interval.is_zero());
         let probes = sample.status.probes;
-        let is_watched = !matches!(probes.fuse, Way::Off | Way::Waiting);
+        let is_watched = !matches!(probes.fuse, AttachMethod::Off | AttachMethod::Waiting);
         self.time = Some(time);
         let mut connections: Vec<_> = (connections.into_iter())
             .map(|live| {
@@ -137,7 +137,7 @@ impl Sampler {
         });
         Sample {
             interval_ms: interval.map(|interval| interval.as_millis() as u64),
-            call_count: (probes.calls != Way::Off).then_some(call_count),
+            call_count: (probes.calls != AttachMethod::Off).then_some(call_count),
             calls,
             connections: Some(connections),
             ..sample

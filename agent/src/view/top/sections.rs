@@ -9,7 +9,7 @@ use super::{
     },
     text::Tone,
 };
-use crate::model::{Culprit, Severity, Span, Text, Way, view};
+use crate::model::{AttachMethod, Culprit, HumanDuration, Severity, Text, view};
 use std::{collections::BTreeSet, fmt::Display, time::Duration};
 
 pub fn tables(sample: &Sample) -> Vec<Table> {
@@ -18,7 +18,7 @@ pub fn tables(sample: &Sample) -> Vec<Table> {
 }
 
 pub fn millis(count: u64) -> String {
-    Span(Duration::from_millis(count)).to_string()
+    HumanDuration(Duration::from_millis(count)).to_string()
 }
 
 fn age(count: u64, is_lower_bound: bool) -> String {
@@ -41,7 +41,7 @@ pub fn rate(connection: &Connection) -> String {
 }
 
 pub fn latency(connection: &Connection) -> Option<String> {
-    connection.mean_latency_us.map(|micros| Span(Duration::from_micros(micros)).to_string())
+    connection.mean_latency_us.map(|micros| HumanDuration(Duration::from_micros(micros)).to_string())
 }
 
 fn or_dash(value: Option<impl Display>) -> String {
@@ -85,7 +85,7 @@ fn incidents(sample: &Sample) -> Table {
     let probes = sample.status.probes;
     let verdict = match sample.incidents.is_empty() {
         false => view::list(counts, usize::MAX),
-        true if probes.calls == Way::Off && probes.sweep == Way::Off => {
+        true if probes.calls == AttachMethod::Off && probes.sweep == AttachMethod::Off => {
             "not known, since neither calls nor waiting threads can be seen".to_owned()
         }
         true => format!("none. Whatever is stuck for {} shows here", millis(sample.timeout_ms)),

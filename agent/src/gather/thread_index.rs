@@ -3,14 +3,14 @@
 use crate::{kernel::Thread, model::ThreadState};
 use std::{cell::OnceCell, collections::HashMap};
 
-pub struct Census<'a> {
+pub struct ThreadIndex<'a> {
     pub threads: &'a [Thread],
     by_tid: HashMap<u32, &'a Thread>,
     by_pid: HashMap<u32, Vec<&'a Thread>>,
     by_namespace: OnceCell<HashMap<u32, Vec<u32>>>,
 }
 
-impl<'a> Census<'a> {
+impl<'a> ThreadIndex<'a> {
     pub fn new(threads: &'a [Thread]) -> Self {
         let mut by_pid: HashMap<_, Vec<_>> = HashMap::new();
         threads.iter().for_each(|thread| by_pid.entry(thread.pid()).or_default().push(thread));
