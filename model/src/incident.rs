@@ -8,6 +8,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::Value;
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
+/// Findings come gravest first and in turns by tenant, so no flood hides a grave one, or another pod's.
+pub const MAX_OPEN_INCIDENTS: usize = 1024;
+
 /// Declares enums of names. One that ends in `; Newer` also holds any name that a later release adds.
 macro_rules! named {
     ($($(#[$doc:meta])* $name:ident { $($variant:ident),* $(,)? $(; $newer:ident)? })*) => {$(

@@ -6,11 +6,11 @@ use crate::{
         Audience, Detector, Health, Item, Line, Losses, Publisher, Request, control::Socket, export_signals,
         http, write_lines,
     },
-    export::{Delivery, Exporter, Metrics, Queue, Stories},
-    incidents::MAX_OPEN,
-    kernel,
-    model::bounded::Cache,
+    export::{Delivery, Exporter, Metrics, Stories},
+    model::{MAX_OPEN_INCIDENTS, bounded::Cache},
     track::Tracker,
+    util,
+    util::Queue,
     view,
 };
 use anyhow::Result;
@@ -95,7 +95,7 @@ impl Pipeline {
         let (health, cluster) = (Arc::new(Health::default()), names.cluster.clone().filter(|_| is_agent));
         if let Some(cluster) = &cluster {
             let health = Arc::clone(&health);
-            cluster.board.depend_on(move || health.stalled(kernel::now()).is_some());
+            cluster.board.depend_on(move || health.stalled(util::now()).is_some());
         }
         let (inbox, lines, telemetry) = (
             Arc::new(Queue::new(QUEUE_CAPACITY)),
@@ -117,7 +117,7 @@ impl Pipeline {
             node_name: options.node_name.clone(),
             node: Arc::clone(&node),
             journal: investigator.journal(),
-            journalled: Cache::new(2 * MAX_OPEN),
+            journalled: Cache::new(2 * MAX_OPEN_INCIDENTS),
             names,
             stories,
             lines: Arc::clone(&lines),
@@ -228,7 +228,7 @@ async fn finish_export(exported: oneshot::Receiver<Option<Delivery>>, deadline: 
 
 /// The calls and helpers that stuck spans may have named as their parents.
 fn unfinished(tracker: &Mutex<Tracker>, options: &Options) -> Vec<Item> {
-    let ended = crate::lock(tracker).unfinished(kernel::now());
+    let ended = crate::util::lock(tracker).unfinished(util::now());
     ended
         .into_iter()
         .filter(|each| Audience::Run.may_want(each, &options.timeouts))

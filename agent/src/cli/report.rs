@@ -3,9 +3,8 @@
 use super::{history, options::Options, save, source};
 use crate::{
     journal::Stream,
-    kernel,
     model::{Question, ReportInput, Subject, Text, journal::Timeline},
-    view,
+    util, view,
 };
 use anyhow::{Result, ensure};
 use std::{path::PathBuf, process::ExitCode};
@@ -88,7 +87,7 @@ fn input(options: &Options, scope: &history::Arguments) -> Result<ReportInput> {
             (None, None, timeline)
         }
     };
-    let (clock, version) = (kernel::clock(), env!("CARGO_PKG_VERSION").to_owned());
+    let (clock, version) = (util::clock(), env!("CARGO_PKG_VERSION").to_owned());
     let kernel = rustix::system::uname().release().to_bytes().into();
     Ok(ReportInput { time: clock.rfc3339(clock.now), subject, kernel, version, report, snapshot, timeline })
 }

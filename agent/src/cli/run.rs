@@ -9,9 +9,10 @@ use crate::{
     cluster::{Legacy, Voice},
     daemon::{Audience, control::Socket},
     export::{Exporter, Sampler, Stories},
-    host::on_worker,
-    incidents::{Carried, MAX_OPEN},
+    incidents::Carried,
     journal::Journal,
+    model::MAX_OPEN_INCIDENTS,
+    util::on_worker,
 };
 use anyhow::{Context, Result, ensure};
 use std::{net::TcpListener, process::ExitCode, time::Duration};
@@ -59,7 +60,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
             Some(Legacy { id: carried.id.clone(), alarm: carried.alarm.clone()?, patience: carried.patience })
         };
         if let Some(cluster) = &started.names.cluster {
-            cluster.board.inherit(inheritance.iter().take(MAX_OPEN).filter_map(legacy).collect());
+            cluster.board.inherit(inheritance.iter().take(MAX_OPEN_INCIDENTS).filter_map(legacy).collect());
         }
         started.investigator.keep_in(journal.clone(), inheritance);
     }

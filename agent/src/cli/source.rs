@@ -5,13 +5,15 @@ use super::{
     start::{Started, start},
 };
 use crate::{
-    bundle::{self, Bundle},
+    bundle,
+    bundle::Bundle,
     daemon::{Audience, Detector, Item, Losses, Pulse, Request, control},
-    export::{Metrics, Queue},
-    host::on_worker,
-    journal::{self, Stream},
+    export::Metrics,
+    journal,
+    journal::Stream,
     kernel::{CallsChoice, Choices},
     model::{Answer, Question, Subject, journal::Timeline},
+    util::{Queue, on_worker},
 };
 use anyhow::{Context, Result, anyhow, bail};
 use std::{

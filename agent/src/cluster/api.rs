@@ -2,8 +2,8 @@
 
 use super::Connection;
 use crate::{
-    lock,
     model::{Text, redact},
+    util::lock,
 };
 use http::{Method, Request, header::CONTENT_TYPE};
 use kube::{Client, Config};

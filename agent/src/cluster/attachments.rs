@@ -4,7 +4,7 @@ use super::{
     api::{Api, Failed, Pace, UNREADABLE, escaped, jittered},
     objects::{Attachment, List},
 };
-use crate::{lock, model::bounded::Cache};
+use crate::{model::bounded::Cache, util::lock};
 use std::{
     collections::HashMap,
     sync::Mutex,

@@ -2,8 +2,8 @@
 //! leaves no backlog.
 
 use crate::{
-    lock,
     model::{ClosedReason, Degraded, Incident, State as Life, bounded::Cache, bulletin::Alarm},
+    util::lock,
 };
 use std::{
     collections::BTreeMap,

@@ -6,8 +6,8 @@ use super::{
     volume::PersistentVolume,
 };
 use crate::{
-    lock,
     model::{Pod, Text, bounded::Cache, waiting::PodEvent},
+    util::lock,
 };
 use serde::de::DeserializeOwned;
 use std::{

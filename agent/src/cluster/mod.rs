@@ -96,13 +96,14 @@ impl Cluster {
 
     /// What is missing, why, and what to do.
     pub fn trouble(&self) -> Option<String> {
-        let reason = crate::lock(&self.health).trouble().or_else(|| self.pods.trouble(&self.node_name))?;
+        let reason =
+            crate::util::lock(&self.health).trouble().or_else(|| self.pods.trouble(&self.node_name))?;
         Some(format!("{CAUSES_MAY_BE_MISSING}, because {reason}"))
     }
 
     /// Why the plugin and Events may be silent.
     pub fn trouble_with_writes(&self) -> Option<String> {
-        let reason = crate::lock(&self.health_of_writes).trouble()?;
+        let reason = crate::util::lock(&self.health_of_writes).trouble()?;
         Some(format!("incidents may not reach the cluster, because {reason}"))
     }
 
@@ -110,7 +111,7 @@ impl Cluster {
     pub fn settle(&self, limit: Duration) {
         let start = Instant::now();
         let is_busy = || !self.pods.is_settled() || self.lookups.is_busy() || self.attachments.is_busy();
-        while is_busy() && crate::lock(&self.health).trouble().is_none() && start.elapsed() < limit {
+        while is_busy() && crate::util::lock(&self.health).trouble().is_none() && start.elapsed() < limit {
             thread::sleep(Duration::from_millis(10));
         }
     }

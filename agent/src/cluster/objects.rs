@@ -2,7 +2,7 @@
 
 use crate::{
     model::{Text, stage::Condition},
-    sha256_hex,
+    util::sha256_hex,
 };
 use serde::{Deserialize, de::IgnoredAny};
 

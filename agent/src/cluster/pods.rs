@@ -8,8 +8,9 @@ use super::{
     pod::WatchedPod,
 };
 use crate::{
-    kernel, lock,
     model::{Moment, bounded::Cache},
+    util,
+    util::lock,
 };
 use futures_util::StreamExt;
 use kube::{
@@ -199,7 +200,7 @@ impl Cluster {
 
 impl State {
     fn apply(&mut self, facts: PodFacts, is_news: bool, lookups: &Lookups) {
-        let clock = kernel::clock();
+        let clock = util::clock();
         let before = self.live.get(&facts.pod.uid);
         if before.is_none() && self.live.len() >= MAX_PODS {
             self.standing = Standing::TooMany;

@@ -1,12 +1,14 @@
 //! Drains the ring into the tracker, and passes on what has ended. It does nothing that can block.
 
-use super::{Audience, Item, Losses, Pulse, lock};
+use super::{Audience, Item, Losses, Pulse};
 use crate::{
-    export::{Metrics, Queue},
+    export::Metrics,
     host::Node,
-    kernel::{self, Events},
+    kernel::Events,
     model::{Moment, Observation, TimeoutKind, Timeouts},
     track::{Ended, Tracker},
+    util,
+    util::{Queue, lock},
 };
 use std::{
     collections::HashSet,
@@ -37,10 +39,10 @@ pub struct Detector {
 
 impl Detector {
     pub fn run(&mut self, stop: &AtomicBool, pulse: &Pulse) {
-        let (mut reconciled, mut overdue) = (kernel::now(), HashSet::new());
+        let (mut reconciled, mut overdue) = (util::now(), HashSet::new());
         while !stop.load(Ordering::Relaxed) {
             pulse.beat();
-            let now = kernel::now();
+            let now = util::now();
             // Those that the kernel has finished with, and that the ring does not end below, had their end lost.
             let mut finished = Vec::new();
             if now - reconciled >= RECONCILE_EVERY {
@@ -61,7 +63,7 @@ impl Detector {
             }
             self.events.wait(wait.clamp(PAUSE / 5, LONGEST_WAIT));
         }
-        self.drain(kernel::now());
+        self.drain(util::now());
         self.settle();
     }
 
@@ -92,7 +94,7 @@ impl Detector {
 
     fn settle(&mut self) -> Option<Duration> {
         let mut tracker = lock(&self.tracker);
-        let again = tracker.settle(kernel::now(), |ticket| self.events.teardown_is_over(ticket));
+        let again = tracker.settle(util::now(), |ticket| self.events.teardown_is_over(ticket));
         let ended = tracker.take_ended();
         self.losses.add("process-events", tracker.take_lost());
         drop(tracker);
@@ -118,7 +120,7 @@ impl Detector {
 
     /// Says once of each call that it is overdue. Returns how soon the next can be.
     fn announce_overdue(&self, announced: &mut HashSet<(u32, Moment)>) -> Duration {
-        let (tracker, now) = (lock(&self.tracker), kernel::now());
+        let (tracker, now) = (lock(&self.tracker), util::now());
         let (mut next, before) = (LONGEST_WAIT, std::mem::take(announced));
         for call in tracker.calls(now) {
             let (key, deadline) = (

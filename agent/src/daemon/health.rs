@@ -1,6 +1,6 @@
 //! Whether the threads that detect and diagnose are still getting round.
 
-use crate::{kernel, model::Moment};
+use crate::{model::Moment, util};
 use std::{
     sync::atomic::{AtomicU64, Ordering},
     time::Duration,
@@ -15,7 +15,7 @@ pub struct Pulse(AtomicU64);
 
 impl Pulse {
     pub fn beat(&self) {
-        self.0.store(kernel::now().0, Ordering::Relaxed);
+        self.0.store(util::now().0, Ordering::Relaxed);
     }
 
     fn last(&self) -> Option<Moment> {

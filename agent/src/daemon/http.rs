@@ -3,8 +3,8 @@
 use super::Health;
 use crate::{
     export::{Metrics, prometheus},
-    kernel,
     model::Text,
+    util,
 };
 use anyhow::Result;
 use bytes::Bytes;
@@ -50,7 +50,7 @@ pub async fn serve(listener: std::net::TcpListener, pages: Arc<Pages>) -> Result
 
 fn respond<B>(request: &Request<B>, pages: &Pages) -> http::Result<Response<Full<Bytes>>> {
     let (path, health) = (request.uri().path(), &pages.health);
-    let (status, text) = match (path, health.stalled(kernel::now())) {
+    let (status, text) = match (path, health.stalled(util::now())) {
         _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
             (StatusCode::METHOD_NOT_ALLOWED, "only GET".to_owned())
         }

@@ -1,9 +1,9 @@
 //! Looks at the node at intervals and at each deadline: gathers a snapshot, diagnoses it, and updates the incidents.
 
-use super::{Item, Losses, Pulse, keeper::Keeper, lock};
+use super::{Item, Losses, Pulse, keeper::Keeper};
 use crate::{
     diagnose::diagnose,
-    export::{Gauges, MAX_FUSE_VOLUMES, Metrics, Queue},
+    export::{Gauges, MAX_FUSE_VOLUMES, Metrics},
     gather::Gatherer,
     incidents::{Carried, Ledger, Scan},
     journal::Journal,
@@ -13,6 +13,8 @@ use crate::{
         snapshot::SCHEMA,
     },
     track::Tracker,
+    util,
+    util::{Queue, lock},
 };
 use std::{
     sync::{
@@ -72,7 +74,7 @@ impl Investigator {
     }
 
     pub fn keep_in(&mut self, journal: Arc<Journal>, inheritance: Vec<Carried>) {
-        self.ledger.inherit(inheritance, kernel::now());
+        self.ledger.inherit(inheritance, util::now());
         self.keeper = Some(Keeper::new(journal));
     }
 
@@ -117,7 +119,7 @@ impl Investigator {
     }
 
     fn gather(&mut self) -> Snapshot {
-        let now = kernel::now();
+        let now = util::now();
         let symptoms = lock(&self.tracker).symptoms(now, self.gatherer.cutoff(now));
         let (snapshot, dismissed) = self.gatherer.snapshot(symptoms);
         dismissed.iter().for_each(|helper| lock(&self.tracker).dismiss_helper(helper, now));
@@ -128,12 +130,12 @@ impl Investigator {
     fn prime(&mut self) {
         let snapshot = self.gather();
         if !snapshot.is_empty() {
-            thread::sleep(snapshot.clock.now + FIRST_SAMPLE - kernel::now());
+            thread::sleep(snapshot.clock.now + FIRST_SAMPLE - util::now());
         }
     }
 
     fn look(&mut self) -> (Snapshot, Vec<Change>) {
-        let (began, snapshot) = (kernel::now(), self.gather());
+        let (began, snapshot) = (util::now(), self.gather());
         let scan = Scan { began, now: snapshot.clock.now };
         let changes = self.ledger.follow(diagnose(&snapshot), scan, |finding, seen| {
             self.gatherer.aftermath(finding, seen, &snapshot, |job| lock(&self.tracker).result_of(job))
@@ -175,11 +177,11 @@ impl Investigator {
         let publish = |items: Vec<Item>| losses.add("incidents", inbox.push(items, true).len() as u64);
         self.gatherer.learn_names();
         self.prime();
-        let (mut asked, mut released) = (None, kernel::now());
+        let (mut asked, mut released) = (None, util::now());
         loop {
             pulse.beat();
-            if kernel::now() - released >= RELEASE_EVERY {
-                released = kernel::now();
+            if util::now() - released >= RELEASE_EVERY {
+                released = util::now();
                 kernel::release_memory();
             }
             self.gatherer.inspector.notice_modules();
@@ -204,7 +206,7 @@ impl Investigator {
                 )]),
                 None => drop(snapshot),
             }
-            match requests.recv_timeout((next - kernel::now()).max(SHORTEST_GAP / 4)) {
+            match requests.recv_timeout((next - util::now()).max(SHORTEST_GAP / 4)) {
                 Ok(Request::Ask(question, reply)) => {
                     self.gatherer.ask_about(question.subject.as_ref());
                     self.gatherer.look_closely();
@@ -216,7 +218,7 @@ impl Investigator {
         }
         // A fault may have ended since the last scan.
         let (_, mut changes) = self.look();
-        changes.extend(self.ledger.close_all(kernel::now()));
+        changes.extend(self.ledger.close_all(util::now()));
         publish(changes.into_iter().map(Item::Change).collect());
     }
 
@@ -251,7 +253,7 @@ impl Investigator {
             fuse: overview.fuse,
         };
         let activity = question.with_activity.then(|| {
-            let calls = lock(&self.tracker).calls(kernel::now()).cloned().collect();
+            let calls = lock(&self.tracker).calls(util::now()).cloned().collect();
             self.gatherer.activity(calls)
         });
         Answer {

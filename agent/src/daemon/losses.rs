@@ -1,7 +1,6 @@
 //! Counts what any thread had to drop, until it is reported.
 
-use super::lock;
-use crate::export::Metrics;
+use crate::{export::Metrics, util::lock};
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex},

@@ -19,5 +19,3 @@ pub use investigate::{Investigator, Request};
 pub use losses::Losses;
 pub use publish::{Audience, Filter, Item, Publisher};
 pub use sinks::{Line, export_signals, write_lines};
-
-use crate::lock;

@@ -2,16 +2,17 @@
 
 use super::{Line, Losses, Pulse, records};
 use crate::{
-    export::{NamedHelper, NamedOperation, Queue, SLOW, Signal, Stories, json},
+    export::{NamedHelper, NamedOperation, SLOW, Signal, Stories, json},
     gather::Names,
     host::Node,
     journal::Journal,
-    kernel,
     model::{
         Answer, Caller, Change, Clock, Incident, Moment, Operation, Pod, State, Status, Subject, Syscall,
         Text, Timeouts, VolumeMount, bounded::Cache, journal::Record, kubelet::VolumePath,
     },
     track::Ended,
+    util,
+    util::Queue,
     view,
 };
 use std::{sync::Arc, time::Duration};
@@ -50,7 +51,7 @@ pub struct Filter {
 /// Whether `run` has anything to say about a call.
 fn is_notable(call: &Operation, slow: Duration) -> bool {
     call.errno.is_some()
-        || call.ended.unwrap_or_else(kernel::now) - call.started >= slow
+        || call.ended.unwrap_or_else(util::now) - call.started >= slow
         || (!call.is_step() && call.volume_path().is_some())
 }
 
@@ -61,9 +62,7 @@ impl Audience {
         match self {
             // From half its timeout a call can be part of an incident, and a stuck span's parent.
             Self::Run => is_notable(call, SLOW.min(timeouts.shortest() / 2)),
-            Self::Trace(filter) => {
-                call.ended.unwrap_or_else(kernel::now) - call.started >= filter.min_duration
-            }
+            Self::Trace(filter) => call.ended.unwrap_or_else(util::now) - call.started >= filter.min_duration,
         }
     }
 
@@ -104,10 +103,10 @@ pub struct Publisher {
 impl Publisher {
     /// Returns once the inbox is closed and empty.
     pub fn run(mut self, inbox: &Queue<Item>, pulse: &Pulse) {
-        let mut ticked = kernel::now();
+        let mut ticked = util::now();
         while let Some(items) = inbox.take(BATCH, TICK) {
             pulse.beat();
-            let clock = kernel::clock();
+            let clock = util::clock();
             let (urgent, routine): (Vec<_>, Vec<_>) = items
                 .into_iter()
                 .filter_map(|item| self.publish(item, &clock))
@@ -122,7 +121,7 @@ impl Publisher {
             self.export(&clock);
         }
         self.stories.iter_mut().for_each(Stories::end_all);
-        self.export(&kernel::clock());
+        self.export(&util::clock());
         self.report_losses();
     }
 

@@ -2,7 +2,8 @@
 
 use super::Losses;
 use crate::{
-    export::{Delivery, Queue, Signal, json},
+    export::{Delivery, Signal, json},
+    util::Queue,
     view,
 };
 use bytes::{BufMut, BytesMut};

@@ -22,12 +22,9 @@ mod stuck;
 mod trail;
 mod words;
 
-use crate::{
-    incidents::MAX_OPEN,
-    model::{
-        Cause, Culprit, Finding, Holder, Note, Remedy, Root, Snapshot,
-        fairness::{Tenant, in_turns},
-    },
+use crate::model::{
+    Cause, Culprit, Finding, Holder, MAX_OPEN_INCIDENTS, Note, Remedy, Root, Snapshot,
+    fairness::{Tenant, in_turns},
 };
 use case::Case;
 use std::{cmp::Reverse, iter::repeat, time::Duration};
@@ -61,7 +58,11 @@ pub fn diagnose(snapshot: &Snapshot) -> Vec<Finding> {
     findings.extend(cluster::findings(snapshot, &findings));
     let mut all: Vec<_> = tenants.into_iter().chain(repeat(Tenant::default())).zip(findings).collect();
     all.sort_by_key(|(_, finding)| (Reverse(finding.diagnosis.severity), finding.age.since));
-    if all.len() > MAX_OPEN { in_turns(all) } else { all.into_iter().map(|(_, finding)| finding).collect() }
+    if all.len() > MAX_OPEN_INCIDENTS {
+        in_turns(all)
+    } else {
+        all.into_iter().map(|(_, finding)| finding).collect()
+    }
 }
 
 /// `None` if, on a closer look, it is no fault.

@@ -2,8 +2,9 @@
 
 use super::metric::{Data, Distribution, Labels, Metric, Point};
 use crate::{
-    kernel, lock,
     model::{Cause, Errno, Moment, Operation, Severity, Syscall, Text, Volume, fuse::Traffic},
+    util,
+    util::lock,
 };
 use mountwatch_ebpf::tables::LATENCY_BUCKETS;
 use std::{
@@ -68,7 +69,7 @@ impl Default for Metrics {
         let lost = ["incidents", "logs", "operations", "spans"].map(|what| (what, 0)).into();
         let export_failures = ["traces", "logs", "metrics"].map(|signal| ((signal, "unreachable"), 0)).into();
         Self {
-            start: kernel::now(),
+            start: util::now(),
             calls: Mutex::default(),
             state: Mutex::new(State { lost, export_failures, ..State::default() }),
         }
@@ -152,7 +153,7 @@ impl Metrics {
             }
             // A connection's number is used again, and its counts then begin anew.
             let continued = earlier.get(&labels).filter(|point| point.value.sum <= value.sum);
-            let start = continued.map_or_else(kernel::now, |point| point.start);
+            let start = continued.map_or_else(util::now, |point| point.start);
             (Point { labels, start, value }, traffic.in_flight.iter().map(|each| each.count).sum())
         };
         state.fuse = volumes.into_iter().map(series).collect();

@@ -6,13 +6,11 @@ mod metric;
 mod metrics;
 mod otlp;
 pub mod prometheus;
-mod queue;
 mod span;
 mod stories;
 
 pub use metrics::{Gauges, MAX_FUSE_VOLUMES, Metrics};
 pub use otlp::{Delivery, Exporter};
-pub use queue::Queue;
 pub use span::{LogRecord, Signal, Span, Trace, Value};
 pub use stories::{SLOW, Sampler, Stories};
 

@@ -2,10 +2,10 @@
 
 use super::{Gatherer, ThreadIndex};
 use crate::{
-    kernel,
     model::{
         Activity, Culprit, Device, LiveConnection, Operation, RunningCall, fuse::Traffic, kubelet::VolumePath,
     },
+    util,
 };
 
 const MAX_CALLS: usize = 256;
@@ -49,7 +49,7 @@ impl Gatherer {
             }
         };
         Activity {
-            time: kernel::now(),
+            time: util::now(),
             calls,
             call_count,
             connections: traffic.into_iter().map(describe).collect(),

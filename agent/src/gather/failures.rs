@@ -2,7 +2,8 @@
 
 use super::{Gatherer, Pass, missing::missing_path};
 use crate::{
-    host::{self, Fresh, MountTable, Presence},
+    host,
+    host::{MountTable, Presence},
     kernel::References,
     model::{
         Device, Errno, Moment, Operation, Resource, Syscall, Text, TimeoutKind,
@@ -10,6 +11,8 @@ use crate::{
         snapshot::Tries,
     },
     track::Symptoms,
+    util,
+    util::Fresh,
 };
 use std::{collections::BTreeSet, io, sync::Arc};
 
@@ -260,8 +263,8 @@ impl Pass<'_> {
             return Arc::clone(known);
         }
         let (files, mappings) = (self.gatherer.inspector.searcher(), self.gatherer.inspector.searcher());
-        let files = host::on_worker("descriptors", b"all", || files.open_files().map_err(io::Error::other));
-        let mappings = host::on_worker("mappings", b"", || mappings.mappings().map_err(io::Error::other));
+        let files = util::on_worker("descriptors", b"all", || files.open_files().map_err(io::Error::other));
+        let mappings = util::on_worker("mappings", b"", || mappings.mappings().map_err(io::Error::other));
         for (what, why) in [("Open files", files.as_ref().err()), ("Mapped files", mappings.as_ref().err())] {
             why.into_iter().for_each(|why| {
                 self.gap(format!("{what} could not be listed, so holders may be missing: {why}."))

@@ -2,13 +2,13 @@
 
 use super::{Gatherer, Pass, ThreadIndex, history::Counter, processes::role_by_name};
 use crate::{
-    host,
-    kernel::{self, FuseHolder, Superblock},
+    kernel::{FuseHolder, Superblock},
     model::{
         Device, Role, ThreadState, TimeoutKind, cgroup,
         fuse::Opcode,
         snapshot::{Daemon, DaemonClue, Filesystem, FuseConnection},
     },
+    util,
 };
 use std::{
     collections::{BTreeSet, HashSet},
@@ -40,7 +40,7 @@ impl Gatherer {
         self.holders.get(|| {
             let search = inspector.searcher();
             let descriptors =
-                host::on_worker("descriptors", b"", || search.fuse_descriptors().map_err(io::Error::other))
+                util::on_worker("descriptors", b"", || search.fuse_descriptors().map_err(io::Error::other))
                     .ok()?;
             Some(inspector.fuse_holders(&descriptors).into())
         })
@@ -122,7 +122,7 @@ impl Gatherer {
         if Some(daemon.pid) == replied {
             self.found_daemons.remove(&connection);
         } else {
-            self.found_daemons.insert(connection, (daemon.pid, kernel::now()));
+            self.found_daemons.insert(connection, (daemon.pid, util::now()));
             self.inspector.follow(daemon.pid);
         }
         Some(daemon)

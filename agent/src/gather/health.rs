@@ -3,9 +3,10 @@
 use super::Gatherer;
 use crate::{
     host::MountTable,
-    kernel::{self, Superblock},
+    kernel::Superblock,
     model::{AttachMethod, Device, Moment, Resource, kubelet::VolumePath, snapshot::Breakage},
     track::Symptoms,
+    util,
 };
 use std::{cell::LazyCell, collections::HashMap, time::Duration};
 
@@ -25,7 +26,7 @@ impl Gatherer {
     /// Looking at every filesystem is the dearest part of a calm pass, so not every pass does.
     pub(super) fn is_check_due(&self) -> bool {
         let interval = (self.settings.timeouts.shortest() / 5).min(Duration::from_secs(5));
-        self.troubled || self.health.checked.is_none_or(|checked| kernel::now() - checked >= interval)
+        self.troubled || self.health.checked.is_none_or(|checked| util::now() - checked >= interval)
     }
 
     /// The suspects that back a volume and have been so since `cutoff`.
@@ -35,7 +36,7 @@ impl Gatherer {
         is_check_due: bool,
         cutoff: Moment,
     ) -> Vec<Resource> {
-        let now = kernel::now();
+        let now = util::now();
         for death in symptoms.deaths.drain(..) {
             self.deaths.insert(death.process.pid, death);
         }

@@ -23,8 +23,8 @@ mod transfers;
 mod waits;
 
 use crate::{
-    host::{Fresh, KernelLog, MountTable, Node},
-    kernel::{self, CallTable, FuseHolder, Inspector, References, Thread},
+    host::{KernelLog, MountTable, Node},
+    kernel::{CallTable, FuseHolder, Inspector, References, Thread},
     model::{
         Death, Device, Helper, Job, Moment, Resource, Snapshot, Text, TimeoutKind, Timeouts, VolumeMount,
         WaitTarget,
@@ -34,6 +34,8 @@ use crate::{
         snapshot::Age,
     },
     track::Symptoms,
+    util,
+    util::Fresh,
 };
 pub use names::Names;
 use std::{
@@ -142,7 +144,7 @@ impl Gatherer {
         {
             self.node.set_kubelet(kubelet.pid());
         }
-        self.inspector.list_filesystems(kernel::now());
+        self.inspector.list_filesystems(util::now());
         self.find_daemons(&thread_index);
         self.survey_mounts(&thread_index);
         self.running_helpers(&thread_index)
@@ -158,11 +160,11 @@ impl Gatherer {
 
     /// Also returns the helpers that turn out to have done their job.
     pub fn snapshot(&mut self, mut symptoms: Symptoms) -> (Snapshot, Vec<Arc<Helper>>) {
-        let (began, mut gaps) = (kernel::now(), Vec::new());
+        let (began, mut gaps) = (util::now(), Vec::new());
         self.departures.begin_scan();
         let mut threads = self.sweep(self.troubled, &mut gaps);
         let requests = self.inspector.fuse_requests();
-        let cutoff = self.cutoff(kernel::now());
+        let cutoff = self.cutoff(util::now());
         // The tracker can be behind the kernel.
         symptoms.calls.retain(|call| call.device.is_some() || self.calls.has(call.tid, call.started));
         symptoms.failures.retain(|(call, tries)| !self.is_routine(call, tries));
@@ -170,7 +172,7 @@ impl Gatherer {
         let is_check_due = self.is_check_due();
         let mut resources = self.unhealthy_filesystems(&mut symptoms, is_check_due, cutoff);
         let has_odd_mounts = self.watch_mounts(std::mem::take(&mut symptoms.changes), is_check_due, cutoff);
-        resources.extend(self.watch_abandoned(&threads, kernel::now()));
+        resources.extend(self.watch_abandoned(&threads, util::now()));
         let old_requests = requests.iter().filter(|request| {
             request.sent <= cutoff && ![Opcode::SETLKW, Opcode::INIT].contains(&request.opcode)
         });
@@ -198,7 +200,7 @@ impl Gatherer {
         }
         self.threads_seen = threads.len();
         let mut snapshot =
-            Snapshot::empty(self.settings.node_name.clone(), kernel::clock(), self.settings.timeouts.clone());
+            Snapshot::empty(self.settings.node_name.clone(), util::clock(), self.settings.timeouts.clone());
         snapshot.gaps = gaps;
         snapshot.cluster = self.cluster_facts();
         let gathered = if self.troubled {

@@ -3,8 +3,8 @@
 use super::Gatherer;
 use crate::{
     host::MountTable,
-    kernel,
     model::{Device, Scope, Subject, Volume, fuse::Traffic, kubelet::VolumePath},
+    util,
 };
 
 pub struct Overview {
@@ -27,7 +27,7 @@ impl Gatherer {
     pub fn look_closely(&mut self) {
         self.troubled = true;
         self.cluster.look_again();
-        self.inspector.list_filesystems(kernel::now());
+        self.inspector.list_filesystems(util::now());
     }
 
     pub fn overview(&mut self, subject: Option<&Subject>) -> Overview {

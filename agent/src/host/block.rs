@@ -1,7 +1,9 @@
 //! A block device's state, from sysfs.
 
-use super::{Unavailable, on_worker};
-use crate::model::{Device, Resource, Text, snapshot::BlockDevice};
+use crate::{
+    model::{Device, Resource, Text, snapshot::BlockDevice},
+    util::{Unavailable, on_worker},
+};
 use std::{
     fs, io,
     os::unix::ffi::OsStrExt,

@@ -1,7 +1,7 @@
 //! Tells whether a path that is missing now was missing at an earlier time.
 
-use super::{MountTable, files::open_outside_volumes, on_worker};
-use crate::model::Text;
+use super::{MountTable, files::open_outside_volumes};
+use crate::{model::Text, util::on_worker};
 use std::{fs::File, io, sync::Arc, time::SystemTime};
 
 /// When the nearest directory above a missing path last gained or lost an entry. The path has been missing since.

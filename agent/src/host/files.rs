@@ -1,7 +1,10 @@
 //! Opens the node's files without ever stepping into a volume. Everything here can block, and runs on a worker.
 
-use super::{MountTable, Unavailable, mountinfo, on_worker};
-use crate::model::{Device, Text};
+use super::{MountTable, mountinfo};
+use crate::{
+    model::{Device, Text},
+    util::{Unavailable, on_worker},
+};
 use rustix::fs::{
     FileType, Mode, OFlags, ResolveFlags, fstat, major, minor, open, openat, openat2, readlinkat,
 };

@@ -5,21 +5,17 @@
 mod block;
 mod changes;
 mod files;
-mod fresh;
 mod kernel_log;
 mod limits;
 mod mountinfo;
 mod names;
 mod node;
-mod workers;
 
 pub use block::{block_device, block_family};
 pub use changes::missing_since;
 pub use files::{Presence, presence};
-pub use fresh::Fresh;
 pub use kernel_log::KernelLog;
 pub use limits::{mount_limit, swap_files};
 pub use mountinfo::{Mount, MountTable, is_local};
 pub use names::KubeletFiles;
 pub use node::Node;
-pub use workers::{Unavailable, on_worker};

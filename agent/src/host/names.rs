@@ -1,19 +1,17 @@
 //! Names the pods and volumes behind paths, from kubelet's own files.
 
 use super::{
-    Fresh, Node, Unavailable,
+    Node,
     files::{open_beneath, open_outside_volumes},
-    on_worker,
 };
 use crate::{
-    lock,
     model::{
         Pod, Text, Volume, VolumeMount,
         bounded::Cache,
         kubelet::{Role, VolumePath},
         redact,
     },
-    sha256_hex,
+    util::{Fresh, Unavailable, lock, on_worker, sha256_hex},
 };
 use serde::Deserialize;
 use std::{

@@ -1,7 +1,7 @@
 //! Sees the node through one of its processes, so that the agent's own container need not mount it.
 
-use super::{MountTable, Unavailable, files, fresh, mountinfo, on_worker};
-use crate::lock;
+use super::{MountTable, files, mountinfo};
+use crate::util::{Unavailable, fresh, lock, on_worker};
 use std::{
     fs::{self, File},
     io::Read,

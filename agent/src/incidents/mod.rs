@@ -8,16 +8,15 @@ mod recurrence;
 pub use inheritance::Carried;
 pub use open::Scan;
 
-use crate::model::{Aftermath, Change, ClosedReason, Finding, Moment, Root, State, snapshot::Age};
+use crate::model::{
+    Aftermath, Change, ClosedReason, Finding, MAX_OPEN_INCIDENTS, Moment, Root, State, snapshot::Age,
+};
 use open::{Holds, Open};
 use std::{
     collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher, RandomState},
     time::Duration,
 };
-
-/// Findings come gravest first and in turns by tenant, so no flood hides a grave one, or another pod's.
-pub const MAX_OPEN: usize = 1024;
 
 #[derive(Default)]
 pub struct Ledger {
@@ -70,7 +69,7 @@ impl Ledger {
     }
 
     pub fn inherit(&mut self, carried: Vec<Carried>, now: Moment) {
-        self.inherited = (carried.into_iter().take(MAX_OPEN).collect(), now);
+        self.inherited = (carried.into_iter().take(MAX_OPEN_INCIDENTS).collect(), now);
     }
 
     /// What the next agent should inherit.
@@ -119,7 +118,7 @@ impl Ledger {
         mut aftermath: impl FnMut(&Finding, Moment) -> Aftermath,
     ) -> Vec<Change> {
         let left_out: BTreeSet<_> =
-            findings.drain(MAX_OPEN.min(findings.len())..).map(|finding| finding.root).collect();
+            findings.drain(MAX_OPEN_INCIDENTS.min(findings.len())..).map(|finding| finding.root).collect();
         self.lost += left_out.difference(&self.left_out).count() as u64;
         self.left_out = left_out;
 
@@ -172,7 +171,7 @@ impl Ledger {
             });
         }
         let aftermath = aftermath(&open.found, open.found_in.began);
-        let has_no_room = self.open.len() >= MAX_OPEN || self.open.contains_key(&open.found.root);
+        let has_no_room = self.open.len() >= MAX_OPEN_INCIDENTS || self.open.contains_key(&open.found.root);
         let forced =
             if aftermath.has_recovered() { ClosedReason::Recovered } else { ClosedReason::Abandoned };
         let Some(reason) = open.miss(&aftermath, now, self.holds).or(has_no_room.then_some(forced)) else {

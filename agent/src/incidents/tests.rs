@@ -166,8 +166,8 @@ fn an_incident_that_is_traced_further_keeps_its_id_or_merges() {
 #[test]
 fn findings_without_room_are_counted_once() {
     let mut ledger = Ledger::default();
-    let flood = || (0..MAX_OPEN as u32 + 3).map(|n| finding(n, Cause::Unknown, 0, n)).collect();
-    assert_eq!(ledger.update(flood(), at(1)).len(), MAX_OPEN);
+    let flood = || (0..MAX_OPEN_INCIDENTS as u32 + 3).map(|n| finding(n, Cause::Unknown, 0, n)).collect();
+    assert_eq!(ledger.update(flood(), at(1)).len(), MAX_OPEN_INCIDENTS);
     ledger.update(flood(), at(2));
     assert_eq!(ledger.take_lost(), 3);
 }

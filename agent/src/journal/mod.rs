@@ -12,9 +12,9 @@ pub use segments::{Stream, read};
 pub use timeline::{Scan, timeline};
 
 use crate::{
-    export::Queue,
-    kernel, lock,
     model::{Moment, Snapshot, journal::Record},
+    util,
+    util::{Queue, lock},
 };
 use segments::Writer;
 use std::{
@@ -73,7 +73,7 @@ pub fn directory(state_dir: &Path) -> PathBuf {
 }
 
 fn now() -> String {
-    let clock = kernel::clock();
+    let clock = util::clock();
     clock.rfc3339(clock.now)
 }
 
@@ -136,7 +136,7 @@ impl Journal {
 
     pub fn trouble(&self) -> Option<String> {
         let shared = lock(&self.shared);
-        let has_stalled = shared.busy_since.is_some_and(|since| kernel::now() - since >= STALLED_AFTER);
+        let has_stalled = shared.busy_since.is_some_and(|since| util::now() - since >= STALLED_AFTER);
         let why = has_stalled.then(|| "its disk does not answer".to_owned()).or(shared.failure.clone())?;
         Some(format!("history is not being kept, because {why}: mend the disk, or set --state-dir"))
     }
@@ -144,8 +144,8 @@ impl Journal {
     /// Waits up to `limit` for what has been handed in to be written.
     pub fn close(&self, limit: Duration) {
         self.queue.close();
-        let start = kernel::now();
-        while !lock(&self.shared).is_done && kernel::now() - start < limit {
+        let start = util::now();
+        while !lock(&self.shared).is_done && util::now() - start < limit {
             thread::sleep(Duration::from_millis(2));
         }
     }
@@ -156,7 +156,7 @@ impl Journal {
         while let Some(tasks) = self.queue.take(BATCH, TIDY_EVERY) {
             let (snapshot, carried) = {
                 let mut shared = lock(&self.shared);
-                shared.busy_since = Some(kernel::now());
+                shared.busy_since = Some(util::now());
                 (shared.snapshot.take(), shared.carried.take())
             };
             unsaved = carried.or(unsaved);

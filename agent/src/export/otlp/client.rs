@@ -6,7 +6,10 @@ use super::{
     settings::Destination,
     tls::{self, TlsFiles},
 };
-use crate::{host::on_worker, lock, model::redact};
+use crate::{
+    model::redact,
+    util::{lock, on_worker},
+};
 use anyhow::Result;
 use bytes::Bytes;
 use http::{HeaderValue, Request, header::USER_AGENT};

@@ -6,8 +6,8 @@ use crate::{
         metric::{Data, Distribution, Labels, Metric, Point},
         span::Link,
     },
-    lock,
     model::{Clock, Moment, Severity},
+    util::lock,
 };
 use anyhow::{Context, Result};
 use bytes::Bytes;

@@ -20,8 +20,8 @@ mod watched;
 
 use super::{Metrics, Signal};
 use crate::{
-    kernel,
     model::{Text, plural},
+    util,
 };
 use anyhow::Result;
 use batch::{Batch, Label};
@@ -136,7 +136,7 @@ impl Exporter {
 impl Delivery {
     /// Never waits for the backend, and only for a moment for the disk.
     pub fn submit(&self, signals: Vec<Signal>, is_urgent: bool) {
-        let (mut spans, mut logs, clock) = (Vec::new(), Vec::new(), kernel::clock());
+        let (mut spans, mut logs, clock) = (Vec::new(), Vec::new(), util::clock());
         for signal in signals {
             match signal {
                 Signal::Span(span) => spans.push(span),

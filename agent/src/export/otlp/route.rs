@@ -9,7 +9,7 @@ use super::{
     spool::Spool,
     watched::Watched,
 };
-use crate::kernel;
+use crate::util;
 use std::{
     sync::Arc,
     time::{Duration, Instant},
@@ -102,7 +102,7 @@ impl Route {
     }
 
     fn send_snapshot(&self, sender: &mut Sender, encoder: &Encoder) -> Option<Retry> {
-        let (metrics, clock) = (self.tally.metrics.collect(), kernel::clock());
+        let (metrics, clock) = (self.tally.metrics.collect(), util::clock());
         let pieces: Vec<_> = metrics.iter().flat_map(|metric| encode::pieces(metric, &clock)).collect();
         for (_, message) in batch::fit(&pieces, &|pieces| Ok(encoder.metrics(pieces))) {
             match message.map(|message| sender.send(message)) {

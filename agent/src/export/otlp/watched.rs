@@ -1,6 +1,6 @@
 //! A value behind a lock, for whose changes threads can wait.
 
-use crate::lock;
+use crate::util::lock;
 use std::{
     sync::{Condvar, Mutex, MutexGuard, PoisonError},
     time::Instant,

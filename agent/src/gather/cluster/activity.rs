@@ -33,7 +33,7 @@ pub struct Activity {
 impl Default for Activity {
     fn default() -> Self {
         Self {
-            began: Some(crate::kernel::now()),
+            began: Some(crate::util::now()),
             device_work: None,
             staged: Cache::new(MAX_VOLUMES),
             latest: Cache::new(MAX_VOLUMES),

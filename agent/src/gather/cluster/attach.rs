@@ -8,7 +8,7 @@ use super::{
 use crate::{
     cluster::{Attachment, Csi, Fact},
     model::cluster::{AttachWait, Elsewhere, Usage},
-    sha256_hex,
+    util::sha256_hex,
 };
 use std::time::Duration;
 

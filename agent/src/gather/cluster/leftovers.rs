@@ -93,7 +93,7 @@ impl Leftovers {
             let directories = match look.names.files.volume_directories(&root, move |uid| !live.contains(uid))
             {
                 Ok(directories) => directories,
-                Err(crate::host::Unavailable::TimedOut) => return,
+                Err(crate::util::Unavailable::TimedOut) => return,
                 Err(_) => continue,
             };
             for path in directories.iter().filter_map(VolumePath::parse).take(MAX_VOLUMES) {

@@ -14,13 +14,13 @@ use super::{Gatherer, Names, ThreadIndex};
 use crate::{
     cluster::{Cluster, Csi},
     host::{MountTable, Node},
-    kernel,
     model::{
         AttachMethod, Clock, Moment, Text, ThreadState, Timeouts, cgroup,
         cluster::{ClusterFacts, Kubelet},
         kubelet::VolumePath,
     },
     track::Symptoms,
+    util,
 };
 use std::{
     cell::OnceCell,
@@ -139,7 +139,7 @@ impl Watch {
 impl Gatherer {
     pub(super) fn note_activity(&mut self, symptoms: &Symptoms) {
         if self.names.cluster.is_some() {
-            self.cluster.activity.note(symptoms, kernel::now());
+            self.cluster.activity.note(symptoms, util::now());
         }
     }
 
@@ -151,21 +151,21 @@ impl Gatherer {
     /// For a command that has one look: asks the API server all that the look will need.
     pub fn await_cluster(&mut self, limit: Duration) {
         let Some(cluster) = self.names.cluster.clone() else { return };
-        let deadline = kernel::now() + limit;
+        let deadline = util::now() + limit;
         self.cluster.activity.began = None;
         cluster.settle(limit);
         // A look asks for the names of what it finds.
         self.snapshot(Symptoms::default());
         // Each answer can lead to a question: claim, volume, driver, node, attachments, the other node.
         for _ in 0..8 {
-            cluster.settle(deadline - kernel::now());
+            cluster.settle(deadline - util::now());
             self.cluster.look_again();
             self.cluster_facts();
         }
     }
 
     pub(super) fn cluster_facts(&mut self) -> ClusterFacts {
-        let (names, clock) = (Arc::clone(&self.names), kernel::clock());
+        let (names, clock) = (Arc::clone(&self.names), util::clock());
         let Some(cluster) = &names.cluster else { return ClusterFacts::default() };
         let timeout = self.settings.timeouts.of_cluster(None);
         let interval = (timeout / 20).min(Duration::from_secs(1));

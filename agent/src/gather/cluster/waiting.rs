@@ -3,8 +3,8 @@
 use crate::{
     cluster::{Cluster, Fact, PodFacts, Stage},
     gather::Gatherer,
-    kernel,
     model::{Question, Subject, kubelet::VolumePath, plural, waiting::WaitingPod},
+    util,
 };
 use std::time::Duration;
 
@@ -34,7 +34,7 @@ impl Gatherer {
             pod.facts.stage != Stage::New || self.names.files.pod(&pod.facts.pod.uid).name.is_none()
         });
         starting.sort_by_key(|pod| (pod.since, pod.facts.pod.uid.clone()));
-        let (clock, left_out, mut unread) = (kernel::clock(), starting.len().saturating_sub(MAX_PODS), 0);
+        let (clock, left_out, mut unread) = (util::clock(), starting.len().saturating_sub(MAX_PODS), 0);
         for known in starting.iter().take(MAX_PODS) {
             let (pod, since) = (&known.facts.pod, known.facts.since.unwrap_or(clock.wall_time(known.since)));
             let (events, freshness) = cluster.lookups.events(pod, max_age);

@@ -2,9 +2,10 @@
 
 use super::{Gatherer, Onset, Pass, key};
 use crate::{
-    host::Fresh,
-    kernel::{self, Superblock},
+    kernel::Superblock,
     model::{Device, Moment, Operation, Text, cgroup, faults::StateKind, kubelet::VolumePath},
+    util,
+    util::Fresh,
 };
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -54,7 +55,7 @@ impl Suspects {
 impl Gatherer {
     pub(super) fn check_leaks(&mut self) {
         let Some(node) = self.mounts.node_namespace else { return };
-        let last_check = self.mounts.leaks.checked.replace(kernel::now());
+        let last_check = self.mounts.leaks.checked.replace(util::now());
         let suspect = |superblock: &Superblock| {
             let by_device = self
                 .mounts
@@ -78,7 +79,7 @@ impl Gatherer {
             let unmount =
                 by_device.or_else(|| volumes.find_map(|key| self.mounts.unmounts.get(&key))).cloned();
             // The unmount that made it a suspect may not have been noted yet, and then `unmount` is an older one.
-            let onset = unmount.as_ref().map_or((kernel::now(), last_check.is_none()), |call| {
+            let onset = unmount.as_ref().map_or((util::now(), last_check.is_none()), |call| {
                 (call.started.max(last_check.unwrap_or_default()), false)
             });
             let earlier = self.mounts.leaks.by_device.get(&superblock.device);

@@ -11,13 +11,13 @@ mod table;
 
 use super::{Gatherer, Pass, ThreadIndex};
 use crate::{
-    host::Unavailable,
     model::{
         Device, Moment, Operation, Syscall, Text, TimeoutKind,
         fairness::{FairCache, Tenant},
         faults::{BadState, StateKind},
         kubelet::VolumePath,
     },
+    util::Unavailable,
 };
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},

@@ -7,13 +7,14 @@ use super::{
 };
 use crate::{
     gather::processes::role_by_name,
-    host::{Fresh, Mount, MountTable},
-    kernel,
+    host::{Mount, MountTable},
     model::{
         Device, Moment, Role, Text,
         bounded::Cache,
         faults::{Propagation, StateKind},
     },
+    util,
+    util::Fresh,
 };
 use std::{
     collections::HashMap,
@@ -72,7 +73,7 @@ impl Watchlist {
     }
 
     pub fn survey(&mut self, namespaces: Vec<u32>) {
-        namespaces.into_iter().for_each(|namespace| self.add(namespace, (kernel::now(), true)));
+        namespaces.into_iter().for_each(|namespace| self.add(namespace, (util::now(), true)));
     }
 
     fn add(&mut self, namespace: u32, onset: Onset) {
@@ -125,7 +126,7 @@ fn contents(began: Moment, table: &MountTable, on_node: &HashMap<Text, Device>) 
         .filter(|(_, mount)| !mount.covered && mount.point.as_bytes().len() > 32)
         .filter_map(own);
     let volumes = volumes.take(MAX_PER_NAMESPACE).collect();
-    Contents { read: began..kernel::now(), volumes, bare: bare_mounts(table) }
+    Contents { read: began..util::now(), volumes, bare: bare_mounts(table) }
 }
 
 impl Pass<'_> {
@@ -162,7 +163,7 @@ impl Pass<'_> {
             watched.contents = Fresh::default();
         }
         let on_node = Arc::clone(&table.volumes);
-        let read = || Some(Arc::new(contents(kernel::now(), &self.view(namespace)?.table, &on_node)));
+        let read = || Some(Arc::new(contents(util::now(), &self.view(namespace)?.table, &on_node)));
         let found = watched.contents.get(read);
         if found.is_some() {
             watched.failing_since = None;

@@ -2,9 +2,10 @@
 
 use super::{Gatherer, Onset, Pass, csi_key, key};
 use crate::{
-    host::{self, Mount, MountTable},
-    kernel,
+    host,
+    host::{Mount, MountTable},
     model::{Device, Moment, Text, faults::StateKind, kubelet::VolumePath},
+    util,
 };
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -89,7 +90,7 @@ impl Gatherer {
             return;
         }
         let Ok(table) = self.node.mounts() else { return };
-        let read = Moment(kernel::now().0.saturating_sub(table.age().as_nanos() as u64));
+        let read = Moment(util::now().0.saturating_sub(table.age().as_nanos() as u64));
         let findings = &mut self.mounts.table;
         if findings.read.is_some_and(|known| read - known < Duration::from_millis(1)) {
             return;

@@ -4,10 +4,11 @@ use super::Inspector;
 use crate::{
     kernel::{
         members::AgentField,
-        now, one_line,
+        one_line,
         superblocks::{Superblock, Superblocks},
     },
     model::{Device, Moment, Resource, snapshot::Freeze},
+    util::now,
 };
 use mountwatch_ebpf::layout::ProbeField;
 

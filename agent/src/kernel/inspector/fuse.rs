@@ -3,15 +3,15 @@
 use super::Inspector;
 use crate::{
     kernel::{
-        Answer, Superblock,
-        fuse_state::{self, ChannelState, FuseHolder},
+        Answer, Superblock, fuse_state,
+        fuse_state::{ChannelState, FuseHolder},
         fuse_tables::Replies,
-        now,
     },
     model::{
         AttachMethod, Device,
         fuse::{Opcode, Request, Traffic},
     },
+    util::now,
 };
 use mountwatch_ebpf::records::Descriptor;
 use std::collections::BTreeMap;

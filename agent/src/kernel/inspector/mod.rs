@@ -9,20 +9,14 @@ mod threads;
 pub use servers::ServerState;
 
 use super::{
-    attach_fuse::{self, FuseSense},
-    btf::{self, Types},
-    fuse_tables::FuseTables,
-    members::MODULES,
-    memory::Memory,
-    nfs::StaleRoots,
-    now, one_line,
-    open::release_memory,
-    sleepers::Sleepers,
-    superblocks::Superblocks,
-    threads::Threads,
-    waiters::Waiters,
+    attach_fuse, attach_fuse::FuseSense, btf, btf::Types, fuse_tables::FuseTables, members::MODULES,
+    memory::Memory, nfs::StaleRoots, one_line, open::release_memory, sleepers::Sleepers,
+    superblocks::Superblocks, threads::Threads, waiters::Waiters,
 };
-use crate::model::{AttachMethod, Moment, Status};
+use crate::{
+    model::{AttachMethod, Moment, Status},
+    util::now,
+};
 use mountwatch_ebpf::{layout::ProbeField, tables::Settings};
 use std::{hash::RandomState, path::Path};
 

@@ -5,7 +5,6 @@ use crate::{
     kernel::{
         Activity, Answer,
         members::AgentField,
-        now,
         obstacle::{LockAddress, Sleeping},
         one_line,
         paths::Location,
@@ -14,6 +13,7 @@ use crate::{
         threads::{MAX_THREADS, Thread},
     },
     model::{AttachMethod, Moment, Resource, Sleeper, Text},
+    util::now,
 };
 use anyhow::{Result, ensure};
 use std::hash::BuildHasher;

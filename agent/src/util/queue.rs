@@ -1,6 +1,6 @@
 //! A bounded queue whose producers never wait, and in which routine items cannot crowd out urgent ones.
 
-use crate::lock;
+use crate::util::lock;
 use std::{
     collections::VecDeque,
     sync::{Condvar, Mutex, PoisonError},

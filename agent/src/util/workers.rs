@@ -1,6 +1,6 @@
 //! Runs reads that can block on detached threads, with a deadline and a cap on how many can be stranded.
 
-use crate::lock;
+use crate::util::lock;
 use std::{
     fmt, io,
     sync::{Mutex, mpsc},
