@@ -3,11 +3,18 @@
 /// The offset of a member that this kernel lacks.
 pub const MISSING: u32 = u32::MAX;
 
+/// A member of a kernel structure, or another number that BTF gives.
+pub trait Member: Copy {
+    /// Gives its description in BTF terms.
+    fn spec(self) -> &'static str;
+}
+
 /// Declares an enum of kernel members, each with its description in BTF terms.
 ///
 /// `a.b.c` is the offset of member `b.c` in `struct a`, `@a.b` that of a bit field in bits, `#a` the size
-/// of `struct a`, and `a::B` the value of `B` in `enum a`. Alternatives are separated by `|`, and the first
-/// that exists wins. A leading `?` marks a member that some kernels lack.
+/// of `struct a`, and `a::B` the value of `B` in `enum a`. `f(a)` is the position of the parameter of function
+/// `f` that points to `struct a`, and `=a` is 1 if there is a type `a`. Alternatives are separated by `|`, and the
+/// first that exists wins. A leading `?` marks a member that some kernels lack.
 #[macro_export]
 macro_rules! members {
     ($(#[$doc:meta])* $name:ident { $($variant:ident = $spec:literal,)* }) => {
@@ -18,6 +25,12 @@ macro_rules! members {
         impl $name {
             /// The description of each member, in the order of the variants.
             pub const SPECS: &[&str] = &[$($spec,)*];
+        }
+
+        impl $crate::layout::Member for $name {
+            fn spec(self) -> &'static str {
+                Self::SPECS[self as usize]
+            }
         }
     };
 }

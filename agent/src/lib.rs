@@ -3,7 +3,9 @@
 //! Data flows one way: `kernel` -> `track` -> `gather` -> `diagnose` -> `incidents` -> `export`, `view`.
 //! The public modules are for this package's own binary and tests. The stable interface is the command line.
 
+mod backend;
 mod bundle;
+mod catalog;
 #[doc(hidden)]
 pub mod cli;
 mod cluster;
@@ -16,6 +18,7 @@ mod host;
 mod incidents;
 mod journal;
 mod kernel;
+mod names;
 #[doc(hidden)]
 pub mod parsers;
 mod track;

@@ -1,7 +1,7 @@
 //! Each way in for bytes from outside, followed to what would be printed. For the property tests and the fuzzer.
 
 use crate::{
-    bundle,
+    backend, bundle,
     cli::config::Config,
     export::{NamedOperation, json},
     host::MountTable,
@@ -33,7 +33,7 @@ pub fn kernel_records<'a>(records: impl Iterator<Item = &'a [u8]>) -> Vec<String
 
 /// Each mount's point and source, and the place that it is on.
 pub fn mount_table(bytes: &[u8]) -> Vec<String> {
-    let table = MountTable::read(bytes).unwrap_or_default();
+    let table = MountTable::read(bytes, backend::catalog()).unwrap_or_default();
     let line = |mount: &crate::host::Mount| {
         let holder = table.containing(&mount.point).and_then(|holder| holder.path_of(&mount.root));
         format!("{} {} {:?} {holder:?}", mount.point, mount.source, table.place(mount))

@@ -1,7 +1,7 @@
 //! A diagnosis, and the incident that it becomes.
 
 use super::{
-    Device, Endpoint, Moment, NewerFields, NewerName, Operation, Pod, Stack, StuckWork, Text, Volume,
+    Cause, Device, Endpoint, Moment, NewerFields, NewerName, Operation, Pod, Stack, StuckWork, Text, Volume,
     snapshot::Age,
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
@@ -32,28 +32,11 @@ macro_rules! named {
 }
 
 named! {
-    Cause {
-        FuseDaemonStopped, FuseDaemonUnresponsive, FuseDaemonGone, FuseDeadlock, FuseNeverInitialized,
-        ServerUnreachable, StaleMount, DeviceStalled, SlowWriteback, FilesystemFrozen, LockContention,
-        NotMounted, PermissionDenied, PathMissing, TargetBusy, DeviceClaimed, FilesystemRejected,
-        NamespaceLeak, NotPropagated, StackedMounts, MountExplosion, WrongDirectory,
-        HelperRunning, HelperFailed, OwnershipWalk,
-        MountNotAttempted, UnmountNotAttempted, UnmountMountRace, AttachedElsewhere, OrphanedVolume, Unknown,
-        ServerStalled, ExportMissing;
-        Newer
-    }
     Severity { Info, Warning, Critical }
     State { Open, Update, Closed }
     ClosedReason { Recovered, Merged, AgentStopped, Abandoned; Newer }
     /// A process that every pod on the node depends on.
     Role { Kubelet, Runtime, Driver; Newer }
-}
-
-impl Cause {
-    /// Whether it is a wait in which no call is made.
-    pub fn is_of_cluster(self) -> bool {
-        (Self::MountNotAttempted..=Self::OrphanedVolume).contains(&self)
-    }
 }
 
 /// The resource at the root of a fault. Findings with the same root are one incident.

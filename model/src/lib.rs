@@ -2,10 +2,12 @@
 
 pub mod bounded;
 pub mod bulletin;
+mod cause;
 pub mod cgroup;
 pub mod cluster;
 mod device;
 mod errno;
+mod facts;
 pub mod fairness;
 pub mod faults;
 pub mod fuse;
@@ -31,8 +33,10 @@ pub mod view;
 pub mod waiting;
 mod work;
 
+pub use cause::Cause;
 pub use device::Device;
 pub use errno::Errno;
+pub use facts::Facts;
 pub use helper::{Helper, HelperKind, Job};
 pub use incident::*;
 pub use newer::{NewerFields, NewerName};

@@ -135,21 +135,6 @@ impl Operation {
         Some((kind, self.subject()?.clone()))
     }
 
-    /// The server and the export or share, if it mounts a network filesystem: `host:/export` or `//host/share`.
-    pub fn export(&self) -> Option<(Text, Text)> {
-        const TYPES: [&str; 6] = ["nfs", "nfs4", "cifs", "smb3", "ceph", "lustre"];
-        let source = self
-            .source
-            .as_ref()
-            .filter(|_| self.fstype.as_ref().is_some_and(|fstype| TYPES.contains(&fstype.as_str())))?;
-        let source = source.to_string();
-        let (server, export) = match source.strip_prefix("//") {
-            Some(share) => share.split_at(share.find('/')?),
-            None => source.find(":/").map(|colon| (&source[..colon], &source[colon + 1..]))?,
-        };
-        Some((server.trim_matches(['[', ']']).into(), export.into()))
-    }
-
     pub fn volume_path(&self) -> Option<VolumePath> {
         self.paths().find_map(VolumePath::parse)
     }

@@ -147,6 +147,8 @@ pub struct Filesystem {
     /// The processes that have it in their own mount namespace, now that the node has lost it.
     #[serde(default)]
     pub left_with: Vec<u32>,
+    #[serde(default, skip_serializing_if = "Facts::is_empty")]
+    pub facts: Facts,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -224,6 +226,9 @@ pub struct FuseConnection {
     pub holders: Vec<u32>,
     /// Whether the pod that its daemon ran in still has processes.
     pub daemon_pod_runs: Option<bool>,
+    /// The server that the daemon depends on, if one is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server: Option<Endpoint>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -251,11 +256,23 @@ pub struct BlockDevice {
     /// What it is made of: other devices, or the filesystem that holds a loop device's file.
     pub below: Vec<Resource>,
     pub kernel_log: Vec<Text>,
+    /// The server that holds the device's data, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server: Option<Endpoint>,
+    #[serde(default, skip_serializing_if = "Facts::is_empty")]
+    pub facts: Facts,
 }
 
+/// A server of any protocol. A filesystem, a block device or a daemon leads to it by its endpoint.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Server {
+    /// The name of the back end that speaks to it.
+    #[serde(default = "first_protocol")]
+    pub protocol: Text,
     pub endpoint: Endpoint,
+    /// The process on this node that is the server, or a proxy for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
     pub connected: bool,
     pub replies: Progress,
     /// No process is left in the network namespace that the connection was made in.
@@ -267,6 +284,13 @@ pub struct Server {
     #[serde(default)]
     pub transport: Option<Text>,
     pub kernel_log: Vec<Text>,
+    #[serde(default, skip_serializing_if = "Facts::is_empty")]
+    pub facts: Facts,
+}
+
+/// Snapshots of the first release have only NFS servers, and do not say so.
+fn first_protocol() -> Text {
+    "nfs".into()
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -325,6 +349,13 @@ impl Tries {
     }
 }
 
+impl Filesystem {
+    /// Gives the age of the oldest request that its daemon has not answered.
+    pub fn oldest_request(&self) -> Option<Age> {
+        self.fuse.as_ref()?.oldest.map(|(_, age)| age)
+    }
+}
+
 impl FuseConnection {
     pub fn has_no_request(&self) -> bool {
         self.unread == 0 && self.unanswered == 0
@@ -376,6 +407,10 @@ impl Snapshot {
             && self.cluster.ages().next().is_none()
     }
 
+    pub fn server(&self, endpoint: &Endpoint) -> Option<&Server> {
+        self.servers.iter().find(|server| server.endpoint == *endpoint)
+    }
+
     pub fn is_due(&self, age: &Age) -> bool {
         age.deadline <= self.clock.now
     }
@@ -383,8 +418,7 @@ impl Snapshot {
     /// The next time at which something in it becomes an incident.
     pub fn next_deadline(&self) -> Option<Moment> {
         let of_filesystems = self.filesystems.values().flat_map(|filesystem| {
-            let oldest = filesystem.fuse.as_ref().and_then(|fuse| fuse.oldest).map(|(_, age)| age);
-            oldest.into_iter().chain(filesystem.broken.map(|broken| broken.age))
+            filesystem.oldest_request().into_iter().chain(filesystem.broken.map(|broken| broken.age))
         });
         (self.waits.iter().map(|wait| wait.age))
             .chain(self.helpers.iter().map(|helper| helper.age))

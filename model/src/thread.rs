@@ -53,7 +53,7 @@ pub struct Lock {
     pub owner: Option<(u32, u32)>,
 }
 
-/// The far end of an RPC transport.
+/// The far end of a connection to a server.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Endpoint {
     pub address: Text,

@@ -6,7 +6,7 @@ mod pages;
 pub use archive::{FORMAT, read, write};
 
 use crate::{
-    diagnose::diagnose,
+    backend::diagnose,
     incidents::Ledger,
     journal::{Scan, Stream, frame},
     model::{Activity, Cause, Change, Incident, Report, Snapshot, Source, Subject, Text, journal::Record},

@@ -2,6 +2,7 @@
 
 use super::{duration, options::Options, save, source};
 use crate::{
+    backend,
     bundle::{self, Annex, Bundle, Manifest},
     host::{KernelLog, Node},
     journal::{self, Stream, frame},
@@ -41,10 +42,11 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
         missing.push(format!("The journal: {error:#}."));
         Default::default()
     });
-    let kernel_log = KernelLog::open().map(KernelLog::about_storage).unwrap_or_else(|error| {
-        missing.push(format!("The kernel log: {error}."));
-        Vec::new()
-    });
+    let kernel_log =
+        KernelLog::open().map(|log| log.about_storage(backend::catalog())).unwrap_or_else(|error| {
+            missing.push(format!("The kernel log: {error}."));
+            Vec::new()
+        });
     let mut annex = Annex { activity: answer.activity, kernel_log, ..Annex::default() };
     add_mount_tables(options, &report, &mut annex, &mut missing);
     missing.iter().for_each(|what| log::warn!("left out: {what}"));
@@ -101,7 +103,7 @@ fn journal(options: &Options, period: Duration, missing: &mut Vec<String>) -> Re
 
 /// The node's, and those that culprits, holders and victims see.
 fn add_mount_tables(options: &Options, report: &Report, annex: &mut Annex, missing: &mut Vec<String>) {
-    let node = Node::new(options.node_pid.or(report.node_pid));
+    let node = Node::new(options.node_pid.or(report.node_pid), backend::catalog());
     match node.await_mounts() {
         Ok(table) => annex.mount_tables.push(("node".to_owned(), table)),
         Err(why) => missing.push(format!("The node's mount table: {why}.")),

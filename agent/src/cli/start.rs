@@ -2,11 +2,13 @@
 
 use super::options::Options;
 use crate::{
+    backend,
     cluster::{Cluster, Connection, Voice},
     daemon::Investigator,
-    gather::{Gatherer, Names, Settings},
+    gather::{Gatherer, Settings, Sources},
     host::{KernelLog, KubeletFiles, Node},
     kernel::{self, CallsChoice, Choices, Events, FuseChoice},
+    names::Names,
     track::Tracker,
 };
 use anyhow::{Result, ensure};
@@ -22,7 +24,7 @@ pub struct Started {
 
 /// With no `voice` nothing is written to the Kubernetes API.
 pub fn start(options: &Options, choices: Choices, voice: Option<Voice>) -> Result<Started> {
-    let node = Arc::new(Node::new(options.node_pid));
+    let node = Arc::new(Node::new(options.node_pid, backend::catalog()));
     ensure!(
         options.node_pid.is_none_or(|pid| node.has_process(pid)),
         "there is no process {}: give --node-pid one that runs on the node",
@@ -33,7 +35,8 @@ pub fn start(options: &Options, choices: Choices, voice: Option<Voice>) -> Resul
         options.uses_cluster.then(|| Connection::find(options.kubeconfig.as_deref())).transpose()?;
     let cluster =
         connection.flatten().map(|found| Cluster::start(found, &options.node_name, voice)).transpose()?;
-    let (events, inspector) = kernel::open(choices)?;
+    let (events, mut kernel) = kernel::open(choices, backend::catalog())?;
+    let readers = backend::all().open_readers(&mut kernel, &choices)?;
     let names = Arc::new(Names { files: KubeletFiles::new(Arc::clone(&node)), cluster });
     let (kernel_log, no_log) =
         KernelLog::open().map_or_else(|error| (None, Some(error)), |log| (Some(log), None));
@@ -42,14 +45,8 @@ pub fn start(options: &Options, choices: Choices, voice: Option<Voice>) -> Resul
         timeouts: options.timeouts.clone(),
         show_file_names: options.show_file_names,
     };
-    let gatherer = Gatherer::new(
-        inspector,
-        events.calls().clone(),
-        Arc::clone(&node),
-        Arc::clone(&names),
-        kernel_log,
-        settings,
-    );
+    let sources = Sources { kernel, readers, node: Arc::clone(&node), names: Arc::clone(&names), settings };
+    let gatherer = Gatherer::new(sources, events.calls().clone(), kernel_log);
     let tracker = Arc::new(Mutex::default());
     let mut investigator = Investigator::new(gatherer, Arc::clone(&tracker));
     let asked = options.choices;

@@ -2,12 +2,11 @@
 
 use super::{Item, Losses, Pulse, keeper::Keeper};
 use crate::{
-    diagnose::diagnose,
+    backend::diagnose,
     export::{Gauges, MAX_FUSE_VOLUMES, Metrics},
-    gather::Gatherer,
+    gather::{self, Gatherer},
     incidents::{Carried, Ledger, Scan},
     journal::Journal,
-    kernel,
     model::{
         Answer, Change, Incident, Moment, Observation, Question, Report, Snapshot, Source, Status,
         snapshot::SCHEMA,
@@ -100,17 +99,21 @@ impl Investigator {
                 .map(|each| (each.diagnosis.cause, each.diagnosis.severity, now - each.age.since))
                 .collect(),
             oldest_wait: waits.map(|age| now - age.since).max().unwrap_or_default(),
-            mounts: self.gatherer.mount_count(),
+            mounts: self.gatherer.mounts.count(),
             degraded: status.degraded.iter().map(|each| each.sense.clone()).collect(),
         });
         if now - *measured >= FUSE_METRICS_EVERY.min(snapshot.timeouts.default) {
             *measured = now;
-            metrics.set_fuse(self.gatherer.fuse_volumes(MAX_FUSE_VOLUMES));
+            metrics.set_fuse(gather::traffic_of_volumes(
+                &mut self.gatherer.sources,
+                &self.gatherer.mounts,
+                MAX_FUSE_VOLUMES,
+            ));
         }
     }
 
     pub fn status(&self) -> Status {
-        let mut status = self.gatherer.inspector.status().clone();
+        let mut status = self.gatherer.sources.kernel.status.clone();
         status.degraded.extend(self.host_status.degraded.iter().cloned());
         self.gatherer.cluster_trouble().into_iter().for_each(|reason| status.degrade("cluster", reason));
         let journal = self.keeper.iter().filter_map(|keeper| keeper.journal.trouble());
@@ -147,13 +150,13 @@ impl Investigator {
     /// Answers without a running agent's history.
     pub fn answer_once(mut self, question: &Question) -> Answer {
         self.prime();
-        self.gatherer.ask_about(question.subject.as_ref());
+        gather::ask_about(&self.gatherer.sources, question.subject.as_ref());
         self.gatherer.await_cluster(CLUSTER_PATIENCE);
         // Whatever this command has fetched is new enough.
         let within = question.waiting_pods_within.and(Some(Duration::MAX));
         let question = &Question { waiting_pods_within: within, ..question.clone() };
-        self.gatherer.await_waiting_pods(question, CLUSTER_PATIENCE);
-        self.gatherer.look_closely();
+        gather::await_waiting_pods(&self.gatherer.sources, question, CLUSTER_PATIENCE);
+        self.gatherer.scan_everything_next();
         let (mut snapshot, _) = self.look();
         match self.gatherer.await_second_opinion() {
             Ok(true) => snapshot = self.look().0,
@@ -175,22 +178,22 @@ impl Investigator {
         pulse: &Pulse,
     ) {
         let publish = |items: Vec<Item>| losses.add("incidents", inbox.push(items, true).len() as u64);
-        self.gatherer.learn_names();
+        gather::learn_names(&self.gatherer.sources);
         self.prime();
         let (mut asked, mut released) = (None, util::now());
         loop {
             pulse.beat();
             if util::now() - released >= RELEASE_EVERY {
                 released = util::now();
-                kernel::release_memory();
+                util::release_memory();
             }
-            self.gatherer.inspector.notice_modules();
+            self.gatherer.sources.notice_modules();
             if self.status() != announced {
                 announced = self.status();
                 publish(vec![Item::Status("probes", announced.clone())]);
             }
             let (snapshot, changes) = self.look();
-            self.gatherer.inspector.watch_waits(self.ledger.waiters());
+            self.gatherer.sources.kernel.watch_waits(self.ledger.waiters());
             publish(changes.into_iter().map(Item::Change).collect());
             losses.add("incidents", self.ledger.take_lost());
             self.measure(&snapshot, &announced);
@@ -208,8 +211,8 @@ impl Investigator {
             }
             match requests.recv_timeout((next - util::now()).max(SHORTEST_GAP / 4)) {
                 Ok(Request::Ask(question, reply)) => {
-                    self.gatherer.ask_about(question.subject.as_ref());
-                    self.gatherer.look_closely();
+                    gather::ask_about(&self.gatherer.sources, question.subject.as_ref());
+                    self.gatherer.scan_everything_next();
                     asked = Some((question, reply));
                 }
                 Err(RecvTimeoutError::Timeout) => {}
@@ -228,7 +231,10 @@ impl Investigator {
             |change: &Change| subject.is_none_or(|subject| subject.is_involved_in(&change.finding));
         let (asked, others): (Vec<_>, Vec<_>) =
             self.ledger.current(snapshot.clock.now).into_iter().partition(is_asked);
-        let (overview, waiting) = (self.gatherer.overview(subject), self.gatherer.waiting_pods(question));
+        let (overview, waiting) = (
+            gather::overview(&mut self.gatherer.sources, subject, self.gatherer.threads_seen),
+            gather::waiting_pods(&self.gatherer.sources, question),
+        );
         let mut status = self.status();
         snapshot.gaps.iter().for_each(|gap| status.degrade("snapshot", gap));
         let report = Report {
@@ -254,7 +260,7 @@ impl Investigator {
         };
         let activity = question.with_activity.then(|| {
             let calls = lock(&self.tracker).calls(util::now()).cloned().collect();
-            self.gatherer.activity(calls)
+            gather::activity(&mut self.gatherer.sources, calls)
         });
         Answer {
             report,

@@ -3,13 +3,13 @@
 use super::{Line, Losses, Pulse, records};
 use crate::{
     export::{NamedHelper, NamedOperation, SLOW, Signal, Stories, json},
-    gather::Names,
     host::Node,
     journal::Journal,
     model::{
         Answer, Caller, Change, Clock, Incident, Moment, Operation, Pod, State, Status, Subject, Syscall,
         Text, Timeouts, VolumeMount, bounded::Cache, journal::Record, kubelet::VolumePath,
     },
+    names::Names,
     track::Ended,
     util,
     util::Queue,

@@ -1,8 +1,16 @@
 //! Adds what every cause has in common to an explanation: victims, pods, chain and severity.
 
-use super::{Explanation, case::Case, holds, remedies, retries, stuck, words};
-use crate::model::{
-    Culprit, Diagnosis, Finding, Note, Role, Root, Severity, Stack, Text, Victim, plural, snapshot::Wait,
+use super::{
+    remedies,
+    rules::{holds, retries},
+    stuck, words,
+};
+use crate::{
+    backend::api::{Backends, Case, Explanation},
+    model::{
+        Culprit, Diagnosis, Finding, Note, Role, Root, Severity, Stack, Text, Victim, plural, snapshot::Wait,
+    },
+    util::distinct,
 };
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -11,7 +19,7 @@ const MAX_HOLDERS: usize = 256;
 const MAX_BYSTANDERS: usize = 3;
 const MAX_PATHS: usize = 2048;
 
-pub fn assemble(case: &Case, explanation: Explanation) -> Finding {
+pub fn assemble(case: &Case, explanation: Explanation, backends: &Backends) -> Finding {
     let snapshot = case.snapshot;
     let processes = || case.waits.iter().filter_map(|wait| snapshot.processes.get(&wait.pid));
     let blocked: BTreeSet<_> = processes().filter_map(|process| process.role).collect();
@@ -41,7 +49,7 @@ pub fn assemble(case: &Case, explanation: Explanation) -> Finding {
             format!("{} waits{}{path}", words::process(snapshot, wait.pid), words::in_syscall(wait)),
         )
     });
-    let links = case.links.iter().map(|link| words::link(snapshot, link));
+    let links = case.links.iter().map(|link| words::link(case, link));
     let gaps = snapshot.gaps.iter().map(|gap| Note::new("gap", gap));
     let mut holders = explanation.holders;
     if !matches!(case.root, Root::Retry(..)) {
@@ -69,7 +77,7 @@ pub fn assemble(case: &Case, explanation: Explanation) -> Finding {
         failed_calls: case.calls.iter().take(MAX_VICTIMS).map(|each| each.call.clone()).collect(),
         failed_helpers: case.failures.iter().take(MAX_VICTIMS).map(|each| each.helper.clone()).collect(),
         related: Vec::new(),
-        stuck: stuck::work(case, &sample),
+        stuck: stuck::work(case, &sample, backends),
         diagnosis: Diagnosis {
             severity,
             progressing: explanation.progressing,
@@ -114,12 +122,6 @@ fn loops<'a>(case: &'a Case) -> impl Iterator<Item = Note> + use<'a> {
         )
     });
     calls.chain(helpers).chain(waiters).take(MAX_VICTIMS)
-}
-
-/// Without repeats, in the order of first appearance.
-pub fn distinct<'a, T: Ord + Clone + 'a>(items: impl Iterator<Item = &'a T>) -> Vec<T> {
-    let mut seen = BTreeSet::new();
-    items.filter(|item| seen.insert(*item)).cloned().collect()
 }
 
 fn paths(case: &Case) -> Vec<Text> {

@@ -4,8 +4,12 @@
 //! mount table. A container that starts after a detach therefore gets the bare directory, and writes to the node's disk.
 //! So every pod of the volume stops first, and only then is anything aborted or unmounted.
 
-use super::{case::Case, finding::distinct, remedies};
-use crate::model::{Device, Pod, Remedy, Text, kubelet::VolumePath, plural, view};
+use super::remedies;
+use crate::{
+    backend::api::Case,
+    model::{Device, Pod, Remedy, Text, kubelet::VolumePath, plural, view},
+    util::distinct,
+};
 use std::collections::BTreeMap;
 
 const BARE_DIRECTORY: &str =
@@ -85,25 +89,8 @@ fn cordon(case: &Case, pods: &[Pod], when: &str) -> Option<Remedy> {
     Some(step.risking("No new pod starts on this node meanwhile."))
 }
 
-fn has_pods(case: &Case) -> bool {
+pub fn has_pods(case: &Case) -> bool {
     case.uses().any(|each| each.pod.is_some())
-}
-
-/// Ends a FUSE connection after its pods have been told to stop.
-pub fn abort(case: &Case, connection: Device, when: &str) -> Vec<Remedy> {
-    let snapshot = case.snapshot;
-    let order = if has_pods(case) { " and only after every one of those pods has been deleted," } else { "" };
-    let abort = remedies::on_node(
-        snapshot,
-        format!("echo 1 > /sys/fs/fuse/connections/{}/abort", connection.0),
-        format!("{when},{order} abort the connection. That frees every waiter, which SIGKILL may not."),
-    );
-    // The hypervisor serves virtiofs, and there is no such file for it.
-    let has_file = snapshot.filesystems.get(&connection).is_some_and(|found| found.fstype != *"virtiofs");
-    let abort = has_file.then(|| {
-        abort.risking("Every waiter gets an error, and data that the daemon has not stored is lost.")
-    });
-    stop_pods(case, when).into_iter().chain(abort).collect()
 }
 
 /// The last step, for mounts that kubelet cannot remove by itself. `loss` is what the unmount itself can cost.

@@ -1,9 +1,12 @@
 //! The phrases that several explanations share.
 
-use super::trail::Link;
-use crate::model::{
-    Caller, Culprit, Device, Holder, HumanDuration, Note, Snapshot, Stack, Text, plural,
-    snapshot::{Progress, Wait},
+use crate::{
+    backend::api::{Case, Link},
+    catalog::Storage,
+    model::{
+        Caller, Culprit, Device, Holder, HumanDuration, Note, Snapshot, Stack, Text, plural,
+        snapshot::{Progress, Wait},
+    },
 };
 
 const SHOWN_FRAMES: usize = 6;
@@ -39,6 +42,18 @@ pub fn holder(snapshot: &Snapshot, pid: u32, how: impl Into<String>) -> Holder {
     Holder { pid: Some(pid), comm, pod, container, device: None, how: how.into() }
 }
 
+/// Gives `mount (pid 9) waits in readlink`, `14 threads wait`, or that nobody does.
+pub fn who_waits(case: &Case) -> String {
+    match (case.waits.first(), case.victim_count()) {
+        (None, _) if !case.abandoned.is_empty() => "Its waiters are killed and started again".to_owned(),
+        (None, _) => "No thread waits yet".to_owned(),
+        (Some(wait), 1) => {
+            format!("{} waits{}", process(case.snapshot, wait.pid), in_syscall(wait))
+        }
+        (_, count) => format!("{} wait", plural(count, "thread")),
+    }
+}
+
 pub fn in_syscall(wait: &Wait) -> String {
     wait.syscall.as_ref().map(|syscall| format!(" in {syscall}")).unwrap_or_default()
 }
@@ -71,10 +86,19 @@ pub fn device(snapshot: &Snapshot, device: Device) -> String {
     }
 }
 
-/// `FUSE connection 44`, `ext4 on loop3`, or `nfs from host:/export`.
-pub fn filesystem(snapshot: &Snapshot, number: Device) -> String {
+/// Gives the title of the back end, if a daemon serves the filesystem through a connection.
+fn connection_title(case: &Case, number: Device) -> Option<&'static str> {
+    let description = case.catalog.of_type(&case.snapshot.filesystems.get(&number)?.fstype)?;
+    (description.storage == Storage::Daemon).then_some(description.title)
+}
+
+/// Gives `TYPE on DEVICE`, `TYPE from SOURCE`, or the number of a daemon's connection.
+pub fn filesystem(case: &Case, number: Device) -> String {
+    if let Some(title) = connection_title(case, number) {
+        return format!("{title} connection {}", number.0);
+    }
+    let snapshot = case.snapshot;
     match snapshot.filesystems.get(&number) {
-        Some(found) if found.fuse.is_some() => format!("FUSE connection {}", number.0),
         Some(found) if number.is_block() => format!("{} on {}", found.fstype, device(snapshot, number)),
         Some(found) => found
             .source
@@ -86,20 +110,23 @@ pub fn filesystem(snapshot: &Snapshot, number: Device) -> String {
     }
 }
 
-pub fn link(snapshot: &Snapshot, link: &Link) -> Note {
+pub fn link(case: &Case, link: &Link) -> Note {
+    let snapshot = case.snapshot;
     match link {
         Link::Filesystem(number) => {
             let found = snapshot.filesystems.get(number);
-            let is_fuse = found.is_some_and(|found| found.fuse.is_some());
-            let kind =
-                found.filter(|_| is_fuse).map(|found| format!(" ({})", found.fstype)).unwrap_or_default();
+            let is_connection = connection_title(case, *number).is_some();
+            let kind = found
+                .filter(|_| is_connection)
+                .map(|found| format!(" ({})", found.fstype))
+                .unwrap_or_default();
             let place = found
                 .and_then(|found| found.mount_points.first())
                 .map(|point| format!(", mounted at {point}"))
                 .unwrap_or_default();
             Note::new(
-                if is_fuse { "fuse-connection" } else { "filesystem" },
-                format!("{}{kind}{place}", filesystem(snapshot, *number)),
+                if is_connection { "fuse-connection" } else { "filesystem" },
+                format!("{}{kind}{place}", filesystem(case, *number)),
             )
         }
         Link::BlockDevice(number) => {

@@ -1,14 +1,16 @@
 //! Counts waiters that are killed before the timeout and started again, so that no single wait is ever overdue.
 
-use super::{Gatherer, Pass};
+use super::sources::Sources;
 use crate::{
+    backend::api::Scan,
     kernel::Thread,
     model::{
-        Device, Moment, Resource, Text, TimeoutKind,
+        Device, Resource, Text, TimeoutKind,
         faults::AbandonedWaits,
-        snapshot::{Age, RpcKind, Tries, Wait},
+        snapshot::{Age, Tries, Wait},
     },
     track::{GIVEN_UP_AFTER, MIN_TRIES},
+    util,
 };
 use std::{collections::HashMap, time::Duration};
 
@@ -20,13 +22,16 @@ pub struct Abandoned {
     loops: HashMap<Device, (AbandonedWaits, u64)>,
 }
 
-impl Gatherer {
+impl Abandoned {
     /// Returns the filesystems that have such a loop.
-    pub(super) fn watch_abandoned(&mut self, threads: &[Thread], now: Moment) -> Vec<Resource> {
+    pub fn watch(&mut self, sources: &Sources, threads: &[Thread]) -> Vec<Resource> {
+        let (kernel, now) = (&sources.kernel, util::now());
+        let answers_of = |device| {
+            let superblock = kernel.filesystem(device)?;
+            sources.readers.of(superblock).answers(kernel, superblock)
+        };
         let mut waiting: HashMap<Device, Vec<_>> = HashMap::new();
-        for (thread, sleeper) in
-            threads.iter().filter_map(|thread| Some((thread, self.inspector.sleeper(thread)?)))
-        {
+        for (thread, sleeper) in threads.iter().filter_map(|thread| Some((thread, kernel.sleeper(thread)?))) {
             if let (Some(Resource::Filesystem(device)), true) = (
                 sleeper.obstacle.resource,
                 sleeper.obstacle.request.is_some() || sleeper.obstacle.server.is_some(),
@@ -34,9 +39,8 @@ impl Gatherer {
                 waiting.entry(device).or_default().push((thread, sleeper));
             }
         }
-        let mut abandoned = std::mem::take(&mut self.abandoned);
-        abandoned.loops.retain(|device, (each, answers)| {
-            self.answers(*device) == Some(*answers) && now - each.tries.last <= GIVEN_UP_AFTER
+        self.loops.retain(|device, (each, answers)| {
+            answers_of(*device) == Some(*answers) && now - each.tries.last <= GIVEN_UP_AFTER
         });
         let still_waits = |device: &Device, wait: &Wait| {
             waiting
@@ -46,21 +50,21 @@ impl Gatherer {
                 .any(|(thread, sleeper)| thread.tid() == wait.tids[0] && sleeper.since == wait.age.since)
         };
         for (device, (last, comm, answers)) in
-            abandoned.watched.extract_if(|device, (wait, ..)| !still_waits(device, wait))
+            self.watched.extract_if(|device, (wait, ..)| !still_waits(device, wait))
         {
             let first = Tries { count: 1, first: last.age.since, last: now, last_gap: Duration::ZERO };
-            let tries = match abandoned.loops.get(&device).map(|(earlier, _)| earlier) {
-                _ if self.answers(device) != Some(answers) => continue,
+            let tries = match self.loops.get(&device).map(|(earlier, _)| earlier) {
+                _ if answers_of(device) != Some(answers) => continue,
                 // Waiters that were all there together are one try.
                 Some(earlier) if last.age.since < earlier.last.age.deadline => continue,
                 Some(earlier) => earlier.tries.again(now),
                 None => first,
             };
-            abandoned.loops.insert(device, (AbandonedWaits { last, comm, tries }, answers));
+            self.loops.insert(device, (AbandonedWaits { last, comm, tries }, answers));
         }
         for (device, waiters) in &waiting {
             let oldest = waiters.iter().min_by_key(|(_, sleeper)| sleeper.since);
-            let (Some((thread, sleeper)), Some(answers)) = (oldest, self.answers(*device)) else { continue };
+            let (Some((thread, sleeper)), Some(answers)) = (oldest, answers_of(*device)) else { continue };
             let wait = || Wait {
                 pid: thread.pid(),
                 tids: vec![thread.tid()],
@@ -74,42 +78,20 @@ impl Gatherer {
                 uses: Vec::new(),
             };
             // Until it is counted, its deadline says when it was last seen.
-            abandoned
-                .watched
-                .entry(*device)
-                .or_insert_with(|| (wait(), thread.comm(), answers))
-                .0
-                .age
-                .deadline = now;
+            self.watched.entry(*device).or_insert_with(|| (wait(), thread.comm(), answers)).0.age.deadline =
+                now;
         }
-        self.abandoned = abandoned;
-        self.abandoned
-            .loops
+        self.loops
             .iter()
             .filter(|(_, (each, _))| each.tries.count >= MIN_TRIES)
             .map(|(device, _)| Resource::Filesystem(*device))
             .collect()
     }
 
-    /// How many requests a filesystem's daemon or server has answered, if that is counted.
-    fn answers(&self, device: Device) -> Option<u64> {
-        let superblock = self.inspector.filesystem(device)?;
-        if superblock.is_fuse() && self.inspector.sees_fuse_replies() {
-            return Some(self.inspector.fuse_replies(device).count);
-        }
-        // Other filesystems can share the transport, so its replies say less.
-        let own = self.inspector.rpc_successes(superblock, RpcKind::Any);
-        own.or_else(|| Some(self.inspector.server_of_filesystem(superblock)?.replies))
-    }
-}
-
-impl Pass<'_> {
-    pub(super) fn add_abandoned(&mut self) {
-        for (device, (each, _)) in
-            self.gatherer.abandoned.loops.iter().filter(|(_, (each, _))| each.tries.count >= MIN_TRIES)
-        {
-            let Some(filesystem) = self.snapshot.filesystems.get(device) else { continue };
-            let age = self.age(
+    pub fn add(&self, scan: &mut Scan) {
+        for (device, (each, _)) in self.loops.iter().filter(|(_, (each, _))| each.tries.count >= MIN_TRIES) {
+            let Some(filesystem) = scan.snapshot.filesystems.get(device) else { continue };
+            let age = scan.age(
                 TimeoutKind::Retry,
                 each.tries.first,
                 false,
@@ -117,7 +99,7 @@ impl Pass<'_> {
                 &filesystem.uses,
             );
             if each.tries.last >= age.deadline {
-                self.snapshot
+                scan.snapshot
                     .abandoned
                     .push(AbandonedWaits { last: Wait { age, ..each.last.clone() }, ..each.clone() });
             }

@@ -1,7 +1,8 @@
-//! What is going on now, fault or not: the calls in flight, and every FUSE connection.
+//! Says what is going on now, fault or not: the calls in flight, and the traffic of every daemon's connection.
 
-use super::{Gatherer, ThreadIndex};
+use super::{overview::traffic_on_node, sources::Sources};
 use crate::{
+    kernel::ThreadIndex,
     model::{
         Activity, Culprit, Device, LiveConnection, Operation, RunningCall, fuse::Traffic, kubelet::VolumePath,
     },
@@ -12,24 +13,28 @@ const MAX_CALLS: usize = 256;
 const MAX_CONNECTIONS: usize = 1024;
 const MAX_USES: usize = 16;
 
-impl Gatherer {
-    pub fn activity(&mut self, mut calls: Vec<Operation>) -> Activity {
-        calls.sort_by_key(|call| call.started);
-        let call_count = calls.len();
-        let named = |call: Operation| RunningCall {
-            place: call.volume_path().map(|path| self.names.of_path(&path)),
-            call,
-        };
-        let calls = calls.into_iter().take(MAX_CALLS).map(named).collect();
-        let mounts = self.node.mounts().unwrap_or_default();
-        let threads = self.sweep(true, &mut Vec::new());
-        let thread_index = ThreadIndex::new(&threads);
-        let traffic = self.fuse_on_node(&mounts, MAX_CONNECTIONS);
-        let describe = |traffic: Traffic| {
-            let device = Device(traffic.connection);
-            let visible = || mounts.of_device(device).filter(|mount| !mount.covered);
-            let daemon = self.last_server(device).and_then(|pid| thread_index.living(pid)).map(|thread| {
-                let (pod, container) = self.names.of_cgroup(&self.inspector.cgroup(thread));
+pub fn activity(sources: &mut Sources, mut calls: Vec<Operation>) -> Activity {
+    calls.sort_by_key(|call| call.started);
+    let call_count = calls.len();
+    let named = |call: Operation| RunningCall {
+        place: call.volume_path().map(|path| sources.names.of_path(&path)),
+        call,
+    };
+    let calls = calls.into_iter().take(MAX_CALLS).map(named).collect();
+    let mounts = sources.node.mounts().unwrap_or_default();
+    let threads = sources.sweep(true, &mut Vec::new());
+    let thread_index = ThreadIndex::new(&threads);
+    let traffic = traffic_on_node(sources, &mounts, MAX_CONNECTIONS);
+    let describe = |traffic: Traffic| {
+        let device = Device(traffic.connection);
+        let visible = || mounts.of_device(device).filter(|mount| !mount.covered);
+        let daemon = sources
+            .readers
+            .all()
+            .find_map(|reader| reader.daemon(device))
+            .and_then(|pid| thread_index.living(pid))
+            .map(|thread| {
+                let (pod, container) = sources.names.of_cgroup(&sources.kernel.cgroup(thread));
                 Culprit {
                     pid: Some(thread.pid()),
                     comm: Some(thread.comm()),
@@ -38,21 +43,20 @@ impl Gatherer {
                     ..Culprit::default()
                 }
             });
-            let mut paths: Vec<_> = visible().filter_map(|mount| VolumePath::parse(&mount.point)).collect();
-            paths.sort_by_key(|path| path.pod_uid.is_none());
-            LiveConnection {
-                traffic,
-                fstype: mounts.of_device(device).next().map(|mount| mount.fstype.clone()).unwrap_or_default(),
-                mount_point: visible().next().map(|mount| mount.point.clone()),
-                daemon,
-                uses: paths.iter().take(MAX_USES).map(|path| self.names.of_path(path)).collect(),
-            }
-        };
-        Activity {
-            time: util::now(),
-            calls,
-            call_count,
-            connections: traffic.into_iter().map(describe).collect(),
+        let mut paths: Vec<_> = visible().filter_map(|mount| VolumePath::parse(&mount.point)).collect();
+        paths.sort_by_key(|path| path.pod_uid.is_none());
+        LiveConnection {
+            traffic,
+            fstype: mounts.of_device(device).next().map(|mount| mount.fstype.clone()).unwrap_or_default(),
+            mount_point: visible().next().map(|mount| mount.point.clone()),
+            daemon,
+            uses: paths.iter().take(MAX_USES).map(|path| sources.names.of_path(path)).collect(),
         }
+    };
+    Activity {
+        time: util::now(),
+        calls,
+        call_count,
+        connections: traffic.into_iter().map(describe).collect(),
     }
 }

@@ -1,24 +1,25 @@
 //! Finds out what has become of the work that a fault held up, once a scan no longer finds that fault.
 
-use super::Gatherer;
+use super::{departures::Departures, mounts::MountCalls, sources::Sources};
 use crate::{
+    backend::api::{ending, is_breakage},
     cluster::Stage,
     host::MountTable,
     kernel::Answer,
     model::{
-        Aftermath, Device, Errno, Finding, HelperKind, Job, Moment, Snapshot, Text, VolumeMount, fuse::Opcode,
-        kubelet::VolumePath,
+        Aftermath, Device, Finding, HelperKind, Job, Moment, Snapshot, Text, VolumeMount, kubelet::VolumePath,
     },
     track::TryResult,
 };
-use std::collections::BTreeSet;
 
-/// These stay inside the kernel, and mean that a signal has ended the wait.
-const RESTART_ERRNOS: std::ops::RangeInclusive<i32> = 512..=516;
+pub struct Inquiry<'a> {
+    pub sources: &'a Sources,
+    pub calls: &'a MountCalls,
+    pub departures: &'a mut Departures,
+}
 
-impl Gatherer {
-    /// `seen` is when the last scan began that found the fault, and `snapshot` is of the first that did not, or later.
-    pub fn aftermath(
+impl Inquiry<'_> {
+    pub fn run(
         &mut self,
         finding: &Finding,
         seen: Moment,
@@ -27,7 +28,7 @@ impl Gatherer {
     ) -> Aftermath {
         let (stuck, now) = (&finding.stuck, snapshot.clock.now);
         let pids = finding.diagnosis.remedy.iter().filter_map(|remedy| remedy.pid);
-        let exited = pids.filter(|pid| !self.node.is_running(*pid)).collect();
+        let exited = pids.filter(|pid| !self.sources.node.is_running(*pid)).collect();
         let mut aftermath = Aftermath { node: snapshot.node.clone(), exited, ..Aftermath::default() };
         if !stuck.awaited.is_empty() {
             self.add_awaited(&mut aftermath, finding, snapshot);
@@ -45,7 +46,7 @@ impl Gatherer {
         }
 
         // A table that cannot be read shows nothing to be unmounted.
-        if let Ok(table) = self.node.mounts() {
+        if let Ok(table) = self.sources.node.mounts() {
             self.add_mounts(&mut aftermath, finding, seen, &table);
         }
         // A driver cleans up after a mount that has failed, and the pod is no better off.
@@ -56,33 +57,24 @@ impl Gatherer {
         }
         self.add_jobs(&mut aftermath, finding, seen, now, result_of);
         self.add_threads(&mut aftermath, finding, seen);
-        for (device, kind, before) in &stuck.rpc_calls {
-            let count = self
-                .inspector
-                .filesystem(*device)
-                .and_then(|found| self.inspector.rpc_successes(found, *kind));
-            if count > Some(*before) {
-                aftermath.succeeded(now);
-            }
-        }
-        if let Some((connection, opcodes)) = &stuck.requests {
-            self.add_requests(&mut aftermath, *connection, opcodes, seen);
+        for reader in self.sources.readers.all() {
+            reader.add_outcome(&self.sources.kernel, stuck, seen, now, &mut aftermath);
         }
         aftermath
     }
 
     /// A pod can drop out of the waits with nothing mounted, so each needs evidence that it got its volume.
     fn add_awaited(&self, aftermath: &mut Aftermath, finding: &Finding, snapshot: &Snapshot) {
-        let (stuck, table) = (&finding.stuck, self.node.mounts().ok());
+        let (stuck, table) = (&finding.stuck, self.sources.node.mounts().ok());
         let mut is_one_served = false;
         for place in &stuck.awaited {
             let Some(pod) = &place.pod else { continue };
-            let stage = self.names.stage(&pod.uid);
+            let stage = self.sources.names.stage(&pod.uid);
             let is_served = match snapshot.cluster.awaited.iter().find(|wait| wait.place.is_same(place)) {
                 Some(wait) => stuck.awaits_attach && wait.attach.is_none(),
                 None => {
                     // Kubelet makes a pod's log directory once all its volumes are up.
-                    let has_logs = || self.names.files.pod(&pod.uid).name.is_some();
+                    let has_logs = || self.sources.names.files.pod(&pod.uid).name.is_some();
                     stage == Some(Stage::Running)
                         || table.as_ref().is_some_and(|table| is_mounted_under_any_root(table, &place.path))
                         || (matches!(stage, Some(Stage::New | Stage::Finished)) && has_logs())
@@ -110,7 +102,8 @@ impl Gatherer {
         for job in &stuck.jobs {
             let result = result_of(job);
             let last_try = result.as_ref().map_or(seen, |result| result.time);
-            are_all_deserted &= self.departures.is_deserted(&self.names, job, &finding.uses, last_try, now);
+            are_all_deserted &=
+                self.departures.is_deserted(&self.sources.names, job, &finding.uses, last_try, now);
             let shows_health = !(has_other_users && job.0 == HelperKind::Unmount);
             match result {
                 Some(TryResult { time, failure: Some(failure) }) => aftermath.failed(time, failure),
@@ -139,7 +132,7 @@ impl Gatherer {
                 .as_ref()
                 .and_then(|culprit| culprit.pid)
                 .filter(|_| stuck.requests.is_some());
-            let mut unmounts = stuck.mounts.iter().filter_map(|(_, point)| self.mounts.last_unmount(point));
+            let mut unmounts = stuck.mounts.iter().filter_map(|(_, point)| self.calls.last_unmount(point));
             match unmounts.find(|call| {
                 call.started >= finding.age.since
                     && [call.caller.pid, call.caller.parent].map(Some).contains(&daemon)
@@ -160,7 +153,7 @@ impl Gatherer {
 
     fn add_threads(&self, aftermath: &mut Aftermath, finding: &Finding, seen: Moment) {
         for (tid, syscall) in &finding.stuck.threads {
-            let end = self.inspector.wait_end(*tid);
+            let end = self.sources.kernel.wait_end(*tid);
             match end.filter(|(name, _)| Some(*name) == syscall.as_deref()) {
                 // After an I/O error, a throttled write goes on only because the dirty pages were dropped.
                 Some((name, Answer { time, failure: Some(errno) }))
@@ -173,36 +166,14 @@ impl Gatherer {
                 }
                 Some((_, Answer { time, failure: None })) => aftermath.succeeded(time),
                 // It is still in its syscall.
-                None if end.is_none() && self.inspector.is_watched(*tid) && self.node.is_running(*tid) => {}
+                None if end.is_none()
+                    && self.sources.kernel.is_watched(*tid)
+                    && self.sources.node.is_running(*tid) => {}
                 // Its end was not seen. That it went on is weak evidence, which any failure outweighs.
-                None if finding.diagnosis.progressing || self.node.is_running(*tid) => {
+                None if finding.diagnosis.progressing || self.sources.node.is_running(*tid) => {
                     aftermath.succeeded(seen)
                 }
                 None => {}
-            }
-        }
-    }
-
-    /// Once a kind of request that was stuck has failed, only a success of that kind shows that the volume works.
-    fn add_requests(
-        &self,
-        aftermath: &mut Aftermath,
-        connection: Device,
-        stuck: &BTreeSet<Opcode>,
-        seen: Moment,
-    ) {
-        let state = self.inspector.filesystem(connection).and_then(|found| self.inspector.fuse_state(found));
-        if state.is_some_and(|state| !state.connected) {
-            return aftermath.keeps_failing(seen, "the FUSE connection was closed".to_owned());
-        }
-        for (opcode, Answer { time, failure }) in self.inspector.fuse_answers(connection) {
-            let was_stuck = stuck.contains(&opcode);
-            match failure {
-                _ if time < seen || (opcode.is_housekeeping() && !was_stuck) => {}
-                Some(_) if !was_stuck && !stuck.is_empty() => {}
-                Some(errno) if is_breakage(errno) => aftermath.keeps_failing(time, ending(opcode, errno)),
-                Some(errno) => aftermath.failed(time, ending(opcode, errno)),
-                None => aftermath.succeeded(time),
             }
         }
     }
@@ -217,21 +188,4 @@ fn is_mounted_under_any_root(table: &MountTable, path: &Text) -> bool {
 
 fn is_among(place: &VolumeMount, places: &[VolumeMount]) -> bool {
     places.iter().any(|other| other.is_same(place))
-}
-
-fn is_interruption(errno: Errno) -> bool {
-    errno.0 == libc::EINTR || RESTART_ERRNOS.contains(&errno.0)
-}
-
-/// A refusal may mean expired credentials, or be the right answer. So any later success outweighs it.
-fn is_breakage(errno: Errno) -> bool {
-    !is_interruption(errno) && ![libc::EPERM, libc::EACCES].contains(&errno.0)
-}
-
-fn ending(work: impl std::fmt::Display, errno: Errno) -> String {
-    if is_interruption(errno) {
-        format!("{work} was interrupted or killed")
-    } else {
-        format!("{work} ended with {errno}")
-    }
 }

@@ -1,7 +1,10 @@
 //! Notices that the pods have gone for which something was being tried, so that no further try will come.
 
-use super::Names;
-use crate::model::{HelperKind, Job, Moment, Text, VolumeMount, bounded::Cache, kubelet::VolumePath};
+use crate::{
+    backend::api::Scan,
+    model::{HelperKind, Job, Moment, Text, VolumeMount, bounded::Cache, kubelet::VolumePath},
+    names::Names,
+};
 use std::{
     cell::RefCell,
     collections::{BTreeSet, HashMap, HashSet},
@@ -55,6 +58,17 @@ impl Departures {
     /// Whether one of the pods that use a volume may still be on the node.
     pub fn has_a_pod(&self, names: &Names, uses: &[VolumeMount]) -> bool {
         pods(uses).any(|pod| self.has_directory(names, &pod) != Some(false))
+    }
+
+    /// Says whether the pods that a job was for have gone, so that no further try will come.
+    pub fn has_ended(
+        &mut self,
+        scan: &Scan,
+        job: Option<Job>,
+        uses: &[VolumeMount],
+        last_try: Moment,
+    ) -> bool {
+        job.is_some_and(|job| self.is_deserted(scan.names, &job, uses, last_try, scan.snapshot.clock.now))
     }
 
     /// Whether the pods that a job was for have all gone, with no try since. A pod that was never there does not count.

@@ -1,11 +1,11 @@
-//! Looks for volumes that are broken though nobody waits on them: calls there fail at once.
+//! Looks for volumes that are broken though nobody waits on them, because calls there fail at once.
 
-use super::Gatherer;
+use super::{mounts::LostVolumes, sources::Sources};
 use crate::{
-    host::MountTable,
+    backend::api::Fault,
+    host::Node,
     kernel::Superblock,
     model::{AttachMethod, Device, Moment, Resource, kubelet::VolumePath, snapshot::Breakage},
-    track::Symptoms,
     util,
 };
 use std::{cell::LazyCell, collections::HashMap, time::Duration};
@@ -18,100 +18,69 @@ pub struct Health {
     checked: Option<Moment>,
     listed: Moment,
     calls_ended: u64,
-    /// What looks wrong with each, since when, and whether that time is only a lower bound.
-    pub suspects: HashMap<Device, (Breakage, Moment, bool)>,
+    suspects: HashMap<Device, Suspect>,
 }
 
-impl Gatherer {
-    /// Looking at every filesystem is the dearest part of a calm pass, so not every pass does.
-    pub(super) fn is_check_due(&self) -> bool {
-        let interval = (self.settings.timeouts.shortest() / 5).min(Duration::from_secs(5));
-        self.troubled || self.health.checked.is_none_or(|checked| util::now() - checked >= interval)
+#[derive(Clone, Copy)]
+pub struct Suspect {
+    pub how: Breakage,
+    pub since: Moment,
+    pub is_lower_bound: bool,
+}
+
+impl Health {
+    /// Checking every filesystem is the dearest part of a calm scan, so not every scan does that.
+    pub fn is_check_due(&self, sources: &Sources) -> bool {
+        let interval = (sources.settings.timeouts.shortest() / 5).min(Duration::from_secs(5));
+        self.checked.is_none_or(|checked| util::now() - checked >= interval)
     }
 
-    /// The suspects that back a volume and have been so since `cutoff`.
-    pub(super) fn unhealthy_filesystems(
-        &mut self,
-        symptoms: &mut Symptoms,
-        is_check_due: bool,
-        cutoff: Moment,
-    ) -> Vec<Resource> {
-        let now = util::now();
-        for death in symptoms.deaths.drain(..) {
-            self.deaths.insert(death.process.pid, death);
-        }
-        if is_check_due {
-            self.check_health(now, symptoms.calls_ended);
-        }
-        let ripe = self
-            .health
-            .suspects
-            .iter()
-            .filter(|(_, (_, since, is_lower_bound))| *since <= cutoff || *is_lower_bound);
-        let mounts = LazyCell::new(|| self.node.mounts().unwrap_or_default());
-        ripe.map(|(device, _)| *device)
-            .filter(|device| {
-                backs_a_volume(&mounts, *device) || !self.keepers_of_lost_volume(*device, &mounts).is_empty()
-            })
-            .map(Resource::Filesystem)
-            .collect()
-    }
-
-    fn check_health(&mut self, now: Moment, calls_ended: u64) {
-        if calls_ended != self.health.calls_ended
-            || self.inspector.status().probes.calls == AttachMethod::Off
-            || now - self.health.listed >= RELIST_AFTER
+    /// `calls_ended` counts the mount-family calls that have ended so far.
+    pub fn check(&mut self, sources: &mut Sources, calls_ended: u64) {
+        let (Sources { kernel, readers, .. }, now) = (sources, util::now());
+        if calls_ended != self.calls_ended
+            || kernel.status.probes.calls == AttachMethod::Off
+            || now - self.listed >= RELIST_AFTER
         {
-            (self.health.calls_ended, self.health.listed) = (calls_ended, now);
-            self.inspector.list_filesystems(now);
-            self.inspector.forget_closed_connections();
-            let inspector = &self.inspector;
-            let is_served = |device| {
-                inspector
-                    .filesystem(device)
-                    .and_then(|found| inspector.fuse_state(found))
-                    .is_some_and(|state| state.initialized)
-            };
-            self.found_daemons.retain(|device, _| is_served(*device));
+            (self.calls_ended, self.listed) = (calls_ended, now);
+            kernel.list_filesystems(now);
+            readers.all_mut().for_each(|reader| reader.filesystems_listed(kernel));
         }
-        let is_first_look = self.health.checked.replace(now).is_none();
+        let is_first_check = self.checked.replace(now).is_none();
         let suspect = |superblock: &Superblock| {
-            let (how, began) = self.symptom_of(superblock)?;
-            self.inspector.filesystem(superblock.device)?;
-            let earlier =
-                self.health.suspects.get(&superblock.device).filter(|(earlier, ..)| *earlier == how);
-            Some((
-                superblock.device,
-                began.map(|began| (how, began, false)).or(earlier.copied()).unwrap_or((
-                    how,
-                    now,
-                    is_first_look,
-                )),
-            ))
+            let Fault { how, since, .. } = readers.of(superblock).fault(kernel, superblock)?;
+            // The facts count only if the filesystem was still there after they were read.
+            kernel.filesystem(superblock.device)?;
+            let known = since.map(|since| Suspect { how, since, is_lower_bound: false });
+            let earlier = self.suspect(superblock.device).filter(|earlier| earlier.how == how);
+            let new = Suspect { how, since: now, is_lower_bound: is_first_check };
+            Some((superblock.device, known.or(earlier).unwrap_or(new)))
         };
-        self.health.suspects = self.inspector.filesystems().filter_map(suspect).collect();
+        self.suspects = kernel.filesystems().filter_map(suspect).collect();
     }
 
-    /// What looks wrong, and since when if that is known.
-    fn symptom_of(&self, superblock: &Superblock) -> Option<(Breakage, Option<Moment>)> {
-        if let Some(since) = self.inspector.stale_mounts(superblock).into_iter().map(|(_, since)| since).min()
-        {
-            return Some((Breakage::StaleHandle, Some(since)));
-        }
-        if !superblock.is_fuse() {
-            return self.inspector.is_shut_down(superblock).then_some((Breakage::ShutDown, None));
-        }
-        let state = self.inspector.fuse_state(superblock)?;
-        let replies = self.inspector.fuse_replies(superblock.device);
-        let died =
-            self.last_server(superblock.device).and_then(|pid| self.deaths.get(&pid)).map(|death| death.time);
-        if !state.connected || (died.is_some() && state.initialized && !state.has_reader) {
-            return Some((Breakage::DaemonGone, died));
-        }
-        replies.root_failing.map(|(since, errno)| (Breakage::RootFails(errno), Some(since)))
+    pub fn suspect(&self, device: Device) -> Option<Suspect> {
+        self.suspects.get(&device).copied()
     }
-}
 
-fn backs_a_volume(mounts: &MountTable, device: Device) -> bool {
-    mounts.of_device(device).any(|mount| !mount.covered && VolumePath::parse(&mount.point).is_some())
+    pub fn without_daemon(&self) -> impl Iterator<Item = Device> {
+        self.suspects
+            .iter()
+            .filter(|(_, suspect)| suspect.how == Breakage::DaemonGone)
+            .map(|(device, _)| *device)
+    }
+
+    /// Lists the suspects that back a volume, and have been broken since `cutoff`.
+    pub fn broken_volumes(&self, node: &Node, lost: &LostVolumes, cutoff: Moment) -> Vec<Resource> {
+        let mounts = LazyCell::new(|| node.mounts().unwrap_or_default());
+        let backs_a_volume = |device: &Device| {
+            lost.contains_key(device)
+                || mounts
+                    .of_device(*device)
+                    .any(|mount| !mount.covered && VolumePath::parse(&mount.point).is_some())
+        };
+        let ripe =
+            self.suspects.iter().filter(|(_, suspect)| suspect.since <= cutoff || suspect.is_lower_bound);
+        ripe.map(|(device, _)| *device).filter(backs_a_volume).map(Resource::Filesystem).collect()
+    }
 }

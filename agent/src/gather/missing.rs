@@ -1,6 +1,7 @@
 //! Finds which path of a call that failed with ENOENT was missing when the call was made.
 
 use crate::{
+    catalog::Catalog,
     host::{self, MountTable, Presence},
     model::{Clock, Operation, Syscall, Text},
 };
@@ -27,6 +28,7 @@ pub fn missing_path(
     pid: u32,
     table: &Arc<MountTable>,
     clock: &Clock,
+    catalog: &Catalog,
 ) -> Option<Text> {
     let layers = call.options.iter().filter_map(|option| {
         let (key, value) = option.as_str().split_once('=')?;
@@ -53,13 +55,14 @@ pub fn missing_path(
 
     let certain = all(Then::Missing).next();
     // A call that has slept may have heard from its server, so only a sure miss speaks against the export.
-    if certain.is_some() || (call.export().is_some() && call.has_slept) {
+    if certain.is_some() || (catalog.export_of(call).is_some() && call.has_slept) {
         return certain.cloned();
     }
     let other_than_target = all(Then::MaybeRemoved).find(|path| Some(*path) != call.target.as_ref());
     let doubtful: Vec<_> = all(Then::MaybeRemoved).chain(all(Then::Unknown)).collect();
     // Any other filesystem has reasons of its own for ENOENT.
-    let needs_only_paths = call.is_bind() || call.fstype.as_ref().is_none_or(host::is_local);
+    let needs_only_paths =
+        call.is_bind() || call.fstype.as_ref().is_none_or(|fstype| catalog.is_local(fstype));
     let is_suspect = |path: &&Text| needs_only_paths || all(Then::MaybeRemoved).any(|gone| gone == *path);
     let only_doubtful = doubtful.first().copied().filter(|_| doubtful.len() == 1).filter(is_suspect);
     other_than_target

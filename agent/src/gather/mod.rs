@@ -1,314 +1,252 @@
 //! Builds a snapshot of the node by expanding from the symptoms: to filesystems, devices, servers and processes.
 //!
-//! Expansion starts at half the timeout, so that progress has been sampled twice by the deadline.
+//! Expansion starts at half the timeout, so that progress has been sampled twice by the deadline. Each part owns its
+//! state, and `Gatherer` only runs the parts in their order.
 
 mod abandoned;
 mod activity;
 mod aftermath;
+mod call_facts;
 mod cluster;
 mod departures;
 mod failures;
-mod filesystems;
-mod fuse;
 mod health;
 mod helpers;
-mod history;
 mod missing;
 mod mounts;
-mod names;
 mod overview;
 mod processes;
-mod thread_index;
+mod resources;
+mod sources;
 mod transfers;
 mod waits;
 
-use crate::{
-    host::{KernelLog, MountTable, Node},
-    kernel::{CallTable, FuseHolder, Inspector, References, Thread},
-    model::{
-        Death, Device, Helper, Job, Moment, Resource, Snapshot, Text, TimeoutKind, Timeouts, VolumeMount,
-        WaitTarget,
-        bounded::Cache,
-        fuse::{Opcode, Request},
-        kubelet::VolumePath,
-        snapshot::Age,
-    },
-    track::Symptoms,
-    util,
-    util::Fresh,
-};
-pub use names::Names;
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::Arc,
-    time::Duration,
-};
-use thread_index::ThreadIndex;
+pub use activity::activity;
+pub use cluster::{await_waiting_pods, waiting_pods};
+pub use overview::{ask_about, learn_names, overview, traffic_of_volumes};
+pub use sources::{Settings, Sources};
 
-pub struct Settings {
-    pub node_name: Text,
-    pub timeouts: Timeouts,
-    pub show_file_names: bool,
-}
+use crate::{
+    backend::api::{History, Scan, Surroundings},
+    host::KernelLog,
+    kernel::{CallTable, Thread, ThreadIndex},
+    model::{Aftermath, Finding, Helper, Job, Moment, Resource, Snapshot, cgroup},
+    track::{Symptoms, TryResult},
+    util::{self, Unavailable},
+};
+use std::{sync::Arc, time::Duration};
 
 pub struct Gatherer {
-    pub inspector: Inspector,
-    calls: CallTable,
-    node: Arc<Node>,
-    names: Arc<Names>,
-    settings: Settings,
+    pub sources: Sources,
+    pub mounts: mounts::Mounts,
+    /// The last scan listed this many threads.
+    pub threads_seen: usize,
     kernel_log: Option<KernelLog>,
-    history: history::History,
-    health: health::Health,
-    mounts: mounts::Mounts,
+    history: History,
     abandoned: abandoned::Abandoned,
     cluster: cluster::Watch,
     departures: departures::Departures,
-    call_facts: Cache<failures::LoopKey, failures::KnownFacts>,
-    /// The daemons that were found by looking, since they had not replied, and when.
-    found_daemons: HashMap<Device, (u32, Moment)>,
-    deaths: Cache<u32, Death>,
-    /// Helpers that one sweep did not find.
-    vanished: Cache<u32, ()>,
-    holders: Fresh<Option<Arc<[FuseHolder]>>>,
-    /// By thread and the start of its wait.
-    paths: Cache<(u32, Moment), Option<Text>>,
-    /// By thread and the start of its call: what the call last waited for.
-    obstacles: Cache<(u32, Moment), WaitTarget>,
-    /// Whether the last snapshot had anything in it, so that the next will need every thread too.
+    failures: failures::Failures,
+    health: health::Health,
+    helpers: helpers::Helpers,
+    processes: processes::Processes,
+    waits: waits::Waits,
+    /// The last snapshot had something in it, so the next one will need every thread too.
     troubled: bool,
-    threads_seen: usize,
 }
 
-/// One snapshot in the making.
-struct Pass<'a> {
-    gatherer: &'a mut Gatherer,
-    thread_index: &'a ThreadIndex<'a>,
-    requests: &'a [Request],
-    snapshot: Snapshot,
-    /// Whatever began after this is too young to matter.
-    cutoff: Moment,
-    /// When this look began. The agent may have been stopped or starved since.
+/// The cheap checks at the start of a scan have found this.
+struct Leads {
     began: Moment,
-    uses: HashMap<Text, Vec<VolumeMount>>,
-    /// Processes that a diagnosis may have to look into.
-    suspects: BTreeSet<u32>,
-    references: Option<Arc<References>>,
-    node_mounts: Option<Arc<MountTable>>,
+    cutoff: Moment,
+    resources: Vec<Resource>,
+    lost: mounts::LostVolumes,
 }
 
 impl Gatherer {
-    pub fn new(
-        inspector: Inspector,
-        calls: CallTable,
-        node: Arc<Node>,
-        names: Arc<Names>,
-        kernel_log: Option<KernelLog>,
-        settings: Settings,
-    ) -> Self {
+    pub fn new(sources: Sources, calls: CallTable, kernel_log: Option<KernelLog>) -> Self {
         Self {
-            inspector,
-            calls,
-            node,
-            names,
             kernel_log,
-            history: history::History::new(settings.timeouts.default),
-            settings,
-            health: health::Health::default(),
-            mounts: mounts::Mounts::default(),
-            abandoned: abandoned::Abandoned::default(),
-            cluster: cluster::Watch::default(),
-            departures: departures::Departures::default(),
-            call_facts: Cache::new(1024),
-            found_daemons: HashMap::new(),
-            deaths: Cache::new(4096),
-            vanished: Cache::new(1024),
-            holders: Fresh::default(),
-            paths: Cache::new(2048),
-            obstacles: Cache::new(2048),
-            troubled: false,
+            history: History::new(sources.settings.timeouts.default),
+            waits: waits::Waits::new(calls, sources.settings.show_file_names),
+            sources,
+            mounts: Default::default(),
             threads_seen: 0,
+            abandoned: Default::default(),
+            cluster: Default::default(),
+            departures: Default::default(),
+            failures: Default::default(),
+            health: Default::default(),
+            helpers: Default::default(),
+            processes: Default::default(),
+            troubled: false,
         }
     }
 
-    /// Finds what was there before the agent: kubelet and the FUSE daemons.
-    /// Returns the helpers that are running.
+    /// Finds what was there before the agent, such as kubelet and the daemons. Returns the helpers that are running.
     pub fn survey(&mut self) -> Vec<Helper> {
-        let threads = self.sweep(true, &mut Vec::new());
-        let thread_index = ThreadIndex::new(&threads);
+        let threads = self.sources.sweep(true, &mut Vec::new());
+        let threads = ThreadIndex::new(&threads);
+        let Sources { kernel, readers, node, .. } = &mut self.sources;
         let is_kubelet = |thread: &&Thread| {
-            thread.comm() == *"kubelet"
-                && crate::model::cgroup::pod_uid(&self.inspector.cgroup(thread)).is_none()
+            thread.comm() == *"kubelet" && cgroup::pod_uid(&kernel.cgroup(thread)).is_none()
         };
-        if let Some(kubelet) = thread_index.leaders().filter(is_kubelet).min_by_key(|thread| thread.started())
-        {
-            self.node.set_kubelet(kubelet.pid());
+        if let Some(kubelet) = threads.leaders().filter(is_kubelet).min_by_key(|thread| thread.started()) {
+            node.set_kubelet(kubelet.pid());
         }
-        self.inspector.list_filesystems(util::now());
-        self.find_daemons(&thread_index);
-        self.survey_mounts(&thread_index);
-        self.running_helpers(&thread_index)
+        kernel.list_filesystems(util::now());
+        readers.all_mut().for_each(|reader| reader.survey(kernel, &threads));
+        self.mounts.survey(node, &threads);
+        helpers::already_running(kernel, node, &threads)
     }
 
     pub fn timeout(&self) -> Duration {
-        self.settings.timeouts.default
+        self.sources.settings.timeouts.default
     }
 
     pub fn cutoff(&self, now: Moment) -> Moment {
-        Moment(now.0.saturating_sub(self.settings.timeouts.shortest().as_nanos() as u64 / 2))
+        Moment(now.0.saturating_sub(self.sources.settings.timeouts.shortest().as_nanos() as u64 / 2))
+    }
+
+    /// Has the next scan cover every thread and every filesystem's health, whatever the last one found.
+    pub fn scan_everything_next(&mut self) {
+        self.troubled = true;
+        self.cluster.compare_again();
+        self.sources.kernel.list_filesystems(util::now());
     }
 
     /// Also returns the helpers that turn out to have done their job.
     pub fn snapshot(&mut self, mut symptoms: Symptoms) -> (Snapshot, Vec<Arc<Helper>>) {
-        let (began, mut gaps) = (util::now(), Vec::new());
-        self.departures.begin_scan();
-        let mut threads = self.sweep(self.troubled, &mut gaps);
-        let requests = self.inspector.fuse_requests();
-        let cutoff = self.cutoff(util::now());
-        // The tracker can be behind the kernel.
-        symptoms.calls.retain(|call| call.device.is_some() || self.calls.has(call.tid, call.started));
-        symptoms.failures.retain(|(call, tries)| !self.is_routine(call, tries));
-        self.note_activity(&symptoms);
-        let is_check_due = self.is_check_due();
-        let mut resources = self.unhealthy_filesystems(&mut symptoms, is_check_due, cutoff);
-        let has_odd_mounts = self.watch_mounts(std::mem::take(&mut symptoms.changes), is_check_due, cutoff);
-        resources.extend(self.watch_abandoned(&threads, util::now()));
-        let old_requests = requests.iter().filter(|request| {
-            request.sent <= cutoff && ![Opcode::SETLKW, Opcode::INIT].contains(&request.opcode)
-        });
-        let slow: BTreeSet<_> = old_requests.map(|request| request.connection).collect();
-        if !slow.is_empty() {
-            let mounts = self.node.mounts().unwrap_or_default();
-            let on_node =
-                slow.into_iter().filter(|connection| mounts.of_device(*connection).next().is_some());
-            resources.extend(on_node.map(Resource::Filesystem));
+        let (began, mut gaps, was_troubled) = (util::now(), Vec::new(), self.troubled);
+        let mut threads = self.sources.sweep(was_troubled, &mut gaps);
+        let leads = self.find_leads(&mut symptoms, &threads, began);
+        self.troubled = self.is_troubled(&leads, &symptoms, &threads);
+        if self.troubled && !was_troubled {
+            threads = self.sources.sweep(true, &mut gaps);
         }
+        self.threads_seen = threads.len();
+        let Settings { node_name, timeouts, .. } = &self.sources.settings;
+        let mut snapshot = Snapshot::empty(node_name.clone(), util::clock(), timeouts.clone());
+        snapshot.gaps = gaps;
+        snapshot.cluster = self.cluster.facts(&mut self.sources);
+        let gathered = if self.troubled {
+            self.expand(snapshot, &symptoms, &ThreadIndex::new(&threads), leads)
+        } else {
+            self.sources.node.tidy();
+            self.processes = Default::default();
+            (snapshot, Vec::new())
+        };
+        self.history.forget_unsampled();
+        self.mounts.forget_past_states();
+        gathered
+    }
 
-        let was_troubled = self.troubled;
-        self.troubled = !(resources.is_empty()
+    fn find_leads(&mut self, symptoms: &mut Symptoms, threads: &[Thread], began: Moment) -> Leads {
+        let (cutoff, sources) = (self.cutoff(util::now()), &mut self.sources);
+        self.departures.begin_scan();
+        let mut resources = resources::with_old_requests(sources, cutoff);
+        self.waits.drop_ended_calls(symptoms);
+        self.failures.drop_routine(symptoms);
+        self.cluster.note(&sources.names, symptoms);
+        for death in symptoms.deaths.drain(..) {
+            sources.readers.all_mut().for_each(|reader| reader.process_ended(&death));
+        }
+        symptoms.changes.drain(..).for_each(|call| self.mounts.note(call));
+        if self.troubled || self.health.is_check_due(sources) {
+            self.health.check(sources, symptoms.calls_ended);
+            self.mounts.check(sources);
+        }
+        let lost = self.mounts.lost_volumes(sources, &self.departures, self.health.without_daemon());
+        resources.extend(self.health.broken_volumes(&sources.node, &lost, cutoff));
+        resources.extend(self.abandoned.watch(sources, threads));
+        Leads { began, cutoff, resources, lost }
+    }
+
+    fn is_troubled(&self, leads: &Leads, symptoms: &Symptoms, threads: &[Thread]) -> bool {
+        let has_waited =
+            |thread| self.sources.kernel.sleeper(thread).is_some_and(|wait| wait.since <= leads.cutoff);
+        !(leads.resources.is_empty()
             && symptoms.calls.is_empty()
             && symptoms.helper_failures.is_empty()
             && symptoms.failures.is_empty()
             && symptoms.walks.is_empty())
-            || has_odd_mounts
-            || symptoms.helpers.iter().any(|helper| helper.started <= cutoff)
-            || threads
-                .iter()
-                .any(|thread| self.inspector.sleeper(thread).is_some_and(|sleeper| sleeper.since <= cutoff));
-        if self.troubled && !was_troubled {
-            threads = self.sweep(true, &mut gaps);
-        }
-        self.threads_seen = threads.len();
-        let mut snapshot =
-            Snapshot::empty(self.settings.node_name.clone(), util::clock(), self.settings.timeouts.clone());
-        snapshot.gaps = gaps;
-        snapshot.cluster = self.cluster_facts();
-        let gathered = if self.troubled {
-            let thread_index = &ThreadIndex::new(&threads);
-            let pass = Pass {
-                gatherer: self,
-                thread_index,
-                requests: &requests,
-                snapshot,
-                cutoff,
-                began,
-                uses: HashMap::new(),
-                suspects: BTreeSet::new(),
-                references: None,
-                node_mounts: None,
-            };
-            pass.expand(&symptoms, resources)
-        } else {
-            self.node.tidy();
-            (snapshot, Vec::new())
-        };
-        self.history.forget_unsampled();
-        self.forget_past_states();
-        gathered
+            || self.mounts.has_odd_ones(leads.cutoff)
+            || symptoms.helpers.iter().any(|helper| helper.started <= leads.cutoff)
+            || threads.iter().any(has_waited)
     }
 
-    fn sweep(&mut self, everyone: bool, gaps: &mut Vec<String>) -> Vec<Thread> {
-        self.inspector
-            .sweep(everyone)
-            .inspect_err(|error| gaps.push(format!("Threads could not be listed: {error:#}.")))
-            .unwrap_or_default()
-    }
-}
-
-impl<'a> Pass<'a> {
     fn expand(
-        mut self,
-        symptoms: &'a Symptoms,
-        mut resources: Vec<Resource>,
+        &mut self,
+        snapshot: Snapshot,
+        symptoms: &Symptoms,
+        threads: &ThreadIndex,
+        Leads { began, cutoff, mut resources, lost }: Leads,
     ) -> (Snapshot, Vec<Arc<Helper>>) {
-        self.gatherer.inspector.list_filesystems(self.snapshot.clock.now);
-        self.gatherer.kernel_log.iter_mut().for_each(KernelLog::catch_up);
-        self.add_waits(symptoms);
-        resources.extend(self.snapshot.waits.iter().filter_map(|wait| wait.obstacle.resource));
-        resources.extend(
-            self.snapshot.waits.iter().filter_map(|wait| wait.obstacle.overlay.map(Resource::Filesystem)),
-        );
-        resources.extend(self.add_failures(symptoms));
-        self.add_resources(resources);
-        self.add_abandoned();
-        self.add_bad_states();
-        self.set_wait_deadlines();
-        let dismissed = self.add_helpers(symptoms);
-        self.add_walks(symptoms);
-        self.snapshot.churn = symptoms.churn.clone();
-        self.add_processes();
-        (self.snapshot, dismissed)
+        let Sources { kernel, readers, node, names, .. } = &mut self.sources;
+        kernel.list_filesystems(snapshot.clock.now);
+        self.kernel_log.iter_mut().for_each(KernelLog::catch_up);
+        let (log, history) = (self.kernel_log.as_ref(), &mut self.history);
+        let mut scan =
+            Scan::new(Surroundings { kernel, node, names, threads, log, history }, snapshot, began, cutoff);
+
+        resources.extend(self.waits.add(&mut scan, symptoms));
+        let failing =
+            self.failures.add(&mut scan, symptoms, &self.mounts.calls, readers, &mut self.departures);
+        // Any other filesystem would be worth describing only if it had a symptom of its own.
+        let broken = failing.into_iter().filter(|device| self.health.suspect(*device).is_some());
+        resources.extend(broken.map(Resource::Filesystem));
+        resources::Describer { readers, health: &self.health, mounts: &self.mounts, lost: &lost }
+            .add(&mut scan, resources);
+        self.abandoned.add(&mut scan);
+        self.mounts.add_states(&mut scan, readers, &lost);
+        waits::set_deadlines(&mut scan);
+        let dismissed = self.helpers.add_running(&mut scan, symptoms, readers);
+        helpers::add_failing(&mut scan, symptoms, &mut self.departures);
+        helpers::add_walks(&mut scan, symptoms);
+        scan.snapshot.churn = symptoms.churn.clone();
+        self.processes.add(&mut scan, readers);
+        (scan.snapshot, dismissed)
     }
 
-    /// The volumes that the paths name, and their pods.
-    fn uses_of<'p>(&mut self, paths: impl Iterator<Item = &'p Text>) -> Vec<VolumeMount> {
-        let (mut uses, mut seen) = (Vec::new(), BTreeSet::new());
-        for path in paths.filter_map(VolumePath::parse) {
-            let found = self
-                .uses
-                .entry(path.mount_point.clone())
-                .or_insert_with(|| self.gatherer.names.all_of_path(&path));
-            uses.extend(found.iter().filter(|each| seen.insert(each.path.clone())).cloned());
+    /// `seen` is when the last scan began that found the fault, and `snapshot` is of the first that did not, or later.
+    pub fn aftermath(
+        &mut self,
+        finding: &Finding,
+        seen: Moment,
+        snapshot: &Snapshot,
+        result_of: impl Fn(&Job) -> Option<TryResult>,
+    ) -> Aftermath {
+        let (sources, calls, departures) = (&self.sources, &self.mounts.calls, &mut self.departures);
+        aftermath::Inquiry { sources, calls, departures }.run(finding, seen, snapshot, result_of)
+    }
+
+    /// A command that scans only once calls this first. It asks the API server all that the scan will need.
+    pub fn await_cluster(&mut self, limit: Duration) {
+        let Some(cluster) = self.sources.names.cluster.clone() else { return };
+        let deadline = util::now() + limit;
+        self.cluster.judge_at_once();
+        cluster.settle(limit);
+        // A scan asks for the names of what it finds.
+        self.snapshot(Symptoms::default());
+        // Each answer can lead to a question: claim, volume, driver, node, attachments, the other node.
+        for _ in 0..8 {
+            cluster.settle(deadline - util::now());
+            self.cluster.compare_again();
+            self.cluster.facts(&mut self.sources);
         }
-        uses
     }
 
-    /// Whether the pods that a job was for have gone, so that no further try will come.
-    fn is_deserted(&mut self, job: Option<Job>, uses: &[VolumeMount], last_try: Moment) -> bool {
-        let Gatherer { departures, names, .. } = self.gatherer;
-        job.is_some_and(|job| departures.is_deserted(names, &job, uses, last_try, self.snapshot.clock.now))
+    /// If the node seems to lack a mount, this gets the newer table that can confirm that, and returns true.
+    pub fn await_second_opinion(&self) -> Result<bool, Unavailable> {
+        self.mounts
+            .has_doubts()
+            .then(|| self.sources.node.read_mounts_anew())
+            .transpose()
+            .map(|read| read.is_some())
     }
 
-    /// Read once a pass. An empty table, and a note of the gap, if it cannot be read.
-    fn node_mounts(&mut self) -> Arc<MountTable> {
-        let known = self.node_mounts.take().map_or_else(|| self.gatherer.node.mounts(), Ok);
-        self.node_mounts = known.clone().ok();
-        known.unwrap_or_else(|why| {
-            self.gap(format!("The node's mount table is missing, and with it some pods: {why}."));
-            Arc::default()
-        })
-    }
-
-    fn age(
-        &self,
-        kind: TimeoutKind,
-        since: Moment,
-        is_lower_bound: bool,
-        fstype: Option<&Text>,
-        uses: &[VolumeMount],
-    ) -> Age {
-        let driver = uses.iter().find_map(|each| each.volume.driver.as_ref());
-        let mut deadline = since + self.snapshot.timeouts.of(kind, fstype, driver);
-        // What was seen before its deadline may have ended since. The next look decides.
-        if deadline > self.began {
-            deadline = deadline.max(self.snapshot.clock.now + Duration::from_nanos(1));
-        }
-        Age { since, is_lower_bound, deadline }
-    }
-
-    fn gap(&mut self, text: String) {
-        if !self.snapshot.gaps.contains(&text) && self.snapshot.gaps.len() < 16 {
-            self.snapshot.gaps.push(text);
-        }
+    pub fn cluster_trouble(&self) -> Vec<String> {
+        let cluster = self.sources.names.cluster.iter();
+        cluster.flat_map(|cluster| [cluster.trouble(), cluster.trouble_with_writes()]).flatten().collect()
     }
 }

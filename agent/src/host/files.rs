@@ -110,7 +110,7 @@ mod tests {
         let top = top.display();
         let table =
             format!("1 1 8:1 / / rw - ext4 root rw\n2 1 0:40 / {top}/mount rw - {fstype} source rw\n");
-        let mounts = Arc::new(MountTable::read(table.as_bytes()).unwrap());
+        let mounts = Arc::new(MountTable::read(table.as_bytes(), crate::backend::catalog()).unwrap());
         presence(std::process::id(), &format!("{top}/{name}").as_str().into(), &mounts)
     }
 

@@ -1,6 +1,9 @@
 //! The recent lines of the kernel log.
 
-use crate::model::{Moment, Text, redact};
+use crate::{
+    catalog::Catalog,
+    model::{Moment, Text, redact},
+};
 use rustix::{
     fs::{Mode, OFlags, open},
     io::{Errno, read},
@@ -44,13 +47,14 @@ impl KernelLog {
     }
 
     /// The recent lines that have to do with storage, each with its time since boot. No kernel address is in them.
-    pub fn about_storage(mut self) -> Vec<String> {
-        const TOPICS: &str = "blk blocked btrfs ceph cifs device-mapper dm- ext4 fuse i/o iscsi jbd2 loop lustre \
-            mount nbd nfs nvme oom overlay rbd rpc scsi smb xfs";
+    pub fn about_storage(mut self, catalog: &Catalog) -> Vec<String> {
+        const COMMON_TOPICS: &str = "blk blocked i/o iscsi mount nbd nvme oom overlay scsi";
+        let topics =
+            || COMMON_TOPICS.split(' ').chain(catalog.all().flat_map(|each| each.log_topics).copied());
         self.catch_up();
         let is_about = |line: &str| {
             !line.contains("command line")
-                && TOPICS.split(' ').any(|topic| line.split([' ', '(']).any(|word| word.starts_with(topic)))
+                && topics().any(|topic| line.split([' ', '(']).any(|word| word.starts_with(topic)))
         };
         let hide = |word: &str| {
             let mut runs = word.split(|each: char| !each.is_ascii_hexdigit());

@@ -2,7 +2,6 @@
 //!
 //! Nothing here opens anything at or below a volume's mount point, and whatever can block runs on a worker.
 
-mod block;
 mod changes;
 mod files;
 mod kernel_log;
@@ -10,12 +9,13 @@ mod limits;
 mod mountinfo;
 mod names;
 mod node;
+mod sysfs;
 
-pub use block::{block_device, block_family};
 pub use changes::missing_since;
 pub use files::{Presence, presence};
 pub use kernel_log::KernelLog;
 pub use limits::{mount_limit, swap_files};
-pub use mountinfo::{Mount, MountTable, is_local};
+pub use mountinfo::{Mount, MountTable};
 pub use names::KubeletFiles;
 pub use node::Node;
+pub use sysfs::{Sysfs, attribute};

@@ -1,6 +1,9 @@
 //! Parses `/proc/PID/mountinfo` as bytes, since one path that is not UTF-8 must not cost the whole table.
 
-use crate::model::{Device, Text, kubelet::VolumePath, redact};
+use crate::{
+    catalog::Catalog,
+    model::{Device, Text, kubelet::VolumePath, redact},
+};
 use std::{
     collections::{HashMap, HashSet},
     io::{self, BufRead},
@@ -9,54 +12,6 @@ use std::{
 
 /// Ten times the kernel's default for `fs.mount-max`.
 const MAX_MOUNTS: usize = 1_000_000;
-
-/// The filesystem types that ask no server, daemon or other node. Remote ones are too many to list.
-const LOCAL: &[&str] = &[
-    // On a disk.
-    "ext2",
-    "ext3",
-    "ext4",
-    "xfs",
-    "btrfs",
-    "zfs",
-    "f2fs",
-    "bcachefs",
-    "jfs",
-    "reiserfs",
-    "nilfs2",
-    "ubifs",
-    "vfat",
-    "exfat",
-    // Images and layers.
-    "squashfs",
-    "erofs",
-    "iso9660",
-    "overlay",
-    "aufs",
-    // In memory.
-    "tmpfs",
-    "ramfs",
-    "rootfs",
-    "devtmpfs",
-    "hugetlbfs",
-    // The kernel's own.
-    "proc",
-    "sysfs",
-    "devpts",
-    "cgroup",
-    "cgroup2",
-    "mqueue",
-    "bpf",
-    "configfs",
-    "debugfs",
-    "tracefs",
-    "securityfs",
-    "selinuxfs",
-];
-
-pub fn is_local(fstype: &Text) -> bool {
-    LOCAL.contains(&fstype.as_str())
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mount {
@@ -69,6 +24,8 @@ pub struct Mount {
     pub fstype: Text,
     /// Redacted.
     pub source: Text,
+    /// Its type is known to ask no server, daemon or other node.
+    pub is_local: bool,
     pub is_shared: bool,
     pub is_slave: bool,
     /// Another mount lies on top of it, at the same point.
@@ -99,19 +56,19 @@ impl Mount {
 
     /// Whether it is a volume, or a filesystem that someone else may answer for.
     pub fn is_off_limits(&self) -> bool {
-        !is_local(&self.fstype) || VolumePath::parse(&self.point).is_some()
+        !self.is_local || VolumePath::parse(&self.point).is_some()
     }
 }
 
 impl MountTable {
-    pub fn read(input: impl BufRead) -> io::Result<Self> {
+    pub fn read(input: impl BufRead, catalog: &Catalog) -> io::Result<Self> {
         let mut table = Self { read_at: Some(Instant::now()), ..Self::default() };
         let mut known = HashSet::new();
         for line in input.split(b'\n') {
             if table.mounts.len() == MAX_MOUNTS {
                 return Err(io::Error::other(format!("it has more than {MAX_MOUNTS} mounts")));
             }
-            table.mounts.extend(parse(&line?, &mut known));
+            table.mounts.extend(parse(&line?, &mut known, catalog));
         }
         let beneath: HashSet<_> = table
             .mounts
@@ -199,7 +156,7 @@ impl MountTable {
 }
 
 /// `known` shares the strings that thousands of mounts have in common.
-fn parse(line: &[u8], known: &mut HashSet<Text>) -> Option<Mount> {
+fn parse(line: &[u8], known: &mut HashSet<Text>, catalog: &Catalog) -> Option<Mount> {
     let mut share =
         |text: Text| known.get(&text).cloned().unwrap_or_else(|| known.replace(text.clone()).unwrap_or(text));
     let mut fields = line.split(|byte| *byte == b' ');
@@ -211,7 +168,20 @@ fn parse(line: &[u8], known: &mut HashSet<Text>) -> Option<Mount> {
         [b"shared:", b"master:"].map(|tag| tags.iter().any(|field| field.starts_with(tag)));
     let fstype = share(unescape(fields.next()?));
     let source = share(redact::source(unescape(fields.next()?).as_bytes()));
-    Some(Mount { id, parent, device, root, point, fstype, source, is_shared, is_slave, covered: false })
+    let is_local = catalog.is_local(&fstype);
+    Some(Mount {
+        id,
+        parent,
+        device,
+        root,
+        point,
+        fstype,
+        source,
+        is_local,
+        is_shared,
+        is_slave,
+        covered: false,
+    })
 }
 
 pub fn unescape(mut field: &[u8]) -> Text {
@@ -234,6 +204,7 @@ pub fn unescape(mut field: &[u8]) -> Text {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::backend::catalog;
     use proptest::prelude::*;
 
     const TABLE: &[u8] = b"1 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n\
@@ -244,7 +215,7 @@ mod tests {
 
     #[test]
     fn odd_paths_and_lines_cost_nothing_else() {
-        let table = MountTable::read(TABLE).unwrap();
+        let table = MountTable::read(TABLE, catalog()).unwrap();
         assert_eq!(table.all().len(), 4);
         let odd = table.at(&b"/a b\n\xff".as_slice().into()).unwrap();
         assert_eq!((odd.device, odd.source.as_str()), (Device(40), "s3://<redacted>@host"));
@@ -252,7 +223,7 @@ mod tests {
 
     #[test]
     fn the_topmost_mount_answers_for_a_path() {
-        let table = MountTable::read(TABLE).unwrap();
+        let table = MountTable::read(TABLE, catalog()).unwrap();
         let id = |path: &str| table.containing(&path.into()).map(|mount| mount.id);
         assert_eq!([id("/v"), id("/v/x/y"), id("/vx"), id("/")], [Some(4), Some(4), Some(1), Some(1)]);
         assert!(table.of_device(Device(41)).all(|mount| mount.covered));
@@ -263,7 +234,7 @@ mod tests {
         fn any_name_survives_the_kernels_escaping(name in prop::collection::vec(1_u8.., 1..40)) {
             let escape = |byte: &u8| if b" \t\n\\".contains(byte) { format!("\\{byte:03o}").into_bytes() } else { vec![*byte] };
             let line = [b"1 0 0:1 / ".as_slice(), &name.iter().flat_map(escape).collect::<Vec<_>>(), b" rw - x y rw"].concat();
-            let table = MountTable::read(line.as_slice()).unwrap();
+            let table = MountTable::read(line.as_slice(), catalog()).unwrap();
             prop_assert_eq!(table.all()[0].point.as_bytes(), name);
         }
     }

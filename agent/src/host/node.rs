@@ -1,7 +1,14 @@
 //! Sees the node through one of its processes, so that the agent's own container need not mount it.
 
-use super::{MountTable, files, mountinfo};
-use crate::util::{Unavailable, fresh, lock, on_worker};
+use super::{
+    files,
+    mountinfo::{self, MountTable},
+    sysfs::Sysfs,
+};
+use crate::{
+    catalog::Catalog,
+    util::{Unavailable, fresh, lock, on_worker},
+};
 use std::{
     fs::{self, File},
     io::Read,
@@ -26,11 +33,13 @@ pub struct Node {
     /// 0 if there is none.
     kubelet: AtomicU32,
     mounts: Arc<Latest>,
+    catalog: &'static Catalog,
+    pub sysfs: Sysfs,
 }
 
 impl Node {
-    pub fn new(fixed: Option<u32>) -> Self {
-        Self { fixed, kubelet: AtomicU32::new(0), mounts: Arc::default() }
+    pub fn new(fixed: Option<u32>, catalog: &'static Catalog) -> Self {
+        Self { fixed, kubelet: AtomicU32::new(0), mounts: Arc::default(), catalog, sysfs: Sysfs::at("/sys") }
     }
 
     pub fn set_kubelet(&self, pid: u32) {
@@ -56,11 +65,11 @@ impl Node {
         if let Some((table, _)) = known.as_ref().filter(|(_, until)| Instant::now() < *until) {
             return Ok(Arc::clone(table));
         }
-        let (pid, latest) = (self.pid(), Arc::clone(&self.mounts));
+        let (pid, latest, catalog) = (self.pid(), Arc::clone(&self.mounts), self.catalog);
         // The worker stores it, so that even one that takes longer than the deadline serves the next caller.
         let read = on_worker("node-mounts", b"", move || {
             let start = Instant::now();
-            let table = Arc::new(MountTable::read(mountinfo::open(pid)?)?);
+            let table = Arc::new(MountTable::read(mountinfo::open(pid)?, catalog)?);
             *lock(&latest) = Some((Arc::clone(&table), fresh::until(start)));
             Ok(table)
         });
@@ -98,7 +107,8 @@ impl Node {
 
     /// Closing the file can be left with a dead namespace's teardown, so that too happens on the worker.
     pub fn mounts_of(&self, pid: u32) -> Result<MountTable, Unavailable> {
-        on_worker("mountinfo", &pid.to_ne_bytes(), move || MountTable::read(mountinfo::open(pid)?))
+        let catalog = self.catalog;
+        on_worker("mountinfo", &pid.to_ne_bytes(), move || MountTable::read(mountinfo::open(pid)?, catalog))
     }
 
     /// Reads the process's memory, which can hang.

@@ -2,9 +2,9 @@
 
 use super::{
     btf::Types,
+    choices::CallsChoice,
+    errors::one_line,
     loaded::{program, set_only_value},
-    one_line,
-    open::CallsChoice,
     tracefs::{self, Tracefs},
 };
 use crate::model::AttachMethod;
@@ -44,7 +44,7 @@ pub fn wrappers(types: &Types) -> Vec<&'static str> {
     syscalls().filter(|name| types.has(&format!("{WRAPPER_PREFIX}{name}"))).collect()
 }
 
-/// Returns the way, and descriptors that must stay open.
+/// Returns the method, and descriptors that must stay open.
 pub fn attach(
     choice: CallsChoice,
     ebpf: &mut Ebpf,

@@ -4,14 +4,17 @@ use anyhow::{Context, Result};
 use btf_rs::{Backend, Btf, BtfType, Type};
 use mountwatch_ebpf::layout::MISSING;
 use rustix::fs::{MemfdFlags, memfd_create};
-use std::{collections::HashMap, fs::File, io, os::fd::AsRawFd, path::Path};
+use std::{
+    collections::{HashMap, HashSet},
+    fs::File,
+    io,
+    os::fd::AsRawFd,
+    path::Path,
+};
 
 pub const DIRECTORY: &str = "/sys/kernel/btf";
 
-/// Only functions and tracepoints with these in their names are indexed, to keep start-up short.
-const PROBED: [&str; 4] = ["fuse", "_sys_", "cleanup_mnt", "request_"];
-
-/// Several megabytes: resolve what is needed, then drop it.
+/// This takes several megabytes, so resolve what is needed and then drop it.
 pub struct Types {
     /// The kernel, then the modules.
     sections: Vec<Btf>,
@@ -19,11 +22,14 @@ pub struct Types {
 }
 
 impl Types {
-    pub fn load(modules: &[&str]) -> Result<Self> {
-        let kernel = map(&Path::new(DIRECTORY).join("vmlinux")).context("cannot read the kernel's BTF")?;
+    /// Of the functions and typedefs, only syscalls and those in `specs` are indexed, to keep start-up short.
+    pub fn load(directory: &Path, modules: &[&str], specs: &[&str]) -> Result<Self> {
+        let named: HashSet<_> = specs.iter().flat_map(|spec| spec.split(['?', '=', '|', '('])).collect();
+        let is_probed = |name: &str| name.contains("_sys_") || named.contains(name);
+        let kernel = map(&directory.join("vmlinux")).context("cannot read the kernel's BTF")?;
         let mut types = Self { sections: vec![kernel], by_name: HashMap::new() };
-        for module in modules {
-            match Btf::from_split_file(Path::new(DIRECTORY).join(module), &types.sections[0]) {
+        for module in modules.iter().filter(|module| directory.join(module).exists()) {
+            match Btf::from_split_file(directory.join(module), &types.sections[0]) {
                 Ok(btf) => types.sections.push(btf),
                 Err(error) => log::warn!("cannot read the BTF of module {module}: {error}"),
             }
@@ -64,7 +70,18 @@ impl Types {
         specs.iter().map(|spec| resolve(spec).unwrap_or(MISSING)).collect()
     }
 
+    /// Gives the value of each description that this kernel has.
+    pub fn offsets(&self, specs: &[&'static str]) -> HashMap<&'static str, u32> {
+        specs.iter().copied().zip(self.resolve(specs)).filter(|(_, value)| *value != MISSING).collect()
+    }
+
     fn value(&self, spec: &str) -> Option<u32> {
+        if let Some(name) = spec.strip_prefix('=') {
+            return self.has(name).then_some(1);
+        }
+        if let Some((function, pointee)) = spec.split_once('(') {
+            return self.parameter(function, pointee.strip_suffix(')')?);
+        }
         if let Some(name) = spec.strip_prefix('#') {
             return self.named(name).find_map(|(_, found)| match found {
                 Type::Struct(found) => found.size().try_into().ok(),
@@ -93,7 +110,7 @@ impl Types {
     }
 
     /// The position of `function`'s first parameter that points to `struct pointee`.
-    pub fn parameter(&self, function: &str, pointee: &str) -> Option<u32> {
+    fn parameter(&self, function: &str, pointee: &str) -> Option<u32> {
         self.named(function).find_map(|(btf, found)| {
             let Type::FuncProto(prototype) = btf.resolve_chained_type(found.as_btf_type()?).ok()? else { return None };
             let position = prototype.parameters.iter().position(|parameter| {
@@ -103,10 +120,6 @@ impl Types {
             position?.try_into().ok()
         })
     }
-}
-
-fn is_probed(name: &str) -> bool {
-    PROBED.iter().any(|part| name.contains(part))
 }
 
 fn is_named(btf: &Btf, item: &dyn BtfType, name: &str) -> bool {
@@ -152,7 +165,8 @@ mod tests {
 
     #[test]
     fn descriptions_resolve_against_the_running_kernel() {
-        let types = Types::load(&[]).unwrap();
+        let functions = ["__cleanup_mnt(callback_head)", "__cleanup_mnt(inode)", "=inode", "=gone"];
+        let types = Types::load(Path::new(DIRECTORY), &[], &functions).unwrap();
         let specs = [
             "list_head.prev",
             "#list_head",
@@ -164,7 +178,6 @@ mod tests {
         assert_eq!(types.resolve(&specs), [8, 16, 8, 4, 1, MISSING]);
         let nested = types.resolve(&["mount.mnt", "vfsmount.mnt_sb", "mount.mnt.mnt_sb"]);
         assert_eq!(nested[0] + nested[1], nested[2]);
-        assert_eq!(types.parameter("__cleanup_mnt", "callback_head"), Some(0));
-        assert_eq!(types.parameter("__cleanup_mnt", "fuse_req"), None);
+        assert_eq!(types.resolve(&functions), [0, MISSING, 1, MISSING]);
     }
 }

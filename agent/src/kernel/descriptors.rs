@@ -3,6 +3,7 @@
 //! This can block: an iterator may be left with a file's last reference, or wait for a process's memory map.
 
 use super::{loaded::Loaded, threads::Patient};
+use crate::model::Device;
 use anyhow::Result;
 use bytemuck::Pod;
 use mountwatch_ebpf::records::{Descriptor, Mapping};
@@ -14,7 +15,6 @@ use std::{
 
 /// Beyond this many of interest, the rest are not looked at.
 const MAX_KEPT: usize = 200_000;
-const FUSE_DEVICE: u32 = 10 << 20 | 229;
 
 #[derive(Default)]
 pub struct References {
@@ -45,10 +45,9 @@ fn descriptors(loaded: &Loaded, mut is_wanted: impl FnMut(&Descriptor) -> bool) 
 pub struct Searcher(pub(super) Arc<Loaded>);
 
 impl Searcher {
-    pub fn fuse_descriptors(self) -> Result<Vec<Descriptor>> {
-        descriptors(&self.0, |found| {
-            found.device == FUSE_DEVICE && found.mode & libc::S_IFMT == libc::S_IFCHR
-        })
+    /// Lists the open descriptors of one character device.
+    pub fn of_character_device(self, device: Device) -> Result<Vec<Descriptor>> {
+        descriptors(&self.0, |found| found.device == device.0 && found.mode & libc::S_IFMT == libc::S_IFCHR)
     }
 
     /// Of a process's ordinary files, one for each mount.

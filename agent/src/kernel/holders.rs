@@ -5,8 +5,8 @@ use super::{
     members::AgentField,
     memory::Memory,
     mounts::{self, KernelMount},
-    obstacle::Sleeping,
     paths::Location,
+    sleeping::Sleeping,
     superblocks::{Superblock, Superblocks},
     threads::Thread,
 };
@@ -29,7 +29,13 @@ pub struct Search<'a> {
 
 impl Search<'_> {
     /// What holds that very mount, or a copy that unmounting it would propagate to. Other binds do not count.
-    pub fn holds_of_mount(&self, superblock: &Superblock, id: u32, threads: &[Thread]) -> BTreeSet<Hold> {
+    pub fn holds_of_mount(
+        &self,
+        superblock: &Superblock,
+        id: u32,
+        threads: &[Thread],
+        backing_files: &[(How, u64)],
+    ) -> BTreeSet<Hold> {
         let memory = self.memory;
         let all: Vec<_> = mounts::of_filesystem(memory, superblock).collect();
         let Some(own) = all.iter().copied().find(|mount| mount.id(memory) == Some(id)) else {
@@ -95,11 +101,7 @@ impl Search<'_> {
                 );
             }
         }
-        for (_, inode) in self.superblocks.block_devices(memory).filter(|(device, _)| device.is_loop()) {
-            if let Some((number, file)) = Superblocks::loop_file(memory, inode) {
-                check(of_file(file), How::LoopDevice(format!("loop{number}").into()), None);
-            }
-        }
+        backing_files.iter().for_each(|(how, file)| check(of_file(*file), how.clone(), None));
         holds
     }
 

@@ -1,5 +1,6 @@
 //! The loaded object, shared between threads, and the raw way to read kernel memory through it.
 
+use super::memory::Peek;
 use anyhow::{Context, Result, bail};
 use aya::{
     Ebpf, Pod, RawTracePointRunOptions, TestRun,
@@ -61,8 +62,22 @@ impl Loaded {
         self.ebpf.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Runs a command of the `peek` program and fills `out`, which holds at most [`PEEK_BYTES`].
-    pub fn peek(&self, command: u64, address: u64, out: &mut [u8]) -> Option<()> {
+    pub fn word(&self, address: u64) -> Option<u64> {
+        let mut bytes = [0; 8];
+        self.peek(peek::BYTES, address, &mut bytes).map(|()| u64::from_ne_bytes(bytes))
+    }
+
+    /// Starts an iterator. It runs as the file is read.
+    pub fn iterate(&self, name: &str) -> Result<File> {
+        let mut ebpf = self.lock();
+        let program = program::<Iter>(&mut ebpf, name)?;
+        let link = program.attach()?;
+        Ok(program.take_link(link)?.into_file()?)
+    }
+}
+
+impl Peek for Loaded {
+    fn peek(&self, command: u64, address: u64, out: &mut [u8]) -> Option<()> {
         let length = out.len().min(PEEK_BYTES);
         let ebpf = self.lock();
         let program: &RawTracePoint = ebpf.program("peek")?.try_into().ok()?;
@@ -75,18 +90,5 @@ impl Loaded {
         // the lock keeps that from running.
         unsafe { std::ptr::copy_nonoverlapping(self.peeked as *const u8, out.as_mut_ptr(), length) };
         Some(())
-    }
-
-    pub fn word(&self, address: u64) -> Option<u64> {
-        let mut bytes = [0; 8];
-        self.peek(peek::BYTES, address, &mut bytes).map(|()| u64::from_ne_bytes(bytes))
-    }
-
-    /// Starts an iterator. It runs as the file is read.
-    pub fn iterate(&self, name: &str) -> Result<File> {
-        let mut ebpf = self.lock();
-        let program = program::<Iter>(&mut ebpf, name)?;
-        let link = program.attach()?;
-        Ok(program.take_link(link)?.into_file()?)
     }
 }

@@ -1,10 +1,6 @@
 //! The kernel structure members that the agent reads by itself. Any may be missing, which costs only that fact.
 
-/// The modules that define some of them.
-pub const MODULES: [&str; 6] = ["fuse", "sunrpc", "nfs", "loop", "ext4", "xfs"];
-
 mountwatch_ebpf::members! {
-    /// Since Linux 7.2 a FUSE connection keeps its queues in a separate channel. Before, it is its own.
     AgentField {
         RegsSize = "#pt_regs",
         TaskLookup = "task_struct.nameidata",
@@ -74,51 +70,8 @@ mountwatch_ebpf::members! {
         RingFiles = "io_ring_ctx.file_table.data.nodes|io_ring_ctx.file_table.files",
         RingNodeFile = "io_rsrc_node.file_ptr",
         BlockInodeHolder = "bdev_inode.bdev.bd_holder",
-        LoopNumber = "loop_device.lo_number",
         BlockInode = "bdev_inode.vfs_inode",
         BlockInodeDisk = "bdev_inode.bdev.bd_disk",
         DiskPrivate = "gendisk.private_data",
-        LoopFile = "loop_device.lo_backing_file",
-        Ext4Flags = "ext4_sb_info.s_ext4_flags",
-        XfsState = "xfs_mount.m_opstate",
-        FuseMountConnection = "fuse_mount.fc",
-        FuseMountSuper = "fuse_mount.sb",
-        ConnectionDevice = "fuse_conn.dev",
-        ConnectionChannel = "fuse_conn.chan",
-        ChannelConnection = "fuse_chan.conn",
-        ChannelConnected = "fuse_chan.connected|fuse_conn.connected",
-        ChannelInitialized = "fuse_chan.initialized|fuse_conn.initialized",
-        ChannelUnread = "fuse_chan.iq.pending|fuse_conn.iq.pending",
-        ChannelReaders = "fuse_chan.iq.waitq.head|fuse_conn.iq.waitq.head",
-        ChannelDevices = "fuse_chan.devices|fuse_conn.devices",
-        FuseDeviceLink = "fuse_dev.entry",
-        FuseDeviceChannel = "fuse_dev.chan|fuse_dev.fc",
-        FuseDeviceProcessing = "fuse_dev.pq.processing",
-        RequestOwner = "fuse_req.chan|fuse_req.fm",
-        OwnerConnection = "fuse_chan.conn|fuse_mount.fc",
-        RequestReferences = "fuse_req.count",
-        RequestOpcode = "fuse_req.in.h.opcode",
-        RequestUnique = "fuse_req.in.h.unique",
-        RequestNode = "fuse_req.in.h.nodeid",
-        RequestError = "fuse_req.out.h.error",
-        RequestLength = "fuse_req.in.h.len",
-        ReplyLength = "fuse_req.out.h.len",
-        RequestWaiters = "fuse_req.waitq.head",
-        RpcRunState = "rpc_task.tk_runstate",
-        RpcStarted = "rpc_task.tk_start",
-        RpcClient = "rpc_task.tk_client",
-        RpcTransport = "rpc_task.tk_xprt",
-        ClientTransport = "rpc_clnt.cl_xprt",
-        ClientVersion = "rpc_clnt.cl_vers",
-        ClientProcedures = "rpc_clnt.cl_maxproc",
-        ClientStatistics = "rpc_clnt.cl_metrics",
-        StatisticsSize = "#rpc_iostats",
-        StatisticsCalls = "rpc_iostats.om_ops",
-        StatisticsErrors = "rpc_iostats.om_error_status",
-        TransportAddress = "rpc_xprt.address_strings",
-        TransportState = "rpc_xprt.state",
-        TransportReplies = "rpc_xprt.stat.recvs",
-        TransportNet = "rpc_xprt.xprt_net",
-        NfsServerClient = "nfs_server.client",
     }
 }

@@ -1,34 +1,23 @@
 //! Typed reads of kernel memory. Nothing is locked, so every read can fail and every walk is bounded.
 
-use super::{btf::Types, loaded::Loaded, members::AgentField};
 use crate::model::Text;
 use bytemuck::Pod;
 use mountwatch_ebpf::{
-    layout::{MISSING, ProbeField},
+    layout::Member,
     tables::{PEEK_BYTES, peek},
 };
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
+
+/// The source of the bytes is the running kernel, or saved bytes in a test.
+pub trait Peek: Send + Sync {
+    /// Runs a command of the `peek` program and fills `out`, which holds at most [`PEEK_BYTES`].
+    fn peek(&self, command: u64, address: u64, out: &mut [u8]) -> Option<()>;
+}
 
 pub struct Memory {
-    pub loaded: Arc<Loaded>,
-    core: Vec<u32>,
-    deep: Vec<u32>,
-}
-
-pub trait Member: Copy {
-    fn raw(self, memory: &Memory) -> u32;
-}
-
-impl Member for ProbeField {
-    fn raw(self, memory: &Memory) -> u32 {
-        memory.core[self as usize]
-    }
-}
-
-impl Member for AgentField {
-    fn raw(self, memory: &Memory) -> u32 {
-        memory.deep[self as usize]
-    }
+    source: Arc<dyn Peek>,
+    /// The key is a member's description.
+    offsets: HashMap<&'static str, u32>,
 }
 
 /// Whether a word could point to a kernel structure, with four- or five-level paging.
@@ -37,16 +26,12 @@ pub fn is_pointer(word: u64) -> bool {
 }
 
 impl Memory {
-    pub fn new(loaded: Arc<Loaded>, core: Vec<u32>, deep: Vec<u32>) -> Self {
-        Self { loaded, core, deep }
-    }
-
-    pub fn learn(&mut self, types: &Types) {
-        self.deep = types.resolve(AgentField::SPECS);
+    pub fn new(source: Arc<dyn Peek>, offsets: HashMap<&'static str, u32>) -> Self {
+        Self { source, offsets }
     }
 
     pub fn offset(&self, member: impl Member) -> Option<u64> {
-        Some(member.raw(self)).filter(|offset| *offset != MISSING).map(u64::from)
+        self.offsets.get(member.spec()).copied().map(u64::from)
     }
 
     /// The address of a member.
@@ -61,7 +46,7 @@ impl Memory {
 
     pub fn at<T: Pod>(&self, address: u64) -> Option<T> {
         let mut value = T::zeroed();
-        self.loaded.peek(peek::BYTES, address, bytemuck::bytes_of_mut(&mut value)).map(|()| value)
+        self.source.peek(peek::BYTES, address, bytemuck::bytes_of_mut(&mut value)).map(|()| value)
     }
 
     pub fn read<T: Pod>(&self, base: u64, member: impl Member) -> Option<T> {
@@ -81,7 +66,7 @@ impl Memory {
         for (index, chunk) in
             bytemuck::cast_slice_mut::<u64, u8>(&mut words).chunks_mut(PEEK_BYTES).enumerate()
         {
-            self.loaded.peek(peek::BYTES, address.checked_add((index * PEEK_BYTES) as u64)?, chunk)?;
+            self.source.peek(peek::BYTES, address.checked_add((index * PEEK_BYTES) as u64)?, chunk)?;
         }
         Some(words)
     }
@@ -89,7 +74,7 @@ impl Memory {
     /// The string that a member points to, cut to `MAX` bytes.
     pub fn string<const MAX: usize>(&self, base: u64, member: impl Member) -> Option<Text> {
         let mut bytes = [0; MAX];
-        self.loaded.peek(peek::STRING, self.read(base, member)?, &mut bytes).map(|()| Text::until_nul(&bytes))
+        self.source.peek(peek::STRING, self.read(base, member)?, &mut bytes).map(|()| Text::until_nul(&bytes))
     }
 
     /// The nodes of the circular list at `head`. A change during the walk can cut it short.
@@ -101,7 +86,7 @@ impl Memory {
     /// The name of the function that contains `address`, without the compiler's suffixes.
     pub fn symbol(&self, address: u64) -> Option<String> {
         let mut bytes = [0; 256];
-        self.loaded.peek(peek::SYMBOL, address, &mut bytes)?;
+        self.source.peek(peek::SYMBOL, address, &mut bytes)?;
         let name = Text::until_nul(&bytes);
         // An address without a name is printed in full, and must not leave the node.
         name.as_str().split([' ', '.']).next().filter(|name| !name.starts_with("0x")).map(str::to_owned)
@@ -109,6 +94,6 @@ impl Memory {
 
     pub fn current_task(&self) -> Option<u64> {
         let mut bytes = [0; 8];
-        self.loaded.peek(peek::CURRENT_TASK, 0, &mut bytes).map(|()| u64::from_ne_bytes(bytes))
+        self.source.peek(peek::CURRENT_TASK, 0, &mut bytes).map(|()| u64::from_ne_bytes(bytes))
     }
 }

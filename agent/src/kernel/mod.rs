@@ -1,56 +1,51 @@
-//! Loads and attaches the probes, and reads what they and the kernel's own structures say. The only user of aya.
+//! Loads and attaches the probes, and reads what they and the kernel's own structures say.
+//!
+//! It knows the back ends only through the catalog and `StackReader`.
 
 mod attach_calls;
-mod attach_fuse;
-mod btf;
+pub mod btf;
+mod choices;
 mod decode;
 mod descriptors;
+mod errors;
 mod events;
 mod flags;
-mod frames;
-mod fuse_state;
-mod fuse_tables;
+pub mod frames;
 mod holders;
 mod inspector;
 mod loaded;
 mod members;
 mod memory;
-mod mounts;
-mod nfs;
-mod obstacle;
+pub mod modules;
+pub mod mounts;
 mod open;
 mod paths;
 mod process;
-mod rpc;
 mod sleepers;
+mod sleeping;
+mod stack_reader;
 mod superblocks;
+mod thread_index;
 mod threads;
 mod tracefs;
+mod wait_target;
 mod waiters;
 
+pub use choices::{CallsChoice, Choices, FuseChoice};
 pub use decode::Decoder;
 pub use descriptors::References;
+pub use errors::one_line;
 pub use events::{CallTable, Events};
-pub use fuse_state::FuseHolder;
-pub use inspector::{Inspector, ServerState};
-pub use open::{CallsChoice, Choices, FuseChoice, open, release_memory};
+pub use inspector::Inspector;
+pub use loaded::{attach_raw_tracepoint, program, set_only_value, take_map};
+pub use members::AgentField;
+pub use memory::Memory;
+pub use open::open;
 pub use process::{Activity, Socket};
-pub use superblocks::Superblock;
+pub use sleepers::WORTH_A_SCAN;
+pub use sleeping::Sleeping;
+pub use stack_reader::{AwaitedRequest, StackReader};
+pub use superblocks::{Listing, Superblock, Superblocks};
+pub use thread_index::ThreadIndex;
 pub use threads::Thread;
 pub use waiters::Answer;
-
-/// An error and its causes on one line, without the verifier's log, which goes to the debug log.
-fn one_line(error: &anyhow::Error) -> String {
-    log::debug!("{error:?}");
-    let first_line = |cause: &(dyn std::error::Error + 'static)| {
-        let text = cause.to_string();
-        text.split(['\n'])
-            .next()
-            .unwrap_or_default()
-            .split(". Verifier output")
-            .next()
-            .unwrap_or_default()
-            .to_owned()
-    };
-    error.chain().map(first_line).collect::<Vec<_>>().join(": ")
-}

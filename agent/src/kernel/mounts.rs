@@ -36,7 +36,7 @@ pub fn of_filesystem<'a>(
 
 impl KernelMount {
     /// As in mountinfo.
-    pub(super) fn id(self, memory: &Memory) -> Option<u32> {
+    pub fn id(self, memory: &Memory) -> Option<u32> {
         memory.read(self.0, AgentField::MountId)
     }
 
@@ -78,7 +78,7 @@ impl KernelMount {
     }
 
     /// The address and number of its root inode.
-    pub(super) fn root_inode(self, memory: &Memory) -> Option<[u64; 2]> {
+    pub fn root_inode(self, memory: &Memory) -> Option<[u64; 2]> {
         let inode =
             memory.pointer(memory.pointer(self.0, ProbeField::MountRoot)?, AgentField::DentryInode)?;
         Some([inode, memory.read(inode, ProbeField::InodeNumber)?])

@@ -1,29 +1,28 @@
-//! Loads the probes and attaches each sense the best way that this kernel allows.
+//! Loads the probes and attaches each one by the best method that this kernel allows.
 
 use super::{
-    attach_calls,
-    attach_fuse::FuseSense,
-    btf::{self, Types},
+    attach_calls, btf,
+    choices::{CallsChoice, Choices},
+    errors::one_line,
     events::{CallTable, Events},
-    fuse_tables::FuseTables,
-    inspector::{Inspector, present_modules},
+    inspector::Inspector,
     loaded::{Loaded, attach_raw_tracepoint, program, set_only_value, take_map},
     members::AgentField,
     memory::Memory,
-    nfs::StaleRoots,
-    one_line,
-    waiters::Waiters,
+    modules,
 };
-use crate::model::{AttachMethod, HelperKind, Status};
+use crate::{
+    catalog::Catalog,
+    model::{AttachMethod, HelperKind, Status},
+    util::{release_memory, tune_allocator},
+};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::{Btf, Ebpf, EbpfLoader, programs::Iter};
-use clap::ValueEnum;
 use mountwatch_ebpf::{
     layout::{MISSING, ProbeField},
     tables::Settings,
 };
 use rustix::thread::{CapabilitySet, capabilities};
-use serde::Deserialize;
 use std::{path::Path, sync::Arc};
 
 const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
@@ -46,56 +45,13 @@ const IDLE_SYSCALLS: &[&str] = &[
     "waitid",
 ];
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum CallsChoice {
-    #[default]
-    Auto,
-    Fentry,
-    Tracepoint,
-    Off,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum FuseChoice {
-    #[default]
-    Auto,
-    Tracepoint,
-    Kprobe,
-    Off,
-}
-
-/// Which senses to attach. A way that is named must work; `Auto` falls back, and in the end degrades.
-#[derive(Clone, Copy, Debug)]
-pub struct Choices {
-    pub calls: CallsChoice,
-    pub fuse: FuseChoice,
-    pub sweep: bool,
-    pub helpers: bool,
-}
-
 /// Every error is one line that says what to do.
-pub fn open(choices: Choices) -> Result<(Events, Inspector)> {
+pub fn open(choices: Choices, catalog: &'static Catalog) -> Result<(Events, Inspector)> {
     check_prerequisites()?;
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it only tunes the allocator. Left alone, that raises this threshold after the first large buffer, and then
-    // grows the next by copying.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
-    }
-    let opened = load(choices).map_err(|error| anyhow!("{}", one_line(&error)));
+    tune_allocator();
+    let opened = load(choices, catalog).map_err(|error| anyhow!("{}", one_line(&error)));
     release_memory();
     opened
-}
-
-/// Returns the megabytes that parsing BTF, or a burst of work, took. The allocator would keep them.
-pub fn release_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it only frees pages that hold no allocation.
-    unsafe {
-        libc::malloc_trim(0);
-    }
 }
 
 fn check_prerequisites() -> Result<()> {
@@ -117,10 +73,10 @@ fn check_prerequisites() -> Result<()> {
     Ok(())
 }
 
-fn load(choices: Choices) -> Result<(Events, Inspector)> {
-    let modules = present_modules();
-    let types = Types::load(&modules)?;
-    let (core, deep) = (types.resolve(ProbeField::SPECS), types.resolve(AgentField::SPECS));
+fn load(choices: Choices, catalog: &'static Catalog) -> Result<(Events, Inspector)> {
+    let modules = modules::running(catalog);
+    let (types, offsets) = modules::read_types(catalog, &modules)?;
+    let core = types.resolve(ProbeField::SPECS);
     if let Some((spec, _)) =
         ProbeField::SPECS.iter().zip(&core).find(|(spec, at)| **at == MISSING && !spec.starts_with('?'))
     {
@@ -129,7 +85,6 @@ fn load(choices: Choices) -> Result<(Events, Inspector)> {
         );
     }
     let wrappers = attach_calls::wrappers(&types);
-    let mut fuse = FuseSense::new(choices.fuse, &types);
     // The two parsers of BTF are never in memory together.
     drop(types);
     release_memory();
@@ -141,7 +96,7 @@ fn load(choices: Choices) -> Result<(Events, Inspector)> {
         .load(OBJECT)
         .context("the kernel refuses BPF maps: run as root in the first user namespace, with no lockdown or seccomp filter")?;
     let loaded = Arc::new(Loaded::new(ebpf)?);
-    let memory = Memory::new(Arc::clone(&loaded), core, deep);
+    let memory = Memory::new(loaded.clone(), offsets);
     let settings = calibrate(&memory)
         .context("the probes cannot read kernel memory: turn off lockdown=confidentiality")?;
 
@@ -155,14 +110,14 @@ fn load(choices: Choices) -> Result<(Events, Inspector)> {
         Ok(attached) => (status.probes.calls, links) = attached,
         Err(error) if choices.calls == CallsChoice::Auto => status.degrade("calls", one_line(&error)),
         Err(error) => {
-            return Err(error.context("the way that --calls names does not work here; try --calls auto"));
+            return Err(error.context("the method that --calls names does not work here; try --calls auto"));
         }
     }
     let mut attempt =
-        |sense, wanted: bool, way, attach: &mut dyn FnMut() -> Result<()>| match wanted.then(attach) {
-            Some(Ok(())) => way,
+        |source, wanted: bool, method, attach: &mut dyn FnMut() -> Result<()>| match wanted.then(attach) {
+            Some(Ok(())) => method,
             Some(Err(error)) => {
-                status.degrade(sense, one_line(&error));
+                status.degrade(source, one_line(&error));
                 AttachMethod::Off
             }
             None => AttachMethod::Off,
@@ -174,15 +129,12 @@ fn load(choices: Choices) -> Result<(Events, Inspector)> {
         attach_raw_tracepoint(&mut ebpf, "process_exec", "sched_process_exec")
     });
     (status.probes.sweep, status.probes.helpers) = (sweep, helpers);
-    fuse.attach(&mut ebpf, &mut status)
-        .context("the way that --fuse names does not work here; try --fuse auto")?;
 
     let calls = CallTable::new(take_map(&mut ebpf, "CALLS")?);
     let work_function = memory.offset(ProbeField::WorkFunction).unwrap_or_default();
     let events = Events::new(&mut ebpf, Arc::clone(&loaded), calls, work_function, links)?;
-    let maps = (FuseTables::new(&mut ebpf)?, StaleRoots::new(&mut ebpf)?, Waiters::new(&mut ebpf)?);
     drop(ebpf);
-    Ok((events, Inspector::new(memory, settings, status, modules, fuse, maps)))
+    Ok((events, Inspector::new(loaded, memory, catalog, settings, status, modules)?))
 }
 
 fn load_iterators(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {

@@ -2,32 +2,26 @@
 
 use super::{
     frames::{Patience, Primitive, Reading},
-    fuse_tables::FuseTables,
     members::AgentField,
     memory::Memory,
-    obstacle::{LockAddress, Sleeping, filesystem_of_client},
-    rpc::Transport,
-    superblocks::Superblocks,
+    sleeping::{LockAddress, Sleeping},
+    stack_reader::StackReaders,
+    superblocks::Listing,
     threads::Thread,
+    wait_target::TargetFinder,
 };
-use crate::model::{Moment, Resource, Sleeper, Stack, WaitTarget, fuse::Opcode};
+use crate::model::{Moment, Sleeper, Stack, WaitTarget};
 use std::{collections::HashMap, time::Duration};
 
 /// A shorter sleep is ordinary I/O, and not worth a scan.
-const WORTH_A_SCAN: Duration = Duration::from_millis(50);
+pub const WORTH_A_SCAN: Duration = Duration::from_millis(50);
 /// A thread that wakes more often than this is working, not retrying.
 const RETRIES_PER_SECOND: f64 = 4.0;
 
 /// What stays the same for as long as a wait lasts.
 #[derive(Clone, PartialEq)]
 enum Identity {
-    FuseRequest {
-        request: u64,
-        unique: u64,
-    },
-    Rpc {
-        started: Moment,
-    },
+    Request([u64; 2]),
     /// One syscall, as far as its registers and the thread's counts of reads and writes can tell.
     Flush {
         syscall: i32,
@@ -48,11 +42,13 @@ pub struct Watched {
     identity: Identity,
     task: u64,
     sleeps: u64,
-    /// Whether the obstacle has been looked for.
+    /// The target of the wait has been looked for.
     pub examined: bool,
     pub sleeper: Sleeper,
     pub lock: Option<LockAddress>,
-    pub transport: Option<Transport>,
+    /// This is the back end, and its address of the connection that the request went out on.
+    pub connection: Option<(&'static str, u64)>,
+    waits_by_design: bool,
 }
 
 #[derive(Default)]
@@ -62,27 +58,14 @@ pub struct Sleepers {
 }
 
 pub struct Sources<'a> {
-    pub memory: &'a Memory,
-    pub tables: &'a FuseTables,
-    pub superblocks: &'a mut Superblocks,
+    pub filesystems: Listing<'a>,
+    pub readers: &'a StackReaders<'a>,
     pub registers: u32,
-    pub now: Moment,
-}
-
-impl Sources<'_> {
-    fn fresh_superblocks(&mut self) -> &Superblocks {
-        if self.superblocks.listed < self.now {
-            *self.superblocks = Superblocks::list(self.memory, self.now);
-        }
-        self.superblocks
-    }
 }
 
 impl Sleepers {
     pub fn get(&self, tid: u32) -> Option<&Watched> {
-        self.watched
-            .get(&tid)
-            .filter(|watched| watched.examined && watched.sleeper.obstacle.request != Some(Opcode::SETLKW))
+        self.watched.get(&tid).filter(|watched| watched.examined && !watched.waits_by_design)
     }
 
     pub fn update(&mut self, threads: &[Thread], mut sources: Sources) {
@@ -96,7 +79,7 @@ impl Sleepers {
             };
             self.watched.insert(thread.tid(), watched);
         }
-        self.last_sweep = Some(sources.now);
+        self.last_sweep = Some(sources.filesystems.now);
     }
 
     fn examine(
@@ -106,8 +89,8 @@ impl Sleepers {
         earlier: Option<Watched>,
         sources: &mut Sources,
     ) -> Watched {
-        let (memory, raw, now) = (sources.memory, &thread.raw, sources.now);
-        let is_exact = matches!(reading.primitive, Primitive::FuseRequest | Primitive::Rpc);
+        let (memory, raw, now) = (sources.filesystems.memory, &thread.raw, sources.filesystems.now);
+        let is_exact = matches!(reading.primitive, Primitive::Request { .. });
         let mut watched = Watched {
             identity: identity(memory, thread, reading),
             task: raw.task,
@@ -119,7 +102,8 @@ impl Sleepers {
                 since_is_exact: false,
             },
             lock: None,
-            transport: None,
+            connection: None,
+            waits_by_design: false,
         };
         let continues = |watched: &Watched| {
             let elapsed = (now - self.last_sweep.unwrap_or(now)).as_secs_f64();
@@ -130,14 +114,14 @@ impl Sleepers {
                     && !(is_busy && matches!(watched.identity, Identity::Retry { .. }))
             })
         };
-        let worth_a_look = is_exact || thread.asleep() >= WORTH_A_SCAN || continues(&watched).is_some();
+        let is_worth_reading = is_exact || thread.asleep() >= WORTH_A_SCAN || continues(&watched).is_some();
         let mut began = None;
         if let Some(sleeping) =
-            worth_a_look.then(|| Sleeping::read(memory, thread, sources.registers)).flatten()
+            is_worth_reading.then(|| Sleeping::read(memory, thread, sources.registers)).flatten()
         {
             began = identify(&sleeping, thread, reading, &mut watched, sources);
         }
-        watched.examined = worth_a_look;
+        watched.examined = is_worth_reading;
         let estimate = watched.sleeper.since;
         (watched.sleeper.since, watched.sleeper.since_is_exact) =
             match (began, continues(&watched), self.last_sweep) {
@@ -165,7 +149,7 @@ fn identity(memory: &Memory, thread: &Thread, reading: Reading) -> Identity {
     }
 }
 
-/// Fills in the obstacle, and returns when the wait began if the kernel or the probes know.
+/// Fills in the target of the wait, and returns when the wait began if the kernel or the probes know.
 fn identify(
     sleeping: &Sleeping,
     thread: &Thread,
@@ -173,32 +157,23 @@ fn identify(
     watched: &mut Watched,
     sources: &mut Sources,
 ) -> Option<Moment> {
-    let (memory, obstacle) = (sources.memory, &mut watched.sleeper.obstacle);
+    let (readers, filesystems, target) =
+        (sources.readers, &mut sources.filesystems, &mut watched.sleeper.obstacle);
     if thread.stack.has(&["ovl_"]) {
-        obstacle.overlay = sleeping.overlay(sources.fresh_superblocks());
+        target.overlay = TargetFinder { sleeping, superblocks: filesystems.fresh(), readers }.overlay();
     }
-    if let Some(wait) =
-        (reading.primitive == Primitive::FuseRequest).then(|| sleeping.fuse_request()).flatten()
+    if let Primitive::Request { backend, .. } = reading.primitive
+        && let Some((_, reader)) = readers.iter().find(|(name, _)| *name == backend)
+        && let Some(request) = reader.request(sleeping, filesystems)
     {
-        watched.identity = Identity::FuseRequest { request: wait.request, unique: wait.unique };
-        (obstacle.resource, obstacle.request) =
-            (Some(Resource::Filesystem(wait.connection)), Some(wait.opcode));
-        return sources.tables.sent_at(wait.request);
+        *target = WaitTarget { overlay: target.overlay, ..request.target };
+        (watched.identity, watched.waits_by_design) =
+            (Identity::Request(request.identity), request.waits_by_design);
+        watched.connection = request.connection.map(|address| (backend, address));
+        return request.sent;
     }
-    if let Some(wait) = (reading.primitive == Primitive::Rpc).then(|| sleeping.rpc_task()).flatten() {
-        watched.identity = Identity::Rpc { started: wait.started };
-        (watched.transport, obstacle.server) = (Some(wait.transport), wait.transport.endpoint(memory));
-        // Most calls are answered at once, and listing every filesystem for them would be waste.
-        let superblocks = if sources.now - wait.started > WORTH_A_SCAN {
-            sources.fresh_superblocks()
-        } else {
-            &*sources.superblocks
-        };
-        obstacle.resource = filesystem_of_client(memory, superblocks, wait.client);
-        return Some(wait.started);
-    }
-    obstacle.in_io = sleeping.is_in_io();
+    target.in_io = sleeping.is_in_io();
     watched.lock = (reading.primitive == Primitive::Other).then(|| sleeping.lock()).flatten();
-    obstacle.resource = sleeping.resource(reading, sources.fresh_superblocks());
+    target.resource = TargetFinder { sleeping, superblocks: filesystems.fresh(), readers }.resource(reading);
     None
 }

@@ -1,21 +1,24 @@
 //! The kernel's list of filesystems, and the state of each. None of it asks a filesystem anything.
 
 use super::{decode::with_subtype, members::AgentField, memory::Memory};
-use crate::model::{Device, Moment, Text, snapshot::Freeze};
+use crate::{
+    catalog::{Catalog, Description, Storage},
+    model::{Device, Moment, Text, snapshot::Freeze},
+};
 use mountwatch_ebpf::layout::ProbeField;
 use std::collections::{BTreeMap, HashMap};
 
 const MAX_SUPERBLOCKS: usize = 200_000;
 const MAX_BLOCK_DEVICES: usize = 20_000;
 const SB_FREEZE_COMPLETE: u16 = 4;
-const EXT4_SHUTDOWN: u64 = 1 << 1;
-const XFS_SHUTDOWN: u64 = 1 << 2;
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Superblock {
-    pub(super) address: u64,
+    pub address: u64,
     pub device: Device,
     pub fstype: Text,
+    /// This is `None` for a type that holds no storage, such as tmpfs, or that no back end describes.
+    pub backend: Option<&'static Description>,
 }
 
 #[derive(Default)]
@@ -26,23 +29,22 @@ pub struct Superblocks {
 }
 
 impl Superblock {
-    pub fn is_fuse(&self) -> bool {
-        matches!(
-            self.fstype.as_bytes().split(|byte| *byte == b'.').next(),
-            Some(b"fuse" | b"fuseblk" | b"virtiofs")
-        )
+    pub fn has_daemon(&self) -> bool {
+        self.backend.is_some_and(|backend| backend.storage == Storage::Daemon)
     }
 
-    pub fn is_nfs(&self) -> bool {
-        matches!(self.fstype.as_str(), "nfs" | "nfs4")
+    pub fn is_of(&self, backend: &str) -> bool {
+        self.backend.is_some_and(|own| own.name == backend)
     }
 
-    /// Whether keeping it alive keeps a device, a server or a daemon in use.
+    /// Says whether keeping it alive keeps a device, a server or a daemon in use.
     pub fn holds_storage(&self) -> bool {
-        self.device.is_block()
-            || self.is_fuse()
-            || self.is_nfs()
-            || matches!(self.fstype.as_str(), "cifs" | "smb3" | "ceph" | "lustre" | "btrfs" | "zfs")
+        self.device.is_block() || self.backend.is_some()
+    }
+
+    /// Gives the address of the structure in which the filesystem's own code keeps its state.
+    pub fn private(&self, memory: &Memory) -> Option<u64> {
+        memory.pointer(self.address, AgentField::SuperPrivate)
     }
 
     /// Whether it is still in the kernel's list, under the same number.
@@ -60,32 +62,19 @@ impl Superblock {
             _ => Some(Freeze::Starting),
         }
     }
-
-    /// Whether it has given up after an error, so that calls on it fail at once.
-    pub(super) fn is_shut_down(&self, memory: &Memory) -> bool {
-        let (state, flag) = match self.fstype.as_str() {
-            "ext4" | "ext3" => (AgentField::Ext4Flags, EXT4_SHUTDOWN),
-            "xfs" => (AgentField::XfsState, XFS_SHUTDOWN),
-            _ => return false,
-        };
-        let flags = memory
-            .pointer(self.address, AgentField::SuperPrivate)
-            .and_then(|private| memory.read::<u64>(private, state));
-        // It has no root while it is being set up or torn down.
-        flags.is_some_and(|flags| flags & flag != 0)
-            && memory.pointer(self.address, AgentField::SuperRoot).is_some()
-    }
 }
 
 impl Superblocks {
-    /// Walks the whole list, from the agent's own root.
-    pub fn list(memory: &Memory, now: Moment) -> Self {
-        // An unmount during the walk can cut it short.
-        let complete = (0..3).find_map(|_| Self::walk(memory));
-        Self { listed: now, ..complete.unwrap_or_default() }
+    /// Walks the whole list again, from the agent's own root, unless that was done at or after `since`.
+    pub fn refresh(&mut self, memory: &Memory, catalog: &Catalog, since: Moment, now: Moment) {
+        if self.listed < since {
+            // An unmount during the walk can cut it short.
+            let complete = (0..3).find_map(|_| Self::walk(memory, catalog));
+            *self = Self { listed: now, ..complete.unwrap_or_default() };
+        }
     }
 
-    fn walk(memory: &Memory) -> Option<Self> {
+    fn walk(memory: &Memory, catalog: &Catalog) -> Option<Self> {
         let root =
             memory.field(memory.pointer(memory.current_task()?, ProbeField::TaskFs)?, ProbeField::FsRoot)?;
         let first = memory.field(
@@ -98,25 +87,21 @@ impl Superblocks {
             let address = memory.container(link, AgentField::SuperList)?;
             // The list's head is in it too, and is no superblock.
             let Some(kind) = memory.pointer(address, ProbeField::SuperType) else { continue };
-            let name = type_names
-                .entry(kind)
-                .or_insert_with(|| memory.string::<32>(kind, ProbeField::TypeName).filter(is_type_name));
-            let (Some(name), Some(device)) =
-                (name, memory.read(address, ProbeField::SuperDevice).map(Device))
-            else {
-                continue;
-            };
-            let subtype = name
-                .as_bytes()
-                .starts_with(b"fuse")
-                .then(|| memory.string::<64>(address, ProbeField::SuperSubtype))
-                .flatten();
+            let known = type_names.entry(kind).or_insert_with(|| {
+                let name = memory.string::<32>(kind, ProbeField::TypeName).filter(is_type_name)?;
+                Some((catalog.of_type(&name), name))
+            });
+            let device = memory.read(address, ProbeField::SuperDevice).map(Device);
+            let (Some((backend, name)), Some(device)) = (known, device) else { continue };
+            let has_daemon = backend.is_some_and(|backend| backend.storage == Storage::Daemon);
+            let subtype =
+                has_daemon.then(|| memory.string::<64>(address, ProbeField::SuperSubtype)).flatten();
             let fstype = if subtype.is_some() {
                 with_subtype(name.as_bytes(), subtype.as_ref().map(Text::as_bytes))
             } else {
                 name.clone()
             };
-            found.by_address.insert(address, Superblock { address, device, fstype });
+            found.by_address.insert(address, Superblock { address, device, fstype, backend: *backend });
             found.by_device.insert(device, address);
         }
         (memory.pointer_at(last) == Some(first)).then_some(found)
@@ -152,13 +137,24 @@ impl Superblocks {
             .filter_map(|link| memory.container(link, AgentField::InodeSibling));
         inodes.filter_map(|inode| Some((Device(memory.read(inode, ProbeField::InodeDevice)?), inode)))
     }
+}
 
-    /// The number of the loop device with this inode, and the open file behind it.
-    pub fn loop_file(memory: &Memory, inode: u64) -> Option<(u32, u64)> {
-        let disk =
-            memory.pointer(memory.container(inode, AgentField::BlockInode)?, AgentField::BlockInodeDisk)?;
-        let device = memory.pointer(disk, AgentField::DiskPrivate)?;
-        Some((memory.read(device, AgentField::LoopNumber)?, memory.pointer(device, AgentField::LoopFile)?))
+/// Gives the list of filesystems during a sweep, and reads it again only for those who ask for that.
+pub struct Listing<'a> {
+    pub(super) memory: &'a Memory,
+    pub(super) catalog: &'a Catalog,
+    pub(super) superblocks: &'a mut Superblocks,
+    pub now: Moment,
+}
+
+impl Listing<'_> {
+    pub fn known(&self) -> &Superblocks {
+        self.superblocks
+    }
+
+    pub fn fresh(&mut self) -> &Superblocks {
+        self.superblocks.refresh(self.memory, self.catalog, self.now, self.now);
+        self.superblocks
     }
 }
 

@@ -2,9 +2,13 @@
 
 use super::{
     frames::{self, Reading},
+    loaded::Loaded,
     memory::Memory,
 };
-use crate::model::{Moment, Stack, Text, ThreadState, bounded::Cache};
+use crate::{
+    catalog::Catalog,
+    model::{Moment, Stack, Text, ThreadState, bounded::Cache},
+};
 use anyhow::Result;
 use mountwatch_ebpf::records::{self, MAX_FRAMES};
 use std::{
@@ -122,18 +126,19 @@ impl<R: Read> Read for Patient<R> {
 }
 
 pub struct Threads {
+    catalog: &'static Catalog,
     symbols: Cache<u64, Option<Arc<str>>>,
     stacks: Cache<Vec<u64>, (Stack, Option<Reading>)>,
 }
 
 impl Threads {
-    pub fn new() -> Self {
-        Self { symbols: Cache::new(8192), stacks: Cache::new(2048) }
+    pub fn new(catalog: &'static Catalog) -> Self {
+        Self { catalog, symbols: Cache::new(8192), stacks: Cache::new(2048) }
     }
 
     /// Every thread, or only those that sleep in filesystem code.
-    pub fn list(&mut self, memory: &Memory, everyone: bool) -> Result<Vec<Thread>> {
-        let iterator = memory.loaded.iterate(if everyone { "all_threads" } else { "sleeping_threads" })?;
+    pub fn list(&mut self, loaded: &Loaded, memory: &Memory, everyone: bool) -> Result<Vec<Thread>> {
+        let iterator = loaded.iterate(if everyone { "all_threads" } else { "sleeping_threads" })?;
         let mut input = BufReader::with_capacity(32 << 10, Patient(iterator));
         let (mut threads, mut addresses) = (Vec::new(), Vec::new());
         let mut raw: records::Thread = bytemuck::Zeroable::zeroed();
@@ -175,7 +180,7 @@ impl Threads {
         };
         let is_telling = |name: &Arc<str>| !NOISE.contains(&&**name) && !name.starts_with("bpf_trampoline");
         let stack = Stack(addresses.iter().filter_map(&mut name).filter(is_telling).collect());
-        let known = (stack.clone(), frames::read(&stack));
+        let known = (stack.clone(), frames::read(self.catalog, &stack));
         self.stacks.insert(addresses.clone(), known.clone());
         known
     }

@@ -17,7 +17,7 @@ pub struct Waiters {
     link: Option<RawTracePointLink>,
 }
 
-/// How a syscall or a FUSE request ended.
+/// An answer says how a syscall or a request ended.
 #[derive(Clone, Copy, Debug)]
 pub struct Answer {
     pub time: Moment,
@@ -34,7 +34,7 @@ fn is_working_answer(errno: i32) -> bool {
 }
 
 impl Answer {
-    pub(super) fn new(time_ns: u64, errno: i32) -> Self {
+    pub fn new(time_ns: u64, errno: i32) -> Self {
         Self { time: Moment(time_ns), failure: (!is_working_answer(errno)).then_some(Errno(errno)) }
     }
 }

@@ -1,16 +1,21 @@
 //! Small tools that any module may import: the clock, a bounded queue, a lock and worker threads.
 
+mod allocator;
 mod clock;
 pub mod fresh;
 mod queue;
 mod workers;
 
+pub use allocator::{release_memory, tune_allocator};
 pub use clock::{clock, now};
 pub use fresh::Fresh;
 pub use queue::Queue;
 pub use workers::{Unavailable, on_worker};
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
 /// A release build aborts on a panic, so a poisoned lock is no reason for another.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -20,4 +25,16 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub fn sha256_hex(text: &str) -> String {
     let digest = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
     digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Leaves out repeats, and keeps the order of first appearance.
+pub fn distinct<'a, T: Ord + Clone + 'a>(items: impl Iterator<Item = &'a T>) -> Vec<T> {
+    let mut seen = BTreeSet::new();
+    items.filter(|item| seen.insert(*item)).cloned().collect()
+}
+
+pub fn grouped<K: Ord, T>(items: impl Iterator<Item = T>, key: impl Fn(&T) -> K) -> BTreeMap<K, Vec<T>> {
+    let mut groups: BTreeMap<_, Vec<_>> = Default::default();
+    items.for_each(|item| groups.entry(key(&item)).or_default().push(item));
+    groups
 }

@@ -1,11 +1,12 @@
 //! A volume that is not attached yet: `attached-elsewhere` if another node has it.
 
 use super::{
-    Draft,
-    mounts::{messages, waiting},
+    draft::Draft,
+    phrases::{messages, waiting},
 };
 use crate::{
-    diagnose::{Explanation, remedies},
+    backend::api::Explanation,
+    diagnose::remedies,
     model::{
         Cause, Culprit, Note, Remedy, Snapshot, Text, Volume,
         cluster::{AwaitedVolume, Elsewhere, Usage},

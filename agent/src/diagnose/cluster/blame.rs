@@ -1,6 +1,6 @@
 //! Who should have made the call, where there is evidence that they cannot.
 
-use super::Scene;
+use super::scene::Scene;
 use crate::{
     diagnose::{remedies, words},
     model::{Culprit, Finding, Note, Remedy, Role, Severity, Text, ThreadState, Volume, cluster::Message},

@@ -1,9 +1,16 @@
 //! A volume that stays: `unmount-not-attempted` while its pod is in the API, and `orphaned-volume` after that.
 
-use super::{Draft, Scene, blame::blame, grouped, mounts::kubelet_log, what, who};
+use super::{
+    blame::blame,
+    draft::Draft,
+    phrases::{kubelet_log, what, who},
+    scene::Scene,
+};
 use crate::{
-    diagnose::{Explanation, remedies},
+    backend::api::Explanation,
+    diagnose::remedies,
     model::{Cause, HumanDuration, Note, Snapshot, Text, VolumeMount, cluster::Orphan, plural},
+    util::grouped,
 };
 
 const MAX_LISTED: usize = 3;

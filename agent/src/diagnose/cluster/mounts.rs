@@ -1,20 +1,22 @@
 //! A pod that waits for a volume: `mount-not-attempted` and `unmount-mount-race`.
 
 use super::{
-    Draft, Scene, attach,
+    attach,
     blame::{Blame, blame},
-    grouped, what, who,
+    draft::Draft,
+    phrases::{kubelet_log, messages, waiting},
+    scene::Scene,
 };
 use crate::{
-    diagnose::{Explanation, remedies},
+    backend::api::Explanation,
+    diagnose::remedies,
     model::{
-        Cause, Culprit, Finding, HumanDuration, Moment, Note, Remedy, Severity, Snapshot, Text,
+        Cause, Culprit, Finding, HumanDuration, Moment, Note, Severity, Snapshot, Text,
         cluster::{AwaitedVolume, Overlap},
         view::time_of_day,
     },
+    util::grouped,
 };
-
-const MAX_MESSAGES: usize = 3;
 
 pub fn drafts<'a>(scene: &Scene<'a>) -> Vec<Draft<'a>> {
     let snapshot = scene.snapshot;
@@ -58,23 +60,6 @@ fn lacks_secret(wait: &AwaitedVolume) -> bool {
 /// Pods that wait for one claim share an incident.
 fn subject(wait: &AwaitedVolume) -> Text {
     wait.place.volume.claim().map_or_else(|| wait.place.path.clone(), Text::from)
-}
-
-pub fn waiting(waits: &[&AwaitedVolume]) -> String {
-    let places = || waits.iter().map(|wait| &wait.place);
-    format!("{} for {}", who(places(), ["waits", "wait"]), what(places()))
-}
-
-pub fn messages(waits: &[&AwaitedVolume]) -> Vec<Note> {
-    let messages = waits.iter().filter_map(|wait| wait.message.as_ref()).take(MAX_MESSAGES);
-    messages
-        .map(|message| Note::new("kubelet-message", format!("{}: {}", message.reason, message.text)))
-        .collect()
-}
-
-pub fn kubelet_log(snapshot: &Snapshot, name: &Text) -> Remedy {
-    let command = format!("journalctl --unit=kubelet --since=-1h | grep -F -e {}", name.quoted());
-    remedies::on_node(snapshot, command, "See what kubelet has tried.")
 }
 
 fn not_attempted<'a>(

@@ -1,6 +1,6 @@
 //! When anything was last done about each volume, and its last unmounts.
 
-use super::directory_name;
+use super::comparison::directory_name;
 use crate::{
     model::{
         HelperKind, Moment, Operation, Syscall, Text,

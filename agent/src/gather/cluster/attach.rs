@@ -1,9 +1,8 @@
 //! Finds out whether a volume still has to be attached to this node, and which other node has it.
 
 use super::{
-    Disk, Look,
     attach_error::{self, Holder},
-    awaited::redacted,
+    comparison::{Comparison, Disk, redacted},
 };
 use crate::{
     cluster::{Attachment, Csi, Fact},
@@ -13,8 +12,8 @@ use crate::{
 use std::time::Duration;
 
 /// `Absent` if it is attached, or needs no attach.
-pub fn wait(look: &Look, disk: &Disk, is_overdue: bool, max_age: Duration) -> Fact<AttachWait> {
-    let (lookups, node, csi) = (&look.cluster.lookups, look.node_name.as_str(), disk.csi);
+pub fn wait(comparison: &Comparison, disk: &Disk, is_overdue: bool, max_age: Duration) -> Fact<AttachWait> {
+    let (lookups, node, csi) = (&comparison.cluster.lookups, comparison.node_name.as_str(), disk.csi);
     let (needs_attach, own_node) = match lookups.needs_attach(&csi.driver) {
         Fact::Known(false) => return Fact::Absent,
         Fact::Pending => return Fact::Pending,
@@ -35,14 +34,14 @@ pub fn wait(look: &Look, disk: &Disk, is_overdue: bool, max_age: Duration) -> Fa
     let error =
         own.as_ref().and_then(|own| Some(own.status.as_ref()?.attach_error.as_ref()?.message.as_str()));
     let listed = disk.listed_as.as_ref().filter(|_| is_overdue);
-    let listed = listed.map(|volume| look.cluster.attachments.of_volume(volume)).unwrap_or_default();
+    let listed = listed.map(|volume| comparison.cluster.attachments.of_volume(volume)).unwrap_or_default();
     let mut others = listed
         .iter()
         .filter(|each| **each != own_name)
         .filter_map(|each| lookups.attachment(each, max_age).known());
     let elsewhere = match others.find(|other| other.spec.node_name != node) {
-        Some(other) => by_attachment(look, csi, &other, max_age),
-        None => error.and_then(|error| by_error(look, csi, error, max_age)),
+        Some(other) => by_attachment(comparison, csi, &other, max_age),
+        None => error.and_then(|error| by_error(comparison, csi, error, max_age)),
     };
     Fact::Known(AttachWait {
         is_unverified,
@@ -53,8 +52,8 @@ pub fn wait(look: &Look, disk: &Disk, is_overdue: bool, max_age: Duration) -> Fa
 }
 
 /// `None` while the answer is outstanding.
-fn usage(look: &Look, node: &str, volume: &Csi, max_age: Duration) -> Option<Usage> {
-    Some(match look.cluster.lookups.node(node, max_age) {
+fn usage(comparison: &Comparison, node: &str, volume: &Csi, max_age: Duration) -> Option<Usage> {
+    Some(match comparison.cluster.lookups.node(node, max_age) {
         Fact::Known(found) => match found.status.as_ref().filter(|status| status.is_ready()) {
             Some(status) if status.uses(volume) => Usage::InUse,
             Some(_) => Usage::Dangling,
@@ -66,25 +65,30 @@ fn usage(look: &Look, node: &str, volume: &Csi, max_age: Duration) -> Option<Usa
     })
 }
 
-fn by_attachment(look: &Look, volume: &Csi, other: &Attachment, max_age: Duration) -> Option<Elsewhere> {
+fn by_attachment(
+    comparison: &Comparison,
+    volume: &Csi,
+    other: &Attachment,
+    max_age: Duration,
+) -> Option<Elsewhere> {
     let detach_error = other.status.as_ref().and_then(|status| status.detach_error.as_ref());
     Some(Elsewhere {
         node: Some(other.spec.node_name.as_str().into()),
         attachment: Some(other.metadata.name.as_str().into()),
         is_detaching: other.metadata.deletion_timestamp.is_some(),
         detach_error: detach_error.map(|error| redacted(&error.message)),
-        usage: usage(look, &other.spec.node_name, volume, max_age)?,
+        usage: usage(comparison, &other.spec.node_name, volume, max_age)?,
     })
 }
 
-fn by_error(look: &Look, volume: &Csi, error: &str, max_age: Duration) -> Option<Elsewhere> {
+fn by_error(comparison: &Comparison, volume: &Csi, error: &str, max_age: Duration) -> Option<Elsewhere> {
     let holder = attach_error::holder(error)?;
     let (node, usage) = match &holder {
         Holder::Unnamed => (None, Usage::NoSuchNode),
         // Providers also refuse an attach that has in fact been made.
-        Holder::Word(name) | Holder::Named(name) if is_this_node(look, name, max_age) => return None,
-        Holder::Named(name) => (Some(name.as_str()), usage(look, name, volume, max_age)?),
-        Holder::Word(word) => match usage(look, word, volume, max_age)? {
+        Holder::Word(name) | Holder::Named(name) if is_this_node(comparison, name, max_age) => return None,
+        Holder::Named(name) => (Some(name.as_str()), usage(comparison, name, volume, max_age)?),
+        Holder::Word(word) => match usage(comparison, word, volume, max_age)? {
             Usage::NoSuchNode | Usage::Unreadable => (None, Usage::NoSuchNode),
             usage => (Some(word.as_str()), usage),
         },
@@ -98,7 +102,7 @@ fn by_error(look: &Look, volume: &Csi, error: &str, max_age: Duration) -> Option
     })
 }
 
-fn is_this_node(look: &Look, name: &str, max_age: Duration) -> bool {
-    let own = look.cluster.lookups.node(look.node_name.as_str(), max_age).known();
-    *look.node_name == *name || own.is_some_and(|own| own.spec.is_machine(name))
+fn is_this_node(comparison: &Comparison, name: &str, max_age: Duration) -> bool {
+    let own = comparison.cluster.lookups.node(comparison.node_name.as_str(), max_age).known();
+    *comparison.node_name == *name || own.is_some_and(|own| own.spec.is_machine(name))
 }

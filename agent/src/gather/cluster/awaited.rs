@@ -1,22 +1,25 @@
 //! Finds the volumes that starting pods wait for.
 
-use super::{Disk, Look, Mounted, activity::Activity, attach, overlap::Sightings};
+use super::{
+    activity::Activity,
+    attach,
+    comparison::{Comparison, Disk, Mounted, redacted},
+    overlap::Sightings,
+};
 use crate::{
     cluster::{Fact, KnownPod, Migrated, PodFacts, Source, Stage, directory_of},
-    gather::names::{describe, describe_migrated},
     model::{
         Moment, Text, Volume, VolumeMount,
         cluster::{AwaitedVolume, Message},
         kubelet::VolumePath,
-        redact,
         snapshot::Age,
         waiting::REASONS,
     },
+    names::{describe, describe_migrated},
 };
 use std::{collections::HashMap, time::Duration};
 
 const MAX_AWAITED: usize = 2048;
-const MAX_MESSAGE_BYTES: usize = 1024;
 
 /// By the UID of each starting pod.
 #[derive(Default)]
@@ -34,7 +37,7 @@ struct Arrival {
 
 /// A volume of a starting pod, while it is being looked into.
 struct Candidate<'a> {
-    look: &'a Look<'a>,
+    comparison: &'a Comparison<'a>,
     pod: &'a KnownPod,
     /// How old an answer may be. It grows with the wait, so that a pod that is stuck for days costs little.
     max_age: Duration,
@@ -48,9 +51,9 @@ enum Verdict {
 }
 
 impl Arrivals {
-    pub fn awaited(&mut self, look: &Look, activity: &mut Activity) -> Vec<AwaitedVolume> {
+    pub fn awaited(&mut self, comparison: &Comparison, activity: &mut Activity) -> Vec<AwaitedVolume> {
         let has_mounts = |pod: &PodFacts| pod.volumes.iter().any(|volume| volume.source != Source::Local);
-        let mut starting = look.cluster.pods.select(|pod| pod.is_starting() && has_mounts(pod));
+        let mut starting = comparison.cluster.pods.select(|pod| pod.is_starting() && has_mounts(pod));
         starting
             .sort_by(|one, other| (one.since, &one.facts.pod.uid).cmp(&(other.since, &other.facts.pod.uid)));
         let (mut before, mut awaited) = (std::mem::take(&mut self.0), Vec::new());
@@ -59,9 +62,10 @@ impl Arrivals {
             let known = before.remove(uid).filter(|arrival| arrival.since == pod.since);
             let mut arrival = known.unwrap_or(Arrival { since: pod.since, ..Arrival::default() });
             if !arrival.is_served && awaited.len() < MAX_AWAITED {
-                let shortest = (look.timeouts.of_cluster(None) / 4).min(Duration::from_secs(15));
-                let max_age = ((look.clock.now - pod.since) / 8).clamp(shortest, Duration::from_secs(300));
-                Candidate { look, pod, max_age }.examine(&mut arrival, activity, &mut awaited);
+                let shortest = (comparison.timeouts.of_cluster(None) / 4).min(Duration::from_secs(15));
+                let max_age =
+                    ((comparison.clock.now - pod.since) / 8).clamp(shortest, Duration::from_secs(300));
+                Candidate { comparison, pod, max_age }.examine(&mut arrival, activity, &mut awaited);
             }
             self.0.insert(uid.clone(), arrival);
         }
@@ -74,8 +78,8 @@ impl Candidate<'_> {
         let facts = &self.pod.facts;
         // Kubelet makes a pod's log directory once all its volumes are up, even those that are no mount.
         arrival.is_served = facts.stage == Stage::New
-            && self.look.is_ripe(self.pod.since)
-            && self.look.names.files.pod(&facts.pod.uid).name.is_some();
+            && self.comparison.is_ripe(self.pod.since)
+            && self.comparison.names.files.pod(&facts.pod.uid).name.is_some();
         if arrival.is_served {
             return;
         }
@@ -103,7 +107,7 @@ impl Candidate<'_> {
     }
 
     fn claim(&self, claim: &str, arrival: &mut Arrival, activity: &mut Activity) -> Verdict {
-        let (lookups, facts) = (&self.look.cluster.lookups, &self.pod.facts);
+        let (lookups, facts) = (&self.comparison.cluster.lookups, &self.pod.facts);
         let mut volume = Volume {
             pvc: Some(claim.into()),
             pvc_namespace: facts.pod.namespace.clone(),
@@ -147,25 +151,25 @@ impl Candidate<'_> {
     }
 
     fn disk(&self, volume: Volume, disk: &Disk, arrival: &mut Arrival, activity: &mut Activity) -> Verdict {
-        let (look, pod) = (self.look, self.pod);
-        let overlap = arrival.old_stagings.overlap(look, pod, disk, activity);
+        let (comparison, pod) = (self.comparison, self.pod);
+        let overlap = arrival.old_stagings.overlap(comparison, pod, disk, activity);
         let mut found = match self.unless_mounted(volume, Some(&disk.hash), activity) {
             Verdict::Awaited(found) => found,
             other => return other,
         };
         // The mount's own deadline keeps moving for as long as the attach lasts.
-        let timeout = look.timeouts.of_cluster(found.place.volume.driver.as_ref());
+        let timeout = comparison.timeouts.of_cluster(found.place.volume.driver.as_ref());
         let due_from_arrival = pod.since + timeout;
         if !found.is_staged {
-            match attach::wait(look, disk, look.clock.now >= due_from_arrival, self.max_age) {
+            match attach::wait(comparison, disk, comparison.clock.now >= due_from_arrival, self.max_age) {
                 Fact::Pending => return Verdict::Open,
                 wait => found.attach = wait.known(),
             }
         }
         if found.attach.is_some() {
             // The mount gets its whole timeout once the attach is done.
-            activity.touch((Some(pod.facts.pod.uid.clone()), disk.name.clone()), look.clock.now);
-            arrival.attaching.insert(disk.name.clone(), look.clock.now);
+            activity.touch((Some(pod.facts.pod.uid.clone()), disk.name.clone()), comparison.clock.now);
+            arrival.attaching.insert(disk.name.clone(), comparison.clock.now);
             found.age.deadline = due_from_arrival;
         } else if overlap.is_some() {
             found.overlap = overlap;
@@ -177,11 +181,11 @@ impl Candidate<'_> {
 
     /// `None` while the pod has not waited long enough to be worth a read of the table.
     fn mounted(&self) -> Option<&Mounted> {
-        self.look.is_ripe(self.pod.since).then(|| self.look.mounted()).flatten()
+        self.comparison.is_ripe(self.pod.since).then(|| self.comparison.mounted()).flatten()
     }
 
     fn unless_mounted(&self, volume: Volume, handle_hash: Option<&Text>, activity: &Activity) -> Verdict {
-        let (look, since, pod) = (self.look, self.pod.since, &self.pod.facts.pod);
+        let (comparison, since, pod) = (self.comparison, self.pod.since, &self.pod.facts.pod);
         let Some(mounted) = self.mounted() else {
             return Verdict::Open;
         };
@@ -200,20 +204,21 @@ impl Candidate<'_> {
             .chain(device_work)
             .max()
             .filter(|time| *time > since);
-        let deadline = activity.deadline(since, touched, look.timeouts.of_cluster(volume.driver.as_ref()));
+        let deadline =
+            activity.deadline(since, touched, comparison.timeouts.of_cluster(volume.driver.as_ref()));
         let last_activity = touched.or(activity.began.filter(|began| *began > since));
         let plugin = volume.plugin.as_ref().map_or("csi", Text::as_str);
         Verdict::Awaited(Box::new(AwaitedVolume {
             age: Age { since, is_lower_bound: false, deadline },
             last_activity,
-            sees_calls: look.sees_calls,
+            sees_calls: comparison.sees_calls,
             is_unbound: volume.name.is_none(),
             is_staged,
             message: None,
             attach: None,
             overlap: None,
             place: VolumeMount {
-                path: VolumePath::publishing(&look.root(), &pod.uid, plugin, &name),
+                path: VolumePath::publishing(&comparison.root(), &pod.uid, plugin, &name),
                 pod: Some(pod.clone()),
                 volume,
             },
@@ -222,7 +227,7 @@ impl Candidate<'_> {
 
     /// The outer `None` while the answer is outstanding, since it can clear the node of blame.
     fn message(&self, volume: &Volume, name_in_pod: &str) -> Option<Option<Message>> {
-        let events = match self.look.cluster.lookups.warnings(&self.pod.facts.pod, self.max_age) {
+        let events = match self.comparison.cluster.lookups.warnings(&self.pod.facts.pod, self.max_age) {
             Fact::Pending => return None,
             events => events.known(),
         };
@@ -245,10 +250,4 @@ impl Candidate<'_> {
             }),
         )
     }
-}
-
-/// A message from a driver, on one line.
-pub fn redacted(message: &str) -> Text {
-    let line = redact::message(message).to_string();
-    line[..line.floor_char_boundary(MAX_MESSAGE_BYTES)].into()
 }

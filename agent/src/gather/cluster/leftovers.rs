@@ -1,6 +1,9 @@
 //! Finds the volumes that have outlived their pod's containers, or the pod itself.
 
-use super::{DEFAULT_ROOT, Look, activity::Activity};
+use super::{
+    activity::Activity,
+    comparison::{Comparison, DEFAULT_ROOT},
+};
 use crate::{
     cluster::Stage,
     model::{
@@ -39,14 +42,15 @@ pub struct Suspect {
 }
 
 impl Leftovers {
-    pub fn suspects(&mut self, look: &Look, roots: &mut Vec<Text>) -> Vec<Suspect> {
-        let ended = look.cluster.pods.select(|pod| matches!(pod.stage, Stage::Stopping | Stage::Finished));
+    pub fn suspects(&mut self, comparison: &Comparison, roots: &mut Vec<Text>) -> Vec<Suspect> {
+        let ended =
+            comparison.cluster.pods.select(|pod| matches!(pod.stage, Stage::Stopping | Stage::Finished));
         let (mut cleared, mut suspects) = (HashSet::new(), Vec::new());
-        for pod in ended.iter().filter(|pod| look.is_ripe(pod.since)) {
+        for pod in ended.iter().filter(|pod| comparison.is_ripe(pod.since)) {
             let uid = &pod.facts.pod.uid;
             match self.cleared.take(uid) {
                 Some(uid) => drop(cleared.insert(uid)),
-                None if look.mounted().is_some_and(|mounted| mounted.of_pod(uid).is_empty()) => {
+                None if comparison.mounted().is_some_and(|mounted| mounted.of_pod(uid).is_empty()) => {
                     cleared.insert(uid.clone());
                 }
                 None => suspects.push(Suspect {
@@ -58,8 +62,8 @@ impl Leftovers {
         }
         self.cleared = cleared;
         suspects.sort_by(|one, other| (one.since, &one.uid).cmp(&(other.since, &other.uid)));
-        self.scan(look, roots);
-        self.unowned.retain(|uid, _| !look.cluster.pods.is_live(uid));
+        self.scan(comparison, roots);
+        self.unowned.retain(|uid, _| !comparison.cluster.pods.is_live(uid));
         let unowned = self.unowned.iter();
         suspects.extend(unowned.map(|(uid, found)| Suspect {
             uid: uid.clone(),
@@ -71,31 +75,32 @@ impl Leftovers {
         suspects
     }
 
-    fn scan(&mut self, look: &Look, roots: &mut Vec<Text>) {
-        let (now, timeout) = (look.clock.now, look.timeouts.of_cluster(None));
+    fn scan(&mut self, comparison: &Comparison, roots: &mut Vec<Text>) {
+        let (now, timeout) = (comparison.clock.now, comparison.timeouts.of_cluster(None));
         let interval = if self.unowned.is_empty() { timeout / 2 } else { timeout / 8 };
         // Without the list of pods every directory would seem unowned.
-        let is_current = look.cluster.pods.is_current();
+        let is_current = comparison.cluster.pods.is_current();
         if self.scanned.is_some_and(|scanned| now - scanned < interval)
             || (!is_current && self.unowned.is_empty())
         {
             return;
         }
         if roots.is_empty() {
-            *roots = look.mounted().map(|mounted| mounted.roots.clone()).unwrap_or_default();
+            *roots = comparison.mounted().map(|mounted| mounted.roots.clone()).unwrap_or_default();
         }
-        let live = look.cluster.pods.select(|_| true).into_iter().map(|known| known.facts.pod.uid.clone());
+        let live =
+            comparison.cluster.pods.select(|_| true).into_iter().map(|known| known.facts.pod.uid.clone());
         let live = std::sync::Arc::new(live.collect::<HashSet<_>>());
         let is_lower_bound = self.scanned.replace(now).is_none();
         let mut found: BTreeMap<_, Unowned> = BTreeMap::new();
         for root in roots.iter().cloned().chain(roots.is_empty().then(|| DEFAULT_ROOT.into())) {
             let live = live.clone();
-            let directories = match look.names.files.volume_directories(&root, move |uid| !live.contains(uid))
-            {
-                Ok(directories) => directories,
-                Err(crate::util::Unavailable::TimedOut) => return,
-                Err(_) => continue,
-            };
+            let directories =
+                match comparison.names.files.volume_directories(&root, move |uid| !live.contains(uid)) {
+                    Ok(directories) => directories,
+                    Err(crate::util::Unavailable::TimedOut) => return,
+                    Err(_) => continue,
+                };
             for path in directories.iter().filter_map(VolumePath::parse).take(MAX_VOLUMES) {
                 let uid = path.pod_uid.clone().unwrap_or_default();
                 let earlier = self.unowned.get(&uid).map(|earlier| (earlier.since, earlier.is_lower_bound));
@@ -126,22 +131,26 @@ impl Leftovers {
 
     pub fn describe(
         &self,
-        look: &Look,
+        comparison: &Comparison,
         suspects: Vec<Suspect>,
         activity: &Activity,
     ) -> (Vec<LingeringVolume>, Vec<Orphan>) {
         let (mut lingering, mut orphans) = (Vec::new(), Vec::new());
         for Suspect { uid, since, is_deleted } in suspects {
-            let Some(mounted) = look.mounted().filter(|_| lingering.len() + orphans.len() < MAX_VOLUMES)
+            let Some(mounted) =
+                comparison.mounted().filter(|_| lingering.len() + orphans.len() < MAX_VOLUMES)
             else {
                 break;
             };
             let since = self.alive.get(&uid).map_or(since, |alive| since.max(*alive));
             let aged = |path: &VolumePath| {
-                let place = look.names.of_path(path);
+                let place = comparison.names.of_path(path);
                 let touched = path.name.clone().and_then(|name| activity.latest(&(Some(uid.clone()), name)));
-                let deadline =
-                    activity.deadline(since, touched, look.timeouts.of_cluster(place.volume.driver.as_ref()));
+                let deadline = activity.deadline(
+                    since,
+                    touched,
+                    comparison.timeouts.of_cluster(place.volume.driver.as_ref()),
+                );
                 (place, Age { since, is_lower_bound: false, deadline })
             };
             if let Some(is_pod_deleted) = is_deleted {
@@ -151,7 +160,7 @@ impl Leftovers {
                     place,
                     age,
                     is_pod_deleted,
-                    sees_calls: look.sees_calls,
+                    sees_calls: comparison.sees_calls,
                 }));
             } else if let Some(unowned) = self.unowned.get(&uid) {
                 orphans.extend(unowned.volumes.iter().map(|path| {

@@ -3,7 +3,10 @@
 //! Kubelet starts to unstage a volume as soon as its last pod has let go of it, and is done when it has removed the
 //! staging directory. The driver's unmount can come at any time between, or never.
 
-use super::{Disk, Look, Mounted, activity::Activity};
+use super::{
+    activity::Activity,
+    comparison::{Comparison, Disk, Mounted},
+};
 use crate::{
     cluster::KnownPod,
     model::{Operation, Text, cluster::Overlap, kubelet::VolumePath},
@@ -17,7 +20,7 @@ pub struct Sightings(HashSet<Text>);
 impl Sightings {
     pub fn overlap(
         &mut self,
-        look: &Look,
+        comparison: &Comparison,
         pod: &KnownPod,
         disk: &Disk,
         activity: &Activity,
@@ -26,7 +29,7 @@ impl Sightings {
         let earlier = unpublish.volume_path()?;
         let earlier_uid = earlier.pod_uid.as_ref().filter(|uid| **uid != pod.facts.pod.uid)?;
         // Only a sighting is remembered. A miss may come from a table or a history that is a moment behind.
-        if !self.0.contains(&disk.name) && has_old_staging(look, disk, &earlier.root, unpublish) {
+        if !self.0.contains(&disk.name) && has_old_staging(comparison, disk, &earlier.root, unpublish) {
             self.0.insert(disk.name.clone());
         }
         let directories = [&disk.hash, &disk.name];
@@ -41,12 +44,13 @@ impl Sightings {
         }
         // Once the new staging is under way or done, the overlap has passed without harm. While the old one is still
         // mounted, a check of some device is another volume's.
-        let has_passed = match look.mounted().is_some_and(|mounted| mounted.staged.contains(&disk.hash)) {
+        let has_passed = match comparison.mounted().is_some_and(|mounted| mounted.staged.contains(&disk.hash))
+        {
             true => restaged.is_some(),
             false => activity.device_work_after(pod.since).is_some(),
         };
         (!has_passed).then(|| Overlap {
-            earlier_pod: look.names.pod(earlier_uid),
+            earlier_pod: comparison.names.pod(earlier_uid),
             unpublish: unpublish.clone(),
             unstage: unstage.cloned(),
         })
@@ -54,12 +58,12 @@ impl Sightings {
 }
 
 /// Whether the directory from before `unpublish` is still there, with no pod to keep it.
-fn has_old_staging(look: &Look, disk: &Disk, root: &Text, unpublish: &Operation) -> bool {
+fn has_old_staging(comparison: &Comparison, disk: &Disk, root: &Text, unpublish: &Operation) -> bool {
     let below = format!("plugins/kubernetes.io/csi/{}/{}/globalmount", disk.csi.driver, disk.hash);
     let staging = VolumePath::parse(&Text::path([root.as_bytes(), below.as_bytes()]));
-    let set_up = staging.and_then(|staging| look.names.files.set_up_at(&staging));
+    let set_up = staging.and_then(|staging| comparison.names.files.set_up_at(&staging));
     let is_in_use =
         |mounted: &Mounted| mounted.by_pod.keys().any(|uid| mounted.fstype(uid, &disk.name).is_some());
-    set_up.is_some_and(|time| look.clock.moment(time) < unpublish.started)
-        && !look.mounted().is_some_and(is_in_use)
+    set_up.is_some_and(|time| comparison.clock.moment(time) < unpublish.started)
+        && !comparison.mounted().is_some_and(is_in_use)
 }

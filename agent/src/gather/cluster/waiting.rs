@@ -2,7 +2,7 @@
 
 use crate::{
     cluster::{Cluster, Fact, PodFacts, Stage},
-    gather::Gatherer,
+    gather::sources::Sources,
     model::{Question, Subject, kubelet::VolumePath, plural, waiting::WaitingPod},
     util,
 };
@@ -20,50 +20,48 @@ pub struct Waiting {
     pub is_provisional: bool,
 }
 
-impl Gatherer {
-    /// Answers from what has been fetched, and has the rest fetched. It does not wait.
-    pub fn waiting_pods(&self, question: &Question) -> Waiting {
-        let mut waiting = Waiting::default();
-        let (Some(cluster), Some(max_age)) = (&self.names.cluster, question.waiting_pods_within) else {
-            return waiting;
-        };
-        let Some(is_asked) = pods_of(question.subject.as_ref(), cluster) else { return waiting };
-        let mut starting = cluster.pods.select(|pod| pod.is_starting() && is_asked(pod));
-        // Kubelet makes a pod's log directory once all its volumes are up.
-        starting.retain(|pod| {
-            pod.facts.stage != Stage::New || self.names.files.pod(&pod.facts.pod.uid).name.is_none()
-        });
-        starting.sort_by_key(|pod| (pod.since, pod.facts.pod.uid.clone()));
-        let (clock, left_out, mut unread) = (util::clock(), starting.len().saturating_sub(MAX_PODS), 0);
-        for known in starting.iter().take(MAX_PODS) {
-            let (pod, since) = (&known.facts.pod, known.facts.since.unwrap_or(clock.wall_time(known.since)));
-            let (events, freshness) = cluster.lookups.events(pod, max_age);
-            let events = events.as_ref().map_or(&[][..], |list| &list.items);
-            waiting.is_provisional |= matches!(freshness, Fact::Pending);
-            match WaitingPod::find(pod, &self.settings.node_name, since, events, clock.wall) {
-                Some(found) => waiting.pods.push(found),
-                None => unread += usize::from(freshness.known().is_none()),
-            }
+/// Answers from what has been fetched, and has the rest fetched. It does not wait.
+pub fn waiting_pods(sources: &Sources, question: &Question) -> Waiting {
+    let mut waiting = Waiting::default();
+    let (Some(cluster), Some(max_age)) = (&sources.names.cluster, question.waiting_pods_within) else {
+        return waiting;
+    };
+    let Some(is_asked) = pods_of(question.subject.as_ref(), cluster) else { return waiting };
+    let mut starting = cluster.pods.select(|pod| pod.is_starting() && is_asked(pod));
+    // Kubelet makes a pod's log directory once all its volumes are up.
+    starting.retain(|pod| {
+        pod.facts.stage != Stage::New || sources.names.files.pod(&pod.facts.pod.uid).name.is_none()
+    });
+    starting.sort_by_key(|pod| (pod.since, pod.facts.pod.uid.clone()));
+    let (clock, left_out, mut unread) = (util::clock(), starting.len().saturating_sub(MAX_PODS), 0);
+    for known in starting.iter().take(MAX_PODS) {
+        let (pod, since) = (&known.facts.pod, known.facts.since.unwrap_or(clock.wall_time(known.since)));
+        let (events, freshness) = cluster.lookups.events(pod, max_age);
+        let events = events.as_ref().map_or(&[][..], |list| &list.items);
+        waiting.is_provisional |= matches!(freshness, Fact::Pending);
+        match WaitingPod::find(pod, &sources.settings.node_name, since, events, clock.wall) {
+            Some(found) => waiting.pods.push(found),
+            None => unread += usize::from(freshness.known().is_none()),
         }
-        waiting.unknown = if cluster.may_not_watch_pods() {
-            Some("the agent may not read this node's pods: grant the rights that the chart grants".to_owned())
-        } else if unread > 0 {
-            Some(format!("the agent could not get the Events of {}", plural(unread, "starting pod")))
-        } else {
-            let rest = plural(left_out, "more starting pod");
-            (left_out > 0)
-                .then(|| format!("the agent checked {MAX_PODS} pods, and not {rest}: ask about one by name"))
-        };
-        waiting
     }
+    waiting.unknown = if cluster.may_not_watch_pods() {
+        Some("the agent may not read this node's pods: grant the rights that the chart grants".to_owned())
+    } else if unread > 0 {
+        Some(format!("the agent could not get the Events of {}", plural(unread, "starting pod")))
+    } else {
+        let rest = plural(left_out, "more starting pod");
+        (left_out > 0)
+            .then(|| format!("the agent checked {MAX_PODS} pods, and not {rest}: ask about one by name"))
+    };
+    waiting
+}
 
-    /// For a command that has one look.
-    pub fn await_waiting_pods(&self, question: &Question, limit: Duration) {
-        if let Some(cluster) =
-            self.names.cluster.as_ref().filter(|_| self.waiting_pods(question).is_provisional)
-        {
-            cluster.settle(limit);
-        }
+/// For a command that has one look.
+pub fn await_waiting_pods(sources: &Sources, question: &Question, limit: Duration) {
+    if let Some(cluster) =
+        sources.names.cluster.as_ref().filter(|_| waiting_pods(sources, question).is_provisional)
+    {
+        cluster.settle(limit);
     }
 }
 

@@ -1,16 +1,22 @@
 //! Remembers whose volume a filesystem was, for when it lives on after the node has unmounted it.
 
-use super::Gatherer;
+use super::calls::MountCalls;
 use crate::{
+    backend::api::Reader,
+    catalog::Catalog,
+    gather::{departures::Departures, sources::Sources},
     host::MountTable,
     kernel::Superblock,
-    model::{Device, Moment, Operation, Text, kubelet::VolumePath, snapshot::Breakage},
+    model::{Device, Moment, Operation, Text, kubelet::VolumePath},
 };
 use std::collections::{BTreeSet, HashMap};
 
 const MAX_FILESYSTEMS: usize = 4096;
 const MAX_POINTS: usize = 256;
 const MAX_KEEPERS: usize = 8;
+
+/// Each filesystem comes with the mount namespaces that still have it.
+pub type LostVolumes = HashMap<Device, BTreeSet<u32>>;
 
 #[derive(Default)]
 pub struct FormerMounts(HashMap<Device, Points>);
@@ -40,84 +46,87 @@ impl FormerMounts {
             points.seen.push((mount.point.clone(), read));
         }
     }
-}
 
-impl Gatherer {
-    /// The volume directories that a filesystem was detached from since `waiting_since`. If the node no longer has it
-    /// at all, also the last ones that it had.
-    pub(in crate::gather) fn former_points(
+    pub fn points(
         &self,
+        calls: &MountCalls,
+        catalog: &Catalog,
+        reader: &dyn Reader,
         superblock: &Superblock,
         table: &MountTable,
         waiting_since: Option<Moment>,
     ) -> Vec<Text> {
         let is_off_node = table.of_device(superblock.device).next().is_none();
-        let known =
-            self.mounts.former.0.get(&superblock.device).filter(|points| points.fstype == superblock.fstype);
+        let known = self.0.get(&superblock.device).filter(|points| points.fstype == superblock.fstype);
         let seen = known.map_or(&[][..], |points| &points.seen);
         let last_read = seen.last().map(|(_, read)| *read);
         let was_detached = |point: &Text| {
-            let unmount = self.mounts.last_unmount(point).filter(|call| call.has_flag("MNT_DETACH"));
+            let unmount = calls.last_unmount(point).filter(|call| call.has_flag("MNT_DETACH"));
             unmount.zip(waiting_since).is_some_and(|(call, since)| call.started >= since)
         };
         let is_former = |(point, read): &&(Text, Moment)| {
             (is_off_node && Some(*read) == last_read) || was_detached(point)
         };
         let mut points: Vec<_> = seen.iter().filter(is_former).map(|(point, _)| point.clone()).collect();
-        if is_off_node && points.is_empty() {
-            points = self.short_lived_points(superblock);
+        if is_off_node
+            && points.is_empty()
+            && let Some(sent) = reader.first_request(superblock)
+        {
+            let is_of_its_type =
+                |fstype: &Text| catalog.of_type(fstype).is_some_and(|found| superblock.is_of(found.name));
+            points = short_lived_points(calls, sent, is_of_its_type);
         }
         points
     }
 
-    /// For a FUSE mount that came and went between two reads of the table. Its first request was sent by the very call
-    /// that mounted it.
-    fn short_lived_points(&self, superblock: &Superblock) -> Vec<Text> {
-        let sent = self.inspector.fuse_replies(superblock.device).first_sent;
-        let has_sent_it = |call: &&Operation| {
-            let started = call.sequence.as_ref().map_or(call.started, |sequence| sequence.started);
-            call.fstype.as_ref().is_some_and(|fstype| fstype.as_str().starts_with("fuse"))
-                && (started..=call.ended.unwrap_or(started)).contains(&sent)
-        };
-        let recent = || self.mounts.recent.iter().map(|call| &**call);
-        let [mount] = recent().filter(has_sent_it).collect::<Vec<_>>()[..] else { return Vec::new() };
-        let is_its_bind = |call: &&Operation| {
-            call.started > sent
-                && call
-                    .source
-                    .as_ref()
-                    .zip(mount.target.as_ref())
-                    .is_some_and(|(source, point)| source.is_within(point))
-        };
-        let targets =
-            [mount].into_iter().chain(recent().filter(is_its_bind)).filter_map(|call| call.target.clone());
-        let was_unmounted =
-            |point: &Text| self.mounts.last_unmount(point).is_some_and(|call| call.started > sent);
-        targets.filter(|point| VolumePath::parse(point).is_some() && was_unmounted(point)).collect()
-    }
-
-    /// The mount namespaces that still have a pod's FUSE volume, after its daemon has ended and the node has lost the
+    /// Finds the mount namespaces that still have a pod's volume, after its daemon has ended and the node has lost the
     /// mount. A daemon such as sshfs unmounts itself when it gives up.
-    pub(in crate::gather) fn keepers_of_lost_volume(
+    pub fn keepers(
         &self,
+        sources: &Sources,
+        calls: &MountCalls,
+        departures: &Departures,
         device: Device,
-        table: &MountTable,
-    ) -> BTreeSet<u32> {
-        let is_dead = self.health.suspects.get(&device).is_some_and(|(how, ..)| *how == Breakage::DaemonGone);
-        let copies = || {
-            let superblock = self.inspector.filesystem(device).filter(|_| is_dead)?;
-            let copies = self.inspector.mounts_elsewhere(superblock, self.mounts.node_namespace?)?;
-            let former = self.former_points(superblock, table, None);
-            let uses =
-                former.iter().filter_map(VolumePath::parse).flat_map(|path| self.names.all_of_path(&path));
-            self.departures.has_a_pod(&self.names, &uses.collect::<Vec<_>>()).then_some(copies)
-        };
+    ) -> Option<BTreeSet<u32>> {
+        let Sources { kernel, readers, node, names, .. } = sources;
+        let superblock = kernel.filesystem(device)?;
+        let copies = kernel.mounts_elsewhere(superblock, calls.node_namespace?)?;
+        let table = node.mounts().unwrap_or_default();
+        let former = self.points(calls, kernel.catalog, readers.of(superblock), superblock, &table, None);
+        let uses: Vec<_> =
+            former.iter().filter_map(VolumePath::parse).flat_map(|path| names.all_of_path(&path)).collect();
+        if !departures.has_a_pod(names, &uses) {
+            return None;
+        }
         // A container has the volume at a path of its own. Others only have copies of kubelet's directories.
         let (in_containers, others): (Vec<_>, Vec<_>) =
-            copies().into_iter().flatten().partition(|(_, (device, directory))| {
+            copies.into_iter().partition(|(_, (device, directory))| {
                 VolumePath::parse(&table.path_of(*device, directory).unwrap_or(directory.clone())).is_none()
             });
         let keepers = if in_containers.is_empty() { others } else { in_containers };
-        keepers.into_iter().map(|(namespace, _)| namespace).take(MAX_KEEPERS).collect()
+        Some(keepers.into_iter().map(|(namespace, _)| namespace).take(MAX_KEEPERS).collect())
     }
+}
+
+/// Finds a mount that came and went between two reads of the table. The very call that made it `sent` its first request.
+fn short_lived_points(calls: &MountCalls, sent: Moment, is_of_its_type: impl Fn(&Text) -> bool) -> Vec<Text> {
+    let has_sent_it = |call: &&Operation| {
+        let started = call.sequence.as_ref().map_or(call.started, |sequence| sequence.started);
+        call.fstype.as_ref().is_some_and(&is_of_its_type)
+            && (started..=call.ended.unwrap_or(started)).contains(&sent)
+    };
+    let recent = || calls.recent.iter().map(|call| &**call);
+    let [mount] = recent().filter(has_sent_it).collect::<Vec<_>>()[..] else { return Vec::new() };
+    let is_its_bind = |call: &&Operation| {
+        call.started > sent
+            && call
+                .source
+                .as_ref()
+                .zip(mount.target.as_ref())
+                .is_some_and(|(source, point)| source.is_within(point))
+    };
+    let targets =
+        [mount].into_iter().chain(recent().filter(is_its_bind)).filter_map(|call| call.target.clone());
+    let was_unmounted = |point: &Text| calls.last_unmount(point).is_some_and(|call| call.started > sent);
+    targets.filter(|point| VolumePath::parse(point).is_some() && was_unmounted(point)).collect()
 }

@@ -1,23 +1,25 @@
 //! What other mount namespaces show: volumes that never reached the node, and containers with a bare directory.
 
 use super::{
-    Onset, Pass, csi_key, key,
+    calls::MountCalls,
+    keys::{csi_key, key},
+    onsets::{Found, Onset, Onsets},
     sightings::{Evidence, Sightings},
-    table::{Bare, bare_mounts},
+    table::{Bare, Findings, bare_mounts},
 };
 use crate::{
-    gather::processes::role_by_name,
+    backend::api::Scan,
     host::{Mount, MountTable},
     model::{
         Device, Moment, Role, Text,
         bounded::Cache,
         faults::{Propagation, StateKind},
     },
-    util,
-    util::Fresh,
+    names::role_by_name,
+    util::{self, Fresh},
 };
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     ops::Range,
     sync::Arc,
     time::{Duration, Instant},
@@ -34,6 +36,13 @@ pub struct Watchlist {
     watched: HashMap<u32, Watched>,
     /// By volume directory: the namespaces that show it bare, with no sign yet that this is wrong.
     dormant: Cache<Text, Vec<u32>>,
+}
+
+/// A namespace's mounts are compared with what these know of the node.
+pub struct Context<'a> {
+    pub calls: &'a MountCalls,
+    pub onsets: &'a mut Onsets,
+    pub table: &'a mut Findings,
 }
 
 struct Watched {
@@ -129,157 +138,165 @@ fn contents(began: Moment, table: &MountTable, on_node: &HashMap<Text, Device>) 
     Contents { read: began..util::now(), volumes, bare: bare_mounts(table) }
 }
 
-impl Pass<'_> {
-    /// Returns the filesystems that were mounted in another namespace, and so are no leaks.
-    pub(super) fn add_namespace_states(&mut self) -> Vec<Device> {
-        let mut watched: Vec<_> = self.gatherer.mounts.namespaces.watched.drain().collect();
+impl Watchlist {
+    /// Returns the filesystems that were mounted in another namespace, and so are no leaks. `keepers` are the
+    /// namespaces that seem to have a leak.
+    pub fn add_states(&mut self, scan: &mut Scan, mut node: Context, keepers: &HashSet<u32>) -> Vec<Device> {
+        let mut watched: Vec<_> = self.watched.drain().collect();
         // What looks like a leak until its table is read comes first, and then what a call has pointed to.
-        let keepers = self.gatherer.mounts.leaks.namespaces();
         watched.sort_by_key(|(namespace, each)| {
             (each.latest.is_none(), !keepers.contains(namespace), each.onset.1)
         });
         let (start, mut unpropagated, mut skipped) = (Instant::now(), Vec::new(), 0);
         for (namespace, mut each) in watched {
-            let is_young = each.onset.0 > self.cutoff && !each.onset.1;
+            let is_young = each.onset.0 > scan.cutoff && !each.onset.1;
             let is_late = each.latest.is_none() && start.elapsed() > READING_TIME;
             skipped += usize::from(is_late && !is_young);
-            if is_young || is_late || self.inspect(namespace, &mut each, &mut unpropagated) {
-                self.gatherer.mounts.namespaces.watched.insert(namespace, each);
+            if is_young || is_late || self.inspect(scan, &mut node, namespace, &mut each, &mut unpropagated) {
+                self.watched.insert(namespace, each);
             }
         }
         if skipped > 0 {
-            self.gap(format!("{skipped} mount namespaces have not been looked into yet."));
+            scan.gap(format!("{skipped} mount namespaces have not been looked into yet."));
         }
         unpropagated
     }
 
     /// True if it must stay watched.
-    fn inspect(&mut self, namespace: u32, watched: &mut Watched, unpropagated: &mut Vec<Device>) -> bool {
-        if Some(namespace) == self.gatherer.mounts.node_namespace || self.has_own_kubelet(namespace) {
+    fn inspect(
+        &mut self,
+        scan: &mut Scan,
+        node: &mut Context,
+        namespace: u32,
+        watched: &mut Watched,
+        unpropagated: &mut Vec<Device>,
+    ) -> bool {
+        if Some(namespace) == node.calls.node_namespace || has_own_kubelet(scan, namespace) {
             return false;
         }
-        let table = &self.gatherer.mounts.table;
+        let table = &node.table;
         if watched.sightings.pending().any(|time| table.is_newer_than(time)) {
             watched.contents = Fresh::default();
         }
         let on_node = Arc::clone(&table.volumes);
-        let read = || Some(Arc::new(contents(util::now(), &self.view(namespace)?.table, &on_node)));
+        let read =
+            || Some(Arc::new(contents(util::now(), &node.calls.view(scan, namespace)?.table, &on_node)));
         let found = watched.contents.get(read);
         if found.is_some() {
             watched.failing_since = None;
-        } else if !self.is_worth_another_read(namespace, watched) {
+        } else if !is_worth_another_read(scan, namespace, watched) {
             return false;
         }
         let Some(found) = found.or_else(|| watched.latest.clone()) else { return true };
-        let has_unseen = self.add_unpropagated(namespace, watched, &found, unpropagated);
+        let has_unseen = add_unpropagated(scan, node, namespace, watched, &found, unpropagated);
         watched.latest = Some(Arc::clone(&found));
-        self.add_bare_binds(namespace, watched.onset, &found) || has_unseen
-    }
-
-    fn is_worth_another_read(&mut self, namespace: u32, watched: &mut Watched) -> bool {
-        if self.thread_index.in_namespace(namespace).is_empty() {
-            return false;
-        }
-        // One failure is what any container's exit looks like.
-        if watched.failing_since.is_some() {
-            self.gap(format!("The table of mount namespace {namespace} cannot be read."));
-        }
-        let now = self.snapshot.clock.now;
-        now - *watched.failing_since.get_or_insert(now) < GIVEN_UP_AFTER
-    }
-
-    /// True if there is one, or may be.
-    fn add_unpropagated(
-        &mut self,
-        namespace: u32,
-        watched: &mut Watched,
-        found: &Contents,
-        unpropagated: &mut Vec<Device>,
-    ) -> bool {
-        let on_node = Arc::clone(&self.gatherer.mounts.table.volumes);
-        let (mut earlier, known) = (std::mem::take(&mut watched.sightings), unpropagated.len());
-        for mount in found.volumes.iter().filter(|mount| !on_node.contains_key(&mount.key)) {
-            let mounts = &self.gatherer.mounts;
-            let call = mounts.latest(|call| {
-                call.caller.mount_ns == namespace && call.target.as_ref() == Some(&mount.point)
-            });
-            if call.is_none() && !self.was_mounted_here(namespace, mount) {
-                continue;
-            }
-            unpropagated.push(mount.device);
-            let unmounted = mounts.unmounts.get(&mount.key).and_then(|call| call.ended);
-            let onset = match call.as_ref().filter(|call| unmounted < call.ended) {
-                Some(call) => (call.started, false),
-                None if watched.latest.is_some() => (found.read.end, false),
-                None => watched.onset,
-            };
-            let node_read = mounts.table.read.unwrap_or_default();
-            let evidence = Evidence { onset, namespace_read: found.read.clone(), node_read, unmounted };
-            let Some(first_sight) = watched.sightings.renew(&mut earlier, &mount.key, evidence) else {
-                continue;
-            };
-            let propagation = match mount.parent {
-                Mount { is_shared: true, .. } => Propagation::OtherGroup,
-                Mount { is_slave: true, .. } => Propagation::Slave,
-                _ => Propagation::Private,
-            };
-            let kind = StateKind::NotPropagated {
-                point: mount.point.clone(),
-                namespace,
-                barrier: mount.parent.point.clone(),
-                propagation,
-            };
-            let subject = Text::path([b"unpropagated".as_slice(), mount.key.as_bytes()]);
-            self.add_state(
-                subject,
-                first_sight,
-                kind,
-                call,
-                self.thread_index.in_namespace(namespace).to_vec(),
-                &[&mount.point],
-            );
-        }
-        watched.sightings.pending().for_each(|time| self.gatherer.mounts.table.changed(time));
-        unpropagated.len() > known
+        self.add_bare_binds(scan, node, namespace, watched.onset, &found) || has_unseen
     }
 
     /// True if there is one.
-    fn add_bare_binds(&mut self, namespace: u32, onset: Onset, found: &Contents) -> bool {
+    fn add_bare_binds(
+        &mut self,
+        scan: &mut Scan,
+        node: &mut Context,
+        namespace: u32,
+        onset: Onset,
+        found: &Contents,
+    ) -> bool {
         let mut has_any = false;
         // A copy of a mount that the node has too is reported there.
         for bare in found.bare.iter().filter(|bare| key(&bare.point).is_none()) {
-            if self.gatherer.was_meant_to_be_mounted(bare) {
-                self.add_bare(bare, onset, Some(namespace));
+            if node.table.was_meant_to_be_mounted(node.calls, bare) {
+                node.table.add_bare(scan, node.calls, node.onsets, bare, onset, Some(namespace));
                 has_any = true;
             } else {
-                let dormant = &mut self.gatherer.mounts.namespaces.dormant;
+                let dormant = &mut self.dormant;
                 let mut namespaces = dormant.remove(&bare.key).unwrap_or_default();
-                namespaces.retain(|other| {
-                    *other != namespace && !self.thread_index.in_namespace(*other).is_empty()
-                });
+                namespaces
+                    .retain(|other| *other != namespace && !scan.threads.in_namespace(*other).is_empty());
                 dormant.insert(bare.key.clone(), [namespaces, vec![namespace]].concat());
             }
         }
         has_any
     }
+}
 
-    /// A cluster inside a pod has volumes that are none of this node's business.
-    pub(super) fn has_own_kubelet(&self, namespace: u32) -> bool {
-        self.has_role(namespace, Role::Kubelet)
+fn is_worth_another_read(scan: &mut Scan, namespace: u32, watched: &mut Watched) -> bool {
+    if scan.threads.in_namespace(namespace).is_empty() {
+        return false;
     }
+    // One failure is what any container's exit looks like.
+    if watched.failing_since.is_some() {
+        scan.gap(format!("The table of mount namespace {namespace} cannot be read."));
+    }
+    let now = scan.snapshot.clock.now;
+    now - *watched.failing_since.get_or_insert(now) < GIVEN_UP_AFTER
+}
 
-    fn has_role(&self, namespace: u32, role: Role) -> bool {
-        self.thread_index
-            .in_namespace(namespace)
-            .iter()
-            .filter_map(|pid| self.thread_index.living(*pid))
-            .any(|thread| role_by_name(&thread.comm()) == Some(role))
+/// True if there is one, or may be.
+fn add_unpropagated(
+    scan: &mut Scan,
+    node: &mut Context,
+    namespace: u32,
+    watched: &mut Watched,
+    found: &Contents,
+    unpropagated: &mut Vec<Device>,
+) -> bool {
+    let on_node = Arc::clone(&node.table.volumes);
+    let (mut earlier, known) = (std::mem::take(&mut watched.sightings), unpropagated.len());
+    for mount in found.volumes.iter().filter(|mount| !on_node.contains_key(&mount.key)) {
+        let call = node
+            .calls
+            .latest(|call| call.caller.mount_ns == namespace && call.target.as_ref() == Some(&mount.point));
+        if call.is_none() && !was_mounted_here(scan, node.calls, namespace, mount) {
+            continue;
+        }
+        unpropagated.push(mount.device);
+        let unmounted = node.calls.unmounts.get(&mount.key).and_then(|call| call.ended);
+        let onset = match call.as_ref().filter(|call| unmounted < call.ended) {
+            Some(call) => (call.started, false),
+            None if watched.latest.is_some() => (found.read.end, false),
+            None => watched.onset,
+        };
+        let node_read = node.table.read.unwrap_or_default();
+        let evidence = Evidence { onset, namespace_read: found.read.clone(), node_read, unmounted };
+        let Some(first_sight) = watched.sightings.renew(&mut earlier, &mount.key, evidence) else {
+            continue;
+        };
+        let propagation = match mount.parent {
+            Mount { is_shared: true, .. } => Propagation::OtherGroup,
+            Mount { is_slave: true, .. } => Propagation::Slave,
+            _ => Propagation::Private,
+        };
+        let kind = StateKind::NotPropagated {
+            point: mount.point.clone(),
+            namespace,
+            barrier: mount.parent.point.clone(),
+            propagation,
+        };
+        let subject = Text::path([b"unpropagated".as_slice(), mount.key.as_bytes()]);
+        let (pids, paths) = (scan.threads.in_namespace(namespace).to_vec(), vec![&mount.point]);
+        node.onsets.add(scan, Found { subject, first_sight, kind, call, pids, paths });
     }
+    watched.sightings.pending().for_each(|time| node.table.changed(time));
+    unpropagated.len() > known
+}
 
-    /// Without the call, whether it was mounted in this namespace, and not copied into it and left behind.
-    fn was_mounted_here(&self, namespace: u32, mount: &OwnMount) -> bool {
-        let was_on_node = self.gatherer.mounts.unmounts.get(&mount.key).is_some();
-        // The node's unmount would have reached a slave.
-        !was_on_node && (mount.parent.is_slave || mount.was_added || self.has_role(namespace, Role::Driver))
-    }
+/// A cluster inside a pod has volumes that are none of this node's business.
+pub fn has_own_kubelet(scan: &Scan, namespace: u32) -> bool {
+    has_role(scan, namespace, Role::Kubelet)
+}
+
+fn has_role(scan: &Scan, namespace: u32, role: Role) -> bool {
+    scan.threads
+        .in_namespace(namespace)
+        .iter()
+        .filter_map(|pid| scan.threads.living(*pid))
+        .any(|thread| role_by_name(&thread.comm()) == Some(role))
+}
+
+/// Without the call, whether it was mounted in this namespace, and not copied into it and left behind.
+fn was_mounted_here(scan: &Scan, calls: &MountCalls, namespace: u32, mount: &OwnMount) -> bool {
+    let was_on_node = calls.unmounts.get(&mount.key).is_some();
+    // The node's unmount would have reached a slave.
+    !was_on_node && (mount.parent.is_slave || mount.was_added || has_role(scan, namespace, Role::Driver))
 }

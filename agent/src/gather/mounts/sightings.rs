@@ -3,7 +3,7 @@
 //! No two tables can be read at one instant. So a mount counts only if its namespace had it both before and after a
 //! read of the node's table that lacked it.
 
-use super::Onset;
+use super::onsets::Onset;
 use crate::model::{Moment, Text};
 use std::{collections::HashMap, ops::Range};
 

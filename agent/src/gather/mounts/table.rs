@@ -1,10 +1,16 @@
 //! What the node's own table shows: stacks, explosions, and binds of a bare directory.
 
-use super::{Gatherer, Onset, Pass, csi_key, key};
+use super::{
+    calls::MountCalls,
+    keys::{csi_key, key},
+    onsets::{Found, Onset, Onsets},
+};
 use crate::{
-    host,
-    host::{Mount, MountTable},
-    model::{Device, Moment, Text, faults::StateKind, kubelet::VolumePath},
+    backend::api::Scan,
+    catalog::{Catalog, Storage},
+    gather::sources::Sources,
+    host::{self, Mount, MountTable},
+    model::{Device, Moment, Operation, Text, faults::StateKind, kubelet::VolumePath},
     util,
 };
 use std::{
@@ -28,7 +34,7 @@ pub struct Findings {
     /// When the table that these come from was read, and when a call last changed a mount.
     pub read: Option<Moment>,
     changed: Moment,
-    is_first_look: bool,
+    is_first_read: bool,
     counts: VecDeque<(Moment, usize)>,
     stacks: Vec<(Text, usize)>,
     /// The count, the limit, and the mount points of the most copied mount.
@@ -36,8 +42,8 @@ pub struct Findings {
     bare: Vec<Bare>,
     /// The device of the topmost mount on each volume directory.
     pub volumes: Arc<HashMap<Text, Device>>,
-    /// For each FUSE connection that backs a volume: the directory that names it best.
-    pub fuse_points: Arc<BTreeMap<Device, VolumePath>>,
+    /// This has the directory that best names each volume that a daemon serves.
+    pub daemon_volumes: BTreeMap<Device, VolumePath>,
     pub count: Option<usize>,
 }
 
@@ -81,29 +87,24 @@ impl Findings {
     pub fn is_newer_than(&self, time: Moment) -> bool {
         self.read.is_some_and(|read| read > time)
     }
-}
 
-impl Gatherer {
-    pub(super) fn check_table(&mut self) {
+    /// Returns the table, and when it was read, if it is newer than the last one.
+    pub fn check(&mut self, sources: &Sources, calls: &MountCalls) -> Option<(Arc<MountTable>, Moment)> {
         // Mounts also go without a call, when their directory is removed.
-        if self.mounts.table.is_newer_than(self.mounts.table.changed) && !self.mounts.table.has_any() {
-            return;
+        if self.is_newer_than(self.changed) && !self.has_any() {
+            return None;
         }
-        let Ok(table) = self.node.mounts() else { return };
+        let table = sources.node.mounts().ok()?;
         let read = Moment(util::now().0.saturating_sub(table.age().as_nanos() as u64));
-        let findings = &mut self.mounts.table;
-        if findings.read.is_some_and(|known| read - known < Duration::from_millis(1)) {
-            return;
+        if self.read.is_some_and(|known| read - known < Duration::from_millis(1)) {
+            return None;
         }
-        findings.is_first_look = findings.read.replace(read).is_none()
-            || (findings.is_first_look && findings.changed == Moment(0));
-        self.mounts.former.note(&table, read, |device| self.inspector.filesystem(device).is_some());
+        self.is_first_read =
+            self.read.replace(read).is_none() || (self.is_first_read && self.changed == Moment(0));
         let count = table.all().len();
-        findings.counts.retain(|(time, _)| read - *time < GROWTH_WINDOW);
-        if findings.counts.len() < GROWTH_SAMPLES
-            && findings.counts.back().is_none_or(|(_, last)| *last != count)
-        {
-            findings.counts.push_back((read, count));
+        self.counts.retain(|(time, _)| read - *time < GROWTH_WINDOW);
+        if self.counts.len() < GROWTH_SAMPLES && self.counts.back().is_none_or(|(_, last)| *last != count) {
+            self.counts.push_back((read, count));
         }
         let mut layers: HashMap<_, usize> = HashMap::new();
         table.all().iter().for_each(|mount| *layers.entry(&mount.point).or_default() += 1);
@@ -112,38 +113,116 @@ impl Gatherer {
             .iter()
             .filter(|mount| !mount.covered)
             .filter_map(|mount| Some((key(&mount.point)?, mount.device)));
-        findings.volumes = Arc::new(volumes.collect());
-        (findings.count, findings.fuse_points) = (Some(count), Arc::new(fuse_points(&table)));
-        findings.explosion = explosion(&table);
-        let is_copied = |point: &Text| {
-            findings.explosion.as_ref().is_some_and(|(_, _, points, _)| points.contains(point))
-        };
+        self.volumes = Arc::new(volumes.collect());
+        (self.count, self.daemon_volumes) = (Some(count), daemon_volumes(&table, sources.kernel.catalog));
+        self.explosion = explosion(&table);
+        let is_copied =
+            |point: &Text| self.explosion.as_ref().is_some_and(|(_, _, points, _)| points.contains(point));
         let stacks = layers.into_iter().filter(|(point, layers)| {
             *layers > MAX_LAYERS && VolumePath::parse(point).is_some() && !is_copied(point)
         });
-        findings.stacks = stacks.map(|(point, layers)| (point.clone(), layers)).take(MAX_STATES).collect();
+        self.stacks = stacks.map(|(point, layers)| (point.clone(), layers)).take(MAX_STATES).collect();
         let mut bare = bare_mounts(&table);
         bare.retain(|bare| {
             VolumePath::parse(&bare.point).is_some_and(|path| path.pod_uid.is_some())
-                && self.was_meant_to_be_mounted(bare)
+                && self.was_meant_to_be_mounted(calls, bare)
         });
-        self.mounts.table.bare = bare;
+        self.bare = bare;
+        Some((table, read))
     }
 
     /// Host-path drivers hand out bare directories on purpose, so there must be evidence.
-    pub(super) fn was_meant_to_be_mounted(&self, bare: &Bare) -> bool {
-        self.mounts.attempts.get(&bare.key).is_some() || self.is_mounted_over(bare)
+    pub fn was_meant_to_be_mounted(&self, calls: &MountCalls, bare: &Bare) -> bool {
+        calls.attempts.get(&bare.key).is_some() || self.is_mounted_over(bare)
     }
 
     fn is_mounted_over(&self, bare: &Bare) -> bool {
-        self.mounts.table.volumes.get(&bare.key).is_some_and(|device| *device != bare.device)
+        self.volumes.get(&bare.key).is_some_and(|device| *device != bare.device)
+    }
+
+    pub fn add_states(&self, scan: &mut Scan, calls: &MountCalls, onsets: &mut Onsets) {
+        let first_sight: Onset = (self.read.unwrap_or_default(), self.is_first_read);
+        let earlier = self.counts.iter().min_by_key(|(_, count)| *count).copied();
+        for (point, layers) in &self.stacks {
+            let call = calls.latest(|call| call.target.as_ref() == Some(point));
+            let kind = StateKind::Stacked { point: point.clone(), layers: *layers };
+            onsets.add(
+                scan,
+                Found {
+                    subject: point.clone(),
+                    first_sight,
+                    kind,
+                    call,
+                    pids: Vec::new(),
+                    paths: vec![point],
+                },
+            );
+        }
+        if let Some((count, limit, points, copies)) = self.explosion.clone() {
+            let holds_a_copy = |path: &Text| path != "/" && points.iter().any(|point| point.is_within(path));
+            let call = calls.latest(|call| {
+                call.target.iter().chain(call.source.iter().filter(|_| call.is_bind())).any(holds_a_copy)
+            });
+            let kind = StateKind::Explosion {
+                count,
+                limit,
+                earlier: earlier.filter(|(_, earlier)| *earlier < count),
+                most_copied: points[0].clone(),
+                copies,
+            };
+            let (subject, paths) = ("explosion".into(), points.iter().collect());
+            onsets.add(scan, Found { subject, first_sight, kind, call, pids: Vec::new(), paths });
+        }
+        self.bare.iter().for_each(|bare| self.add_bare(scan, calls, onsets, bare, first_sight, None));
+    }
+
+    /// `namespace` is `None` for the node's.
+    pub fn add_bare(
+        &self,
+        scan: &mut Scan,
+        calls: &MountCalls,
+        onsets: &mut Onsets,
+        bare: &Bare,
+        first_sight: Onset,
+        namespace: Option<u32>,
+    ) {
+        let is_its_bind = |call: &Operation| match namespace {
+            Some(namespace) => {
+                call.caller.mount_ns == namespace && call.source.as_ref().and_then(csi_key).is_some()
+            }
+            None => call.target.as_ref() == Some(&bare.point),
+        };
+        let call = calls.latest(is_its_bind);
+        let (attempt, is_mounted_now) = (calls.attempts.get(&bare.key).cloned(), self.is_mounted_over(bare));
+        // The directory's own path starts at its filesystem's root, which need not be the node's.
+        let directory = scan
+            .node
+            .mounts()
+            .ok()
+            .and_then(|table| table.path_of(bare.device, &bare.directory))
+            .unwrap_or(bare.directory.clone());
+        let kind = StateKind::Bare {
+            point: bare.point.clone(),
+            directory: directory.clone(),
+            attempt,
+            is_mounted_now,
+        };
+        let pids =
+            namespace.map(|namespace| scan.threads.in_namespace(namespace).to_vec()).unwrap_or_default();
+        let source = call.as_ref().and_then(|call| call.source.clone());
+        let paths: Vec<_> = [&bare.point, &directory].into_iter().chain(&source).collect();
+        let subject = Text::path([b"bare".as_slice(), bare.key.as_bytes()]);
+        onsets.add(scan, Found { subject, first_sight, kind, call, pids, paths });
     }
 }
 
-fn fuse_points(table: &MountTable) -> BTreeMap<Device, VolumePath> {
-    let fuse = table.all().iter().filter(|mount| !mount.covered && mount.fstype.as_str().starts_with("fuse"));
+fn daemon_volumes(table: &MountTable, catalog: &Catalog) -> BTreeMap<Device, VolumePath> {
+    let served = table
+        .all()
+        .iter()
+        .filter(|mount| !mount.covered && catalog.storage(&mount.fstype) == Some(Storage::Daemon));
     let mut points: Vec<_> =
-        fuse.filter_map(|mount| Some((mount.device, VolumePath::parse(&mount.point)?))).collect();
+        served.filter_map(|mount| Some((mount.device, VolumePath::parse(&mount.point)?))).collect();
     // Of equal keys the last stays.
     points.sort_by_key(|(_, path)| path.name.clone());
     points.into_iter().collect()
@@ -173,87 +252,4 @@ fn explosion(table: &MountTable) -> Option<(usize, usize, Vec<Text>, usize)> {
         .or_else(|| by_source.values().max_by_key(|mounts| mounts.len()).filter(|_| count >= limit / 2))?;
     let points = most.first().into_iter().chain(most.iter().rev().take(16)).map(|mount| mount.point.clone());
     Some((count, limit, points.collect(), most.len()))
-}
-
-impl Pass<'_> {
-    pub(super) fn add_table_states(&mut self) {
-        let findings = &self.gatherer.mounts.table;
-        let first_sight: Onset = (findings.read.unwrap_or_default(), findings.is_first_look);
-        let (stacks, explosion, bare) =
-            (findings.stacks.clone(), findings.explosion.clone(), findings.bare.clone());
-        let earlier = findings.counts.iter().min_by_key(|(_, count)| *count).copied();
-        for (point, layers) in stacks {
-            let call = self.gatherer.mounts.latest(|call| call.target.as_ref() == Some(&point));
-            self.add_state(
-                point.clone(),
-                first_sight,
-                StateKind::Stacked { point: point.clone(), layers },
-                call,
-                Vec::new(),
-                &[&point],
-            );
-        }
-        if let Some((count, limit, points, copies)) = explosion {
-            let holds_a_copy = |path: &Text| path != "/" && points.iter().any(|point| point.is_within(path));
-            let call = self.gatherer.mounts.latest(|call| {
-                call.target.iter().chain(call.source.iter().filter(|_| call.is_bind())).any(holds_a_copy)
-            });
-            let kind = StateKind::Explosion {
-                count,
-                limit,
-                earlier: earlier.filter(|(_, earlier)| *earlier < count),
-                most_copied: points[0].clone(),
-                copies,
-            };
-            self.add_state(
-                "explosion".into(),
-                first_sight,
-                kind,
-                call,
-                Vec::new(),
-                &points.iter().collect::<Vec<_>>(),
-            );
-        }
-        bare.iter().for_each(|bare| self.add_bare(bare, first_sight, None));
-    }
-
-    /// `namespace` is `None` for the node's.
-    pub(super) fn add_bare(&mut self, bare: &Bare, first_sight: Onset, namespace: Option<u32>) {
-        let mounts = &self.gatherer.mounts;
-        let is_its_bind = |call: &crate::model::Operation| match namespace {
-            Some(namespace) => {
-                call.caller.mount_ns == namespace && call.source.as_ref().and_then(csi_key).is_some()
-            }
-            None => call.target.as_ref() == Some(&bare.point),
-        };
-        let call = mounts.latest(is_its_bind);
-        let (attempt, is_mounted_now) =
-            (mounts.attempts.get(&bare.key).cloned(), self.gatherer.is_mounted_over(bare));
-        // The directory's own path starts at its filesystem's root, which need not be the node's.
-        let directory = self
-            .gatherer
-            .node
-            .mounts()
-            .ok()
-            .and_then(|table| table.path_of(bare.device, &bare.directory))
-            .unwrap_or(bare.directory.clone());
-        let kind = StateKind::Bare {
-            point: bare.point.clone(),
-            directory: directory.clone(),
-            attempt,
-            is_mounted_now,
-        };
-        let pids =
-            namespace.map(|namespace| self.thread_index.in_namespace(namespace).to_vec()).unwrap_or_default();
-        let source = call.as_ref().and_then(|call| call.source.clone());
-        let paths: Vec<_> = [&bare.point, &directory].into_iter().chain(&source).collect();
-        self.add_state(
-            Text::path([b"bare".as_slice(), bare.key.as_bytes()]),
-            first_sight,
-            kind,
-            call,
-            pids,
-            &paths,
-        );
-    }
 }

@@ -4,7 +4,6 @@ use super::Inspector;
 use crate::{
     kernel::{
         members::AgentField,
-        one_line,
         superblocks::{Superblock, Superblocks},
     },
     model::{Device, Moment, Resource, snapshot::Freeze},
@@ -15,15 +14,11 @@ use mountwatch_ebpf::layout::ProbeField;
 impl Inspector {
     /// Lists the filesystems again, unless that was done at or after `since`.
     pub fn list_filesystems(&mut self, since: Moment) {
-        if self.superblocks.listed < since {
-            self.superblocks = Superblocks::list(&self.memory, now());
-        }
-        if self.superblocks.all().any(Superblock::is_nfs)
-            && let Err(error) = self.stale_roots.watch(&self.memory)
-        {
-            log::warn!("stale NFS mounts are not noticed: {}", one_line(&error));
-            self.status.degrade("nfs", one_line(&error));
-        }
+        self.superblocks.refresh(&self.memory, self.catalog, since, now());
+    }
+
+    pub fn superblocks(&self) -> &Superblocks {
+        &self.superblocks
     }
 
     pub fn filesystems(&self) -> impl Iterator<Item = &Superblock> {
@@ -38,15 +33,21 @@ impl Inspector {
         superblock.freeze(&self.memory)
     }
 
-    pub fn is_shut_down(&self, superblock: &Superblock) -> bool {
-        superblock.is_shut_down(&self.memory)
+    /// Lists the block devices that pass a test, each with the address of its driver's own state.
+    pub fn disks(&self, is_wanted: impl Fn(Device) -> bool) -> impl Iterator<Item = (Device, u64)> {
+        let memory = &self.memory;
+        self.superblocks.block_devices(memory).filter(move |(device, _)| is_wanted(*device)).filter_map(
+            |(device, inode)| {
+                let disk = memory
+                    .pointer(memory.container(inode, AgentField::BlockInode)?, AgentField::BlockInodeDisk)?;
+                Some((device, memory.pointer(disk, AgentField::DiskPrivate)?))
+            },
+        )
     }
 
-    /// What holds a loop device's data.
-    pub fn loop_backing(&self, device: Device) -> Option<Resource> {
-        let (_, own) = self.superblocks.block_devices(&self.memory).find(|(found, _)| *found == device)?;
-        let inode =
-            self.memory.pointer(Superblocks::loop_file(&self.memory, own)?.1, ProbeField::FileInode)?;
+    /// Finds the filesystem or the block device that holds an open file's data.
+    pub fn storage_of_file(&self, file: u64) -> Option<Resource> {
+        let inode = self.memory.pointer(file, ProbeField::FileInode)?;
         let holder = self
             .memory
             .pointer(self.memory.pointer(inode, AgentField::InodeMapping)?, AgentField::MappingInode)?;

@@ -3,19 +3,23 @@
 use super::Inspector;
 use crate::{
     kernel::{
-        Superblock, Thread,
         descriptors::{References, Searcher},
         holders::Search,
         mounts,
+        superblocks::Superblock,
+        threads::Thread,
     },
-    model::{Device, Text, faults::Hold},
+    model::{
+        Device, Text,
+        faults::{Hold, How},
+    },
 };
 use std::{collections::BTreeSet, sync::Arc};
 
 impl Inspector {
     /// For the searches that can block, and so belong on a worker.
     pub fn searcher(&self) -> Searcher {
-        Searcher(Arc::clone(&self.memory.loaded))
+        Searcher(Arc::clone(&self.loaded))
     }
 
     fn search<'a>(&'a self, references: &'a References) -> Search<'a> {
@@ -34,9 +38,10 @@ impl Inspector {
         id: u32,
         references: &References,
         threads: &[Thread],
+        backing_files: &[(How, u64)],
     ) -> BTreeSet<Hold> {
         self.filesystem(device)
-            .map(|superblock| self.search(references).holds_of_mount(superblock, id, threads))
+            .map(|superblock| self.search(references).holds_of_mount(superblock, id, threads, backing_files))
             .unwrap_or_default()
     }
 

@@ -1,99 +1,103 @@
-//! What the rest of the agent may ask the kernel about the present. No question can block.
+//! Answers the rest of the agent's questions about the kernel's present state. No question can block.
 
 mod filesystems;
-mod fuse;
 mod holds;
-mod servers;
 mod threads;
 
-pub use servers::ServerState;
-
 use super::{
-    attach_fuse, attach_fuse::FuseSense, btf, btf::Types, fuse_tables::FuseTables, members::MODULES,
-    memory::Memory, nfs::StaleRoots, one_line, open::release_memory, sleepers::Sleepers,
-    superblocks::Superblocks, threads::Threads, waiters::Waiters,
+    errors::one_line,
+    loaded::{Loaded, take_map},
+    memory::Memory,
+    modules,
+    sleepers::Sleepers,
+    superblocks::Superblocks,
+    threads::Threads,
+    waiters::Waiters,
 };
 use crate::{
-    model::{AttachMethod, Moment, Status},
-    util::now,
+    catalog::Catalog,
+    model::{Moment, Status},
+    util::{now, release_memory},
+};
+use anyhow::Result;
+use aya::{
+    Ebpf,
+    maps::{HashMap, MapData},
 };
 use mountwatch_ebpf::{layout::ProbeField, tables::Settings};
-use std::{hash::RandomState, path::Path};
+use std::{
+    cell::RefCell,
+    hash::RandomState,
+    sync::{Arc, MutexGuard},
+};
 
 pub struct Inspector {
-    memory: Memory,
+    pub memory: Memory,
+    pub catalog: &'static Catalog,
+    pub status: Status,
+    loaded: Arc<Loaded>,
     settings: Settings,
-    status: Status,
     modules: Vec<&'static str>,
-    fuse: FuseSense,
-    tables: FuseTables,
-    stale_roots: StaleRoots,
+    /// The probes report the exit of these processes.
+    followed: RefCell<HashMap<MapData, u32, u8>>,
     waiters: Waiters,
     threads: Threads,
     sleepers: Sleepers,
     superblocks: Superblocks,
-    /// Turns addresses into IDs that give nothing away.
+    /// This turns addresses into IDs that give nothing away.
     disguise: RandomState,
-}
-
-/// The loaded modules that the agent knows structures of.
-pub(super) fn present_modules() -> Vec<&'static str> {
-    let is_ready = |module: &&str| {
-        Path::new(btf::DIRECTORY).join(module).exists() && (*module != "fuse" || attach_fuse::is_registered())
-    };
-    MODULES.into_iter().filter(is_ready).collect()
 }
 
 impl Inspector {
     pub(super) fn new(
+        loaded: Arc<Loaded>,
         memory: Memory,
+        catalog: &'static Catalog,
         settings: Settings,
         status: Status,
         modules: Vec<&'static str>,
-        fuse: FuseSense,
-        (tables, stale_roots, waiters): (FuseTables, StaleRoots, Waiters),
-    ) -> Self {
-        let (threads, sleepers, superblocks) = (Threads::new(), Sleepers::default(), Superblocks::default());
-        Self {
+    ) -> Result<Self> {
+        let followed = RefCell::new(take_map(&mut loaded.lock(), "FOLLOWED")?);
+        let waiters = Waiters::new(&mut loaded.lock())?;
+        Ok(Self {
             memory,
-            settings,
+            catalog,
             status,
+            loaded,
+            settings,
             modules,
-            fuse,
-            tables,
-            stale_roots,
+            followed,
             waiters,
-            threads,
-            sleepers,
-            superblocks,
+            threads: Threads::new(catalog),
+            sleepers: Sleepers::default(),
+            superblocks: Superblocks::default(),
             disguise: RandomState::new(),
-        }
+        })
     }
 
-    pub fn status(&self) -> &Status {
-        &self.status
+    /// Gives a back end its probes and maps. Kernel memory cannot be read while the guard is held.
+    pub fn probes(&self) -> MutexGuard<'_, Ebpf> {
+        self.loaded.lock()
     }
 
-    /// Learns the types of modules that were loaded since, and attaches to FUSE if it is one.
-    pub fn notice_modules(&mut self) {
-        let modules = present_modules();
-        let fuse_arrived = self.status.probes.fuse == AttachMethod::Waiting && attach_fuse::is_registered();
-        if modules == self.modules && !fuse_arrived {
-            return;
+    /// Says whether a back end's module was running at the last check. Code that is built into the kernel is no module.
+    pub fn has_module(&self, name: &str) -> bool {
+        self.modules.contains(&name)
+    }
+
+    /// Learns the types of the modules that were loaded since the last check. Returns whether the modules have changed.
+    pub fn notice_modules(&mut self) -> bool {
+        let modules = modules::running(self.catalog);
+        if modules == self.modules {
+            return false;
         }
-        self.modules = if fuse_arrived { present_modules() } else { modules };
-        match Types::load(&self.modules) {
-            Ok(types) => {
-                self.memory.learn(&types);
-                self.fuse.learn(&types);
-            }
+        match modules::read_types(self.catalog, &modules) {
+            Ok((_, offsets)) => self.memory = Memory::new(self.loaded.clone(), offsets),
             Err(error) => log::warn!("{}", one_line(&error)),
         }
-        if fuse_arrived && let Err(error) = self.fuse.attach(&mut self.memory.loaded.lock(), &mut self.status)
-        {
-            log::warn!("FUSE requests are not seen: {}", one_line(&error));
-        }
+        self.modules = modules;
         release_memory();
+        true
     }
 
     /// A time as the kernel's log would give it. That uses the scheduler's clock, which drifts.

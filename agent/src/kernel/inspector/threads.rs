@@ -3,14 +3,17 @@
 use super::Inspector;
 use crate::{
     kernel::{
-        Activity, Answer,
+        errors::one_line,
         members::AgentField,
-        obstacle::{LockAddress, Sleeping},
-        one_line,
         paths::Location,
         process,
+        process::Activity,
         sleepers::Sources,
+        sleeping::{LockAddress, Sleeping},
+        stack_reader::StackReaders,
+        superblocks::Listing,
         threads::{MAX_THREADS, Thread},
+        waiters::Answer,
     },
     model::{AttachMethod, Moment, Resource, Sleeper, Text},
     util::now,
@@ -28,19 +31,19 @@ pub struct LockState {
 
 impl Inspector {
     /// Lists every thread, or only those asleep in filesystem code, and follows the waits of the latter.
-    pub fn sweep(&mut self, everyone: bool) -> Result<Vec<Thread>> {
+    pub fn sweep(&mut self, everyone: bool, readers: &StackReaders) -> Result<Vec<Thread>> {
         if self.status.probes.sweep == AttachMethod::Off {
             return Ok(Vec::new());
         }
-        let threads = self.threads.list(&self.memory, everyone)?;
+        let threads = self.threads.list(&self.loaded, &self.memory, everyone)?;
         ensure!(threads.len() < MAX_THREADS, "the node has more than {MAX_THREADS} threads");
-        let sources = Sources {
+        let filesystems = Listing {
             memory: &self.memory,
-            tables: &self.tables,
+            catalog: self.catalog,
             superblocks: &mut self.superblocks,
-            registers: self.settings.registers,
             now: now(),
         };
+        let sources = Sources { filesystems, readers, registers: self.settings.registers };
         self.sleepers.update(&threads, sources);
         Ok(threads)
     }
@@ -48,6 +51,11 @@ impl Inspector {
     /// The wait of a thread from the last sweep, if it waits on a filesystem and not by design.
     pub fn sleeper(&self, thread: &Thread) -> Option<&Sleeper> {
         self.sleepers.get(thread.tid()).map(|watched| &watched.sleeper)
+    }
+
+    /// Gives the back end of the request that a thread waits for, and its address of the request's connection.
+    pub fn connection(&self, thread: &Thread) -> Option<(&'static str, u64)> {
+        self.sleepers.get(thread.tid())?.connection
     }
 
     pub fn lock(&self, thread: &Thread) -> Option<LockState> {
@@ -99,13 +107,13 @@ impl Inspector {
     /// Has the probes note how the waits of these threads end, after the time that each comes with.
     /// With mount calls off, no syscall is probed.
     pub fn watch_waits(&mut self, waits: impl Iterator<Item = (u32, Moment)>) {
-        const SENSE: &str = "waiters";
-        let has_failed = self.status.degraded.iter().any(|each| each.sense == SENSE);
+        const SOURCE: &str = "waiters";
+        let has_failed = self.status.degraded.iter().any(|each| each.sense == SOURCE);
         let is_on = !has_failed && self.status.probes.calls != AttachMethod::Off;
-        if let Err(error) = self.waiters.watch(&self.memory.loaded, waits.filter(|_| is_on)) {
+        if let Err(error) = self.waiters.watch(&self.loaded, waits.filter(|_| is_on)) {
             log::warn!("how waits end is not seen: {}", one_line(&error));
             if !has_failed {
-                self.status.degrade(SENSE, one_line(&error));
+                self.status.degrade(SOURCE, one_line(&error));
             }
         }
     }
@@ -128,7 +136,10 @@ impl Inspector {
         process::pids(&self.memory, thread)
     }
 
-    pub fn follow(&mut self, pid: u32) {
-        self.tables.follow(pid);
+    /// Has the probes report this process's exit.
+    pub fn follow(&self, pid: u32) {
+        if let Err(error) = self.followed.borrow_mut().insert(pid, 1, 0) {
+            log::warn!("cannot follow process {pid}: {error}");
+        }
     }
 }

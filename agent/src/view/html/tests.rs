@@ -2,7 +2,7 @@
 
 use super::{case, html, trace};
 use crate::{
-    diagnose::diagnose,
+    backend::diagnose,
     incidents::Ledger,
     model::{AttachMethod, Cause, ClosedReason, Incident, ReportInput, Snapshot, Text, journal::Entry},
 };

@@ -1,0 +1,200 @@
+//! A scan is one snapshot in the making, with all that its readers share.
+
+use super::history::{Counter, History};
+use crate::{
+    host::{KernelLog, MountTable, Node},
+    kernel::{Inspector, References, ThreadIndex},
+    model::{
+        Caller, Endpoint, Facts, Moment, Snapshot, Text, TimeoutKind, VolumeMount,
+        kubelet::VolumePath,
+        snapshot::{Age, Progress, Server},
+    },
+    names::Names,
+    util,
+};
+use std::{
+    collections::{BTreeSet, HashMap},
+    io,
+    sync::Arc,
+    time::Duration,
+};
+
+/// Older lines of the kernel log may be about an earlier user of the same device name.
+const LOG_WINDOW: Duration = Duration::from_secs(600);
+
+/// A scan borrows these from the agent.
+pub struct Surroundings<'a> {
+    pub kernel: &'a Inspector,
+    pub node: &'a Node,
+    pub names: &'a Names,
+    pub threads: &'a ThreadIndex<'a>,
+    pub log: Option<&'a KernelLog>,
+    pub history: &'a mut History,
+}
+
+pub struct Scan<'a> {
+    pub kernel: &'a Inspector,
+    pub node: &'a Node,
+    pub names: &'a Names,
+    pub threads: &'a ThreadIndex<'a>,
+    pub log: Option<&'a KernelLog>,
+    pub snapshot: Snapshot,
+    /// Whatever began after this is too young to matter.
+    pub cutoff: Moment,
+    /// A diagnosis may have to look into these processes, so the snapshot describes them in detail.
+    pub suspects: BTreeSet<u32>,
+    /// The snapshot mentions these processes, which have exited.
+    pub departed: Vec<Caller>,
+    history: &'a mut History,
+    /// The scan began at this time. The agent may have been stopped or starved since.
+    began: Moment,
+    uses: HashMap<Text, Vec<VolumeMount>>,
+    references: Option<Arc<References>>,
+    node_mounts: Option<Arc<MountTable>>,
+}
+
+/// A reader reports this of one connection to a server.
+pub struct ServerState {
+    /// This is the name of the back end.
+    pub protocol: &'static str,
+    /// This number tells the connection from the back end's other ones. It does not leave the agent.
+    pub connection: u64,
+    pub endpoint: Endpoint,
+    /// This is `tcp`, `udp` or `rdma`.
+    pub transport: Option<Text>,
+    pub connected: bool,
+    /// This count grows with each reply.
+    pub replies: u64,
+}
+
+impl<'a> Scan<'a> {
+    pub fn new(surroundings: Surroundings<'a>, snapshot: Snapshot, began: Moment, cutoff: Moment) -> Self {
+        let Surroundings { kernel, node, names, threads, log, history } = surroundings;
+        Self {
+            kernel,
+            node,
+            names,
+            threads,
+            log,
+            snapshot,
+            cutoff,
+            suspects: BTreeSet::new(),
+            departed: Vec::new(),
+            history,
+            began,
+            uses: HashMap::new(),
+            references: None,
+            node_mounts: None,
+        }
+    }
+
+    /// Takes a counter's present value, and gives how much it has grown lately.
+    pub fn sample(&mut self, counter: Counter, value: u64) -> Progress {
+        self.history.sample(counter, self.snapshot.clock.now, value)
+    }
+
+    /// Gives the node's table if this scan has already read it.
+    pub fn known_mounts(&self) -> Option<&MountTable> {
+        self.node_mounts.as_deref()
+    }
+
+    /// Adds a server, and returns it for the back end's own facts. Several connections can lead to one server. The
+    /// longest waiter's is met first, and speaks for it.
+    pub fn add_server(&mut self, state: ServerState) -> Option<&mut Server> {
+        let ServerState { protocol, connection, endpoint, transport, connected, replies } = state;
+        if self.snapshot.server(&endpoint).is_some() {
+            return None;
+        }
+        let node = self.threads.living(self.node.pid()).map(|thread| thread.net_ns());
+        let inhabitant = self.inhabitant(endpoint.net_ns);
+        let namespace_pid = inhabitant.filter(|_| node != Some(endpoint.net_ns));
+        self.suspects.extend(namespace_pid);
+        let server = Server {
+            protocol: protocol.into(),
+            pid: None,
+            connected,
+            namespace_pid,
+            transport,
+            replies: self.sample((protocol, connection), replies),
+            namespace_abandoned: !self.threads.is_blind() && inhabitant.is_none(),
+            kernel_log: self.log_lines(&endpoint.address),
+            endpoint,
+            facts: Facts::default(),
+        };
+        Some(self.snapshot.servers.push_mut(server))
+    }
+
+    /// Gives the volumes that the paths name, and their pods.
+    pub fn uses_of<'p>(&mut self, paths: impl Iterator<Item = &'p Text>) -> Vec<VolumeMount> {
+        let (mut uses, mut seen) = (Vec::new(), BTreeSet::new());
+        for path in paths.filter_map(VolumePath::parse) {
+            let found =
+                self.uses.entry(path.mount_point.clone()).or_insert_with(|| self.names.all_of_path(&path));
+            uses.extend(found.iter().filter(|each| seen.insert(each.path.clone())).cloned());
+        }
+        uses
+    }
+
+    /// Reads the node's table once in a scan. If that fails, it notes the gap and gives an empty table.
+    pub fn node_mounts(&mut self) -> Arc<MountTable> {
+        let known = self.node_mounts.take().map_or_else(|| self.node.mounts(), Ok);
+        self.node_mounts = known.clone().ok();
+        known.unwrap_or_else(|why| {
+            self.gap(format!("The node's mount table is missing, and with it some pods: {why}."));
+            Arc::default()
+        })
+    }
+
+    pub fn age(
+        &self,
+        kind: TimeoutKind,
+        since: Moment,
+        is_lower_bound: bool,
+        fstype: Option<&Text>,
+        uses: &[VolumeMount],
+    ) -> Age {
+        let driver = uses.iter().find_map(|each| each.volume.driver.as_ref());
+        let mut deadline = since + self.snapshot.timeouts.of(kind, fstype, driver);
+        // What was seen before its deadline may have ended since. The next scan decides.
+        if deadline > self.began {
+            deadline = deadline.max(self.snapshot.clock.now + Duration::from_nanos(1));
+        }
+        Age { since, is_lower_bound, deadline }
+    }
+
+    pub fn gap(&mut self, text: String) {
+        if !self.snapshot.gaps.contains(&text) && self.snapshot.gaps.len() < 16 {
+            self.snapshot.gaps.push(text);
+        }
+    }
+
+    /// Lists the open and mapped files of the whole node, once in a scan.
+    pub fn references(&mut self) -> Arc<References> {
+        if let Some(known) = &self.references {
+            return Arc::clone(known);
+        }
+        let (files, mappings) = (self.kernel.searcher(), self.kernel.searcher());
+        let files = util::on_worker("descriptors", b"all", || files.open_files().map_err(io::Error::other));
+        let mappings = util::on_worker("mappings", b"", || mappings.mappings().map_err(io::Error::other));
+        for (what, why) in [("Open files", files.as_ref().err()), ("Mapped files", mappings.as_ref().err())] {
+            why.into_iter().for_each(|why| {
+                self.gap(format!("{what} could not be listed, so holders may be missing: {why}."))
+            });
+        }
+        Arc::clone(self.references.insert(Arc::new(files.unwrap_or_default().with_mappings(mappings.ok()))))
+    }
+
+    /// Threads that are themselves stuck on a server do not count: they may be all that is left of a pod.
+    fn inhabitant(&self, net_ns: u32) -> Option<u32> {
+        let is_stuck =
+            |thread| self.kernel.sleeper(thread).is_some_and(|sleeper| sleeper.obstacle.server.is_some());
+        let found = self.threads.threads.iter().find(|thread| thread.net_ns() == net_ns && !is_stuck(thread));
+        found.map(|thread| thread.pid())
+    }
+
+    pub fn log_lines(&self, name: &Text) -> Vec<Text> {
+        let since = Moment(self.snapshot.clock.now.0.saturating_sub(LOG_WINDOW.as_nanos() as u64));
+        let period = self.kernel.on_log_clock(since)..=self.kernel.on_log_clock(self.snapshot.clock.now);
+        self.log.map(|log| log.about(name, period)).unwrap_or_default()
+    }
+}

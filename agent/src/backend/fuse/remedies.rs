@@ -1,0 +1,126 @@
+//! The steps that mend a FUSE volume.
+
+use crate::{
+    backend::api::Case,
+    diagnose::{remedies, restage},
+    model::{
+        Culprit, Device, Ending, Remedy, Snapshot,
+        snapshot::{FuseConnection, ProcessDetail},
+    },
+};
+
+pub fn resume(snapshot: &Snapshot, pid: u32) -> Remedy {
+    remedies::on_node(
+        snapshot,
+        format!("kill -CONT {pid}"),
+        "Continue the daemon, unless someone stopped it on purpose.",
+    )
+    .about(pid)
+}
+
+/// A debugger often runs in the daemon's own pod, which must not be deleted for it.
+pub fn end_debugger(snapshot: &Snapshot, tracer: u32) -> Remedy {
+    let step = match remedies::runs_the_node(snapshot, tracer) {
+        true => remedies::read_stack(snapshot, tracer, tracer),
+        false => remedies::on_node(
+            snapshot,
+            format!("kill {tracer}"),
+            "Have the debugger's user detach it. Else end the debugger.",
+        )
+        .risking(
+            "If the debugger started the daemon, the daemon may end with it and lose what it has not stored.",
+        ),
+    };
+    // An older snapshot does not describe the debugger, which was running all the same.
+    if snapshot.processes.contains_key(&tracer) { step.about(tracer) } else { step }
+}
+
+pub fn thaw(snapshot: &Snapshot, pid: u32, detail: Option<&ProcessDetail>) -> Remedy {
+    let command = match detail {
+        Some(detail)
+            if !detail.stacks.iter().any(|(_, stack)| {
+                stack.has(&["get_signal", "do_freezer_trap"]) && !stack.has(&["refrigerator"])
+            }) =>
+        {
+            format!("echo THAWED > /sys/fs/cgroup/freezer{}/freezer.state", detail.cgroup.quoted())
+        }
+        Some(detail) => format!("echo 0 > /sys/fs/cgroup{}/cgroup.freeze", detail.cgroup.quoted()),
+        None => format!("cat /proc/{pid}/cgroup"),
+    };
+    remedies::on_node(
+        snapshot,
+        command,
+        "Thaw the daemon's cgroup. The frozen one may be a parent of this one.",
+    )
+    .risking("It spoils a checkpoint that someone may be taking.")
+    .about(pid)
+}
+
+/// A daemon that hangs is usually waiting for its store, and goes on by itself when that is back.
+pub fn look_at_back_end(snapshot: &Snapshot, pid: u32) -> Vec<Remedy> {
+    let list = format!(
+        "nsenter --target {pid} --net ss --tcp --numeric --processes | grep -F -e Peer -e pid={pid},"
+    );
+    let advice = "Look at the back end first. These are the daemon's connections: check the store or server behind \
+                  them. If you restore it, the waiters go on and nothing is lost.";
+    let pod = snapshot.processes.get(&pid).and_then(|process| process.pod.as_ref());
+    let log =
+        pod.and_then(|pod| remedies::pod_log(pod, "Read the daemon's log, which may say what it waits for."));
+    [remedies::on_node(snapshot, list, advice).about(pid)].into_iter().chain(log).collect()
+}
+
+pub fn dump(snapshot: &Snapshot, pid: u32) -> Remedy {
+    remedies::on_node(
+        snapshot,
+        format!("gcore -o /var/tmp/fuse-daemon {pid}"),
+        "Save a dump for the daemon's maintainers.",
+    )
+    .risking("The dump holds the daemon's secrets, and is as large as its memory.")
+    .about(pid)
+}
+
+pub fn queue_length(snapshot: &Snapshot, connection: Device) -> Remedy {
+    let command = format!("cat /sys/fs/fuse/connections/{}/waiting", connection.0);
+    remedies::on_node(
+        snapshot,
+        command,
+        "See how many requests wait. While that number falls, the daemon is at work.",
+    )
+}
+
+pub fn why_it_ended(snapshot: &Snapshot, connection: &FuseConnection, daemon: Option<&Culprit>) -> Remedy {
+    if connection.death.as_ref().is_some_and(|death| death.ending == Ending::OutOfMemory) {
+        return remedies::kernel_log(
+            snapshot,
+            &"oom-kill".into(),
+            "See which memory limit killed the daemon, and raise it.",
+        );
+    }
+    let advice = "Find out why the daemon ended, or it will end again. It may have lost its store or server.";
+    let in_pod = daemon.and_then(|daemon| remedies::pod_log(daemon.pod.as_ref()?, advice));
+    let name = daemon.and_then(|daemon| daemon.comm.clone()).unwrap_or("fuse".into());
+    in_pod.unwrap_or_else(|| {
+        remedies::on_node(snapshot, format!("journalctl --since=-1h | grep -F -e {}", name.quoted()), advice)
+    })
+}
+
+/// Ends a FUSE connection after its pods have been told to stop.
+pub fn abort_connection(case: &Case, connection: Device, when: &str) -> Vec<Remedy> {
+    let snapshot = case.snapshot;
+    let order = if restage::has_pods(case) {
+        " and only after every one of those pods has been deleted,"
+    } else {
+        ""
+    };
+    let abort = remedies::on_node(
+        snapshot,
+        format!("echo 1 > /sys/fs/fuse/connections/{}/abort", connection.0),
+        format!("{when},{order} abort the connection. That frees every waiter, which SIGKILL may not."),
+    );
+    // The hypervisor serves virtiofs, and there is no such file for it.
+    let has_file = snapshot.filesystems.get(&connection).is_some_and(|found| found.fstype != *"virtiofs");
+    let abort = has_file.then(|| {
+        abort.risking("Every waiter gets an error, and data that the daemon has not stored is lost.")
+    });
+    restage::stop_pods(case, when).into_iter().chain(abort).collect()
+}

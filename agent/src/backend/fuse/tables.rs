@@ -1,0 +1,195 @@
+//! Reads and tidies the maps in which the probes keep FUSE requests, latencies and daemons.
+
+use super::members::FuseField;
+use crate::{
+    kernel::{Answer, Memory, take_map},
+    model::{
+        Device, Errno, Moment,
+        fuse::{InFlight, Latency, Opcode, Request, Traffic},
+    },
+};
+use anyhow::Result;
+use aya::{
+    Ebpf, Pod,
+    maps::{HashMap, MapData},
+};
+use mountwatch_ebpf::tables::{self, Connection, Histogram, HistogramKey, LATENCY_BUCKETS, MAX_REQUESTS};
+use std::{collections::BTreeMap, time::Duration};
+
+/// A younger request is not worth a look at the kernel's memory.
+const SUSPECT_AFTER: Duration = Duration::from_millis(20);
+
+/// An address that has not been used for this long is not about to be.
+const UNUSED_AFTER: Duration = Duration::from_secs(2);
+
+pub struct FuseTables {
+    requests: HashMap<MapData, u64, tables::Request>,
+    connections: HashMap<MapData, u32, Connection>,
+    histograms: HashMap<MapData, HistogramKey, Histogram>,
+}
+
+/// What the replies on a connection have shown.
+#[derive(Clone, Copy, Default)]
+pub struct Replies {
+    pub count: u64,
+    pub first: Moment,
+    /// When the first and the youngest request that got a reply were sent.
+    pub first_sent: Moment,
+    pub youngest_sent: Moment,
+    /// The process that wrote the last one.
+    pub server: Option<u32>,
+    pub root_failing: Option<(Moment, Errno)>,
+}
+
+/// A walk starts again when the key that it stands on is deleted, so it needs a bound and can repeat keys.
+fn entries<K: Pod, V: Pod>(map: &HashMap<MapData, K, V>) -> impl Iterator<Item = (K, V)> {
+    map.iter().take(2 * MAX_REQUESTS as usize).flatten()
+}
+
+impl FuseTables {
+    pub fn new(ebpf: &mut Ebpf) -> Result<Self> {
+        Ok(Self {
+            requests: take_map(ebpf, "REQUESTS")?,
+            connections: take_map(ebpf, "CONNECTIONS")?,
+            histograms: take_map(ebpf, "HISTOGRAMS")?,
+        })
+    }
+
+    pub fn sent_at(&self, request: u64) -> Option<Moment> {
+        self.requests
+            .get(&request, 0)
+            .ok()
+            .filter(|entry| entry.owner != 0)
+            .map(|entry| Moment(entry.started_ns))
+    }
+
+    /// A request whose waiter was killed before the daemon read it is freed without ever ending.
+    /// Such entries are dropped here, and so are those that have gone unused.
+    pub fn in_flight(&mut self, memory: &Memory, now: Moment) -> Vec<Request> {
+        let mut requests = Vec::new();
+        for (address, request) in entries(&self.requests).collect::<BTreeMap<_, _>>() {
+            let sent = Moment(request.started_ns);
+            if request.owner == 0 {
+                let is_unused = |entry: tables::Request| entry.started_ns == request.started_ns;
+                if now - sent >= UNUSED_AFTER && self.requests.get(&address, 0).is_ok_and(is_unused) {
+                    let _ = self.requests.remove(&address);
+                }
+                continue;
+            }
+            let is_alive = || {
+                memory
+                    .read::<u32>(address, FuseField::RequestReferences)
+                    .is_some_and(|count| (1..16).contains(&count))
+                    && memory.read(address, FuseField::RequestOwner) == Some(request.owner)
+                    && memory.read(address, FuseField::RequestOpcode) == Some(request.opcode)
+            };
+            if now - sent < SUSPECT_AFTER || is_alive() {
+                requests.push(Request {
+                    connection: Device(request.device),
+                    opcode: Opcode(request.opcode),
+                    sent,
+                });
+            } else if self.sent_at(address) == Some(sent) {
+                // It may have ended in the meantime.
+                let _ = self.requests.remove(&address);
+            }
+        }
+        requests
+    }
+
+    pub fn replies(&self, device: Device) -> Replies {
+        self.connections.get(&device.0, 0).map_or(Replies::default(), |connection| Replies {
+            count: connection.answered,
+            first: Moment(connection.born_ns),
+            first_sent: Moment(connection.first_sent_ns),
+            youngest_sent: Moment(connection.youngest_sent_ns),
+            server: Some(connection.server).filter(|pid| *pid != 0),
+            // One failure can be a hiccup.
+            root_failing: (connection.failures > 1)
+                .then_some((Moment(connection.failing_since_ns), Errno(connection.failure_errno as i32))),
+        })
+    }
+
+    /// The latest answer to each kind of request.
+    pub fn latest_answers(&self, device: Device) -> Vec<(Opcode, Answer)> {
+        let Ok(connection) = self.connections.get(&device.0, 0) else { return Vec::new() };
+        let latest = |opcode: Opcode| {
+            let found = self.histograms.get(&HistogramKey { device: device.0, opcode: opcode.0 }, 0).ok();
+            let found = found.filter(|found| found.born_ns == connection.born_ns)?;
+            Some((opcode, Answer::new(found.latest_ns, found.latest_errno as i32)))
+        };
+        Opcode::all().filter_map(latest).collect()
+    }
+
+    /// By daemon: how many requests it has answered on all its connections, and their size with the replies.
+    pub fn served(&self) -> BTreeMap<u32, (u64, u64)> {
+        let mut served = BTreeMap::<_, (u64, u64)>::new();
+        for connection in entries(&self.connections).collect::<BTreeMap<_, _>>().into_values() {
+            let (count, bytes) = served.entry(connection.server).or_default();
+            (*count, *bytes) = (*count + connection.answered, *bytes + connection.bytes);
+        }
+        served
+    }
+
+    /// Frees the entries of connections that are older than `listed` and were not in the list then.
+    pub fn forget_closed(&mut self, listed: Moment, was_listed: impl Fn(Device) -> bool) {
+        let is_closed = |device, born_ns| born_ns < listed.0 && !was_listed(Device(device));
+        let connections: Vec<_> =
+            entries(&self.connections).filter(|(device, entry)| is_closed(*device, entry.born_ns)).collect();
+        let histograms: Vec<_> =
+            entries(&self.histograms).filter(|(key, entry)| is_closed(key.device, entry.born_ns)).collect();
+        // A key can come twice.
+        connections.iter().for_each(|(device, _)| drop(self.connections.remove(device)));
+        histograms.iter().for_each(|(key, _)| drop(self.histograms.remove(key)));
+    }
+
+    pub fn traffic(
+        &self,
+        connections: impl Iterator<Item = Device>,
+        requests: &[Request],
+        now: Moment,
+    ) -> Vec<Traffic> {
+        let empty = |device: Device| {
+            (device, Traffic { connection: device.0, in_flight: Vec::new(), latency: Vec::new() })
+        };
+        let mut traffic: BTreeMap<_, _> = connections.map(empty).collect();
+        let mut waiting = BTreeMap::new();
+        for request in requests {
+            let (count, oldest) =
+                waiting.entry((request.connection, request.opcode)).or_insert((0, request.sent));
+            (*count, *oldest) = (*count + 1, request.sent.min(*oldest));
+        }
+        for ((device, opcode), (count, oldest)) in waiting {
+            if let Some(traffic) = traffic.get_mut(&device) {
+                traffic.in_flight.push(InFlight {
+                    opcode: opcode.to_string(),
+                    count,
+                    oldest_ms: (now - oldest).as_millis() as u64,
+                });
+            }
+        }
+        let histograms: BTreeMap<_, _> =
+            entries(&self.histograms).map(|(key, value)| ((key.device, key.opcode), value)).collect();
+        for ((device, opcode), histogram) in histograms {
+            let is_current = self
+                .connections
+                .get(&device, 0)
+                .is_ok_and(|connection| connection.born_ns == histogram.born_ns);
+            if let Some(traffic) = traffic.get_mut(&Device(device)).filter(|_| is_current) {
+                traffic.latency.push(latency(Opcode(opcode), &histogram));
+            }
+        }
+        traffic.into_values().collect()
+    }
+}
+
+fn latency(opcode: Opcode, histogram: &Histogram) -> Latency {
+    let bound = |bucket: usize| (bucket + 1 < LATENCY_BUCKETS).then(|| 4_u64 << (2 * bucket));
+    let buckets = histogram.buckets.iter().enumerate().filter(|(_, count)| **count > 0);
+    Latency {
+        opcode: opcode.to_string(),
+        count: histogram.buckets.iter().sum(),
+        sum_us: histogram.sum_ns / 1000,
+        buckets: buckets.map(|(bucket, count)| (bound(bucket), *count)).collect(),
+    }
+}

@@ -1,0 +1,3 @@
+//! Tests what holds for all back ends together.
+
+mod stacks;

@@ -1,0 +1,182 @@
+//! Gathers the symptoms that share a root, which is what makes one fault one incident.
+
+use super::{
+    chain::{ChainResolver, WaitChain},
+    rules::{helpers, retries, states},
+};
+use crate::{
+    backend::api::{Backends, Case, Link, Rule, Verdict},
+    model::{
+        Cause, Device, Helper, Root, Snapshot,
+        faults::FailingCall,
+        snapshot::{Age, Wait},
+    },
+};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Each case comes with the rule that explains it.
+type Judged<'a> = (Case<'a>, &'static Rule);
+
+struct Cases<'a> {
+    snapshot: &'a Snapshot,
+    backends: &'a Backends,
+    by_root: BTreeMap<Root, Judged<'a>>,
+}
+
+impl<'a> Cases<'a> {
+    /// Only an overdue symptom opens a case. A symptom that is not yet overdue joins a case that is open.
+    fn add(&mut self, chain: WaitChain, age: Age) -> Option<&mut Case<'a>> {
+        let WaitChain { links, verdict: Verdict { root, rule } } = chain;
+        let (snapshot, is_due) = (self.snapshot, self.snapshot.is_due(&age));
+        if !is_due && !self.by_root.contains_key(&root) {
+            return None;
+        }
+        let new = || Case {
+            snapshot,
+            catalog: &self.backends.catalog,
+            root: root.clone(),
+            cause: rule.cause,
+            age,
+            links: links.clone(),
+            waits: Vec::new(),
+            filesystems: BTreeSet::new(),
+            helpers: Vec::new(),
+            failures: Vec::new(),
+            walk: None,
+            calls: Vec::new(),
+            abandoned: Vec::new(),
+            states: Vec::new(),
+        };
+        let (case, chosen) = self.by_root.entry(root.clone()).or_insert_with(|| (new(), rule));
+        if rule.cause.rank() > case.cause.rank() {
+            (*chosen, case.cause, case.links) = (rule, rule.cause, links.clone());
+        }
+        if is_due && age.since < case.age.since {
+            case.age = age;
+        }
+        case.filesystems.extend(
+            links
+                .iter()
+                .filter_map(|link| if let Link::Filesystem(device) = link { Some(device) } else { None }),
+        );
+        Some(case)
+    }
+
+    fn find(&self, fits: impl Fn(&Case) -> bool) -> Option<WaitChain> {
+        let (case, rule) = self.by_root.values().find(|(case, _)| fits(case))?;
+        Some(WaitChain::direct(case.root.clone(), rule))
+    }
+
+    /// Finds an open case that involves one of these filesystems, and that failures can follow from.
+    fn open_on(&self, filesystems: &[Device], fits: impl Fn(&Case) -> bool) -> Option<WaitChain> {
+        self.find(|case| {
+            case.cause.explains_failures()
+                && filesystems.iter().any(|device| case.filesystems.contains(device))
+                && fits(case)
+        })
+    }
+
+    /// Finds the fault that a failure follows from, if its errno can follow from one.
+    fn origin(&self, resolver: &ChainResolver, failure: &FailingCall) -> Option<WaitChain> {
+        let filesystems = &failure.facts.filesystems;
+        let is_holder = |wait: &&Wait| failure.facts.holds.iter().any(|hold| hold.pid == Some(wait.pid));
+        match failure.call.errno?.0 {
+            libc::EBUSY => self.open_on(filesystems, |case| case.waits.iter().any(is_holder)),
+            libc::ENOSPC => self.find(|case| case.cause == Cause::MountExplosion),
+            libc::EINVAL | libc::ENOENT | libc::EPERM | libc::EACCES | libc::ENODEV | libc::ENOTDIR => None,
+            _ => self.open_on(filesystems, |_| true).or_else(|| {
+                // A dead mount in the driver's own namespace backs no volume yet, and so has no case of its own.
+                let is_broken = |device: &&Device| {
+                    self.snapshot.filesystems.get(device).is_some_and(|found| found.broken.is_some())
+                };
+                resolver.of_filesystem(*filesystems.iter().find(is_broken)?)
+            }),
+        }
+    }
+}
+
+pub fn open_cases<'a>(snapshot: &'a Snapshot, backends: &'a Backends) -> Vec<Judged<'a>> {
+    let resolver = ChainResolver::new(snapshot, backends);
+    let mut cases = Cases { snapshot, backends, by_root: BTreeMap::new() };
+    let (overdue, recent): (Vec<_>, Vec<_>) =
+        snapshot.waits.iter().partition(|wait| snapshot.is_due(&wait.age));
+    overdue.into_iter().for_each(|wait| add_wait(&mut cases, &resolver, wait));
+    for (device, filesystem) in &snapshot.filesystems {
+        let broken = filesystem.broken.map(|broken| broken.age).filter(|_| !filesystem.uses.is_empty());
+        for age in broken.into_iter().chain(filesystem.oldest_request()).filter(|age| snapshot.is_due(age)) {
+            if let Some(chain) = resolver.of_filesystem(*device) {
+                cases.add(chain, age);
+            }
+        }
+    }
+    for each in &snapshot.abandoned {
+        let chain = resolver.of_wait(&each.last);
+        let cause = chain.verdict.rule.cause;
+        let has_passed = match &chain.verdict.root {
+            Root::Filesystem(device) => (snapshot.filesystems.get(device))
+                .is_some_and(|found| backends.rules_of(&found.fstype).has_passed(cause, found)),
+            _ => false,
+        };
+        if cause != Cause::Unknown
+            && !has_passed
+            && let Some(case) = cases.add(chain, each.last.age)
+        {
+            case.abandoned.push(each);
+        }
+    }
+    recent.into_iter().for_each(|wait| add_wait(&mut cases, &resolver, wait));
+
+    for state in &snapshot.states {
+        let rule = states::rule(state);
+        let chain = WaitChain::direct(Root::Path(rule.cause, state.subject.clone()), rule);
+        if let Some(case) = cases.add(chain, state.age) {
+            case.states.push(state);
+        }
+    }
+    for failure in &snapshot.failures {
+        let rule = retries::rule(&backends.catalog, failure);
+        let Some((rule, subject)) = rule.zip(failure.call.subject()) else { continue };
+        let chain = cases
+            .origin(&resolver, failure)
+            .unwrap_or_else(|| WaitChain::direct(Root::Retry(subject.clone(), failure.call.syscall), rule));
+        if let Some(case) = cases.add(chain, failure.age) {
+            case.calls.push(failure);
+        }
+    }
+    for failure in &snapshot.helper_failures {
+        let job = failure.helper.paths.first().cloned().unwrap_or_default();
+        let chain = cases
+            .open_on(&failure.filesystems, |_| true)
+            .unwrap_or_else(|| WaitChain::direct(Root::Path(Cause::HelperFailed, job), &helpers::FAILED));
+        if let Some(case) = cases.add(chain, failure.age) {
+            case.failures.push(failure);
+        }
+    }
+    let outermost = |helper: &Helper| helper.lineage().last().map_or(0, |outermost| outermost.process.pid);
+    let mut running: Vec<_> = snapshot.helpers.iter().collect();
+    running.sort_by_key(|each| each.helper.lineage().count());
+    for each in running {
+        let root = Root::Path(Cause::HelperRunning, outermost(&each.helper).to_string().into());
+        if let Some(case) = cases.add(WaitChain::direct(root, &helpers::RUNNING), each.age) {
+            case.helpers.push(each);
+        }
+    }
+    for walk in &snapshot.ownership_walks {
+        if let Some(case) = cases.add(
+            WaitChain::direct(
+                Root::Path(Cause::OwnershipWalk, walk.directory.clone()),
+                &helpers::OWNERSHIP_WALK,
+            ),
+            walk.age,
+        ) {
+            case.walk = Some(walk);
+        }
+    }
+    cases.by_root.into_values().collect()
+}
+
+fn add_wait<'a>(cases: &mut Cases<'a>, resolver: &ChainResolver, wait: &'a Wait) {
+    if let Some(case) = cases.add(resolver.of_wait(wait), wait.age) {
+        case.waits.push(wait);
+    }
+}

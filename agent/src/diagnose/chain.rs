@@ -1,0 +1,214 @@
+//! Follows a wait to its root: through locks, filesystems, devices, daemons and servers.
+
+use super::{
+    rules::{block, locks, server, unknown},
+    stacks,
+};
+use crate::{
+    backend::api::{Backends, Lead, Link, Mounted, Rule, Step, Verdict, WaitIndex},
+    model::{
+        Cause, Device, Endpoint, Resource, Root, Snapshot,
+        snapshot::{Freeze, Wait},
+    },
+};
+use std::collections::HashSet;
+
+const MAX_LINKS: usize = 24;
+const WAITS_FOR_GRACE_PERIOD: &[&str] = &["synchronize_rcu", "exp_funnel_lock"];
+/// This ID stands for every lock that could not be identified, and for RCU.
+const NAMELESS_LOCK: u32 = 0;
+
+pub struct WaitChain {
+    pub links: Vec<Link>,
+    pub verdict: Verdict,
+}
+
+impl WaitChain {
+    /// Makes the chain of a symptom that is its own root.
+    pub fn direct(root: Root, rule: &'static Rule) -> Self {
+        Self { links: Vec::new(), verdict: rule.at(root) }
+    }
+}
+
+pub struct ChainResolver<'a> {
+    snapshot: &'a Snapshot,
+    backends: &'a Backends,
+    waits: WaitIndex<'a>,
+    called_servers: HashSet<&'a Endpoint>,
+}
+
+/// Adds a link, and takes it and all after it back if they lead nowhere.
+fn through(
+    link: Link,
+    links: &mut Vec<Link>,
+    follow: impl FnOnce(&mut Vec<Link>) -> Option<Verdict>,
+) -> Option<Verdict> {
+    let length = links.len();
+    if length >= MAX_LINKS || links.contains(&link) {
+        return None;
+    }
+    links.push(link);
+    let verdict = follow(links);
+    if verdict.is_none() {
+        links.truncate(length);
+    }
+    verdict
+}
+
+impl<'a> ChainResolver<'a> {
+    pub fn new(snapshot: &'a Snapshot, backends: &'a Backends) -> Self {
+        let called_servers = (snapshot.waits.iter())
+            .chain(snapshot.abandoned.iter().map(|each| &each.last))
+            .filter_map(|wait| wait.obstacle.server.as_ref())
+            .collect();
+        Self { snapshot, backends, waits: WaitIndex::new(snapshot), called_servers }
+    }
+
+    pub fn of_wait(&self, wait: &Wait) -> WaitChain {
+        let target = &wait.obstacle;
+        let overlay =
+            target.overlay.filter(|overlay| target.resource != Some(Resource::Filesystem(*overlay)));
+        let mut links = Vec::from_iter(overlay.map(Link::Filesystem));
+        let verdict = self.wait(wait, &mut links).unwrap_or_else(|| {
+            let (link, root) = match target.resource {
+                Some(Resource::Filesystem(device)) => {
+                    (Some(Link::Filesystem(device)), Root::Filesystem(device))
+                }
+                Some(Resource::BlockDevice(device)) => {
+                    (Some(Link::BlockDevice(device)), Root::BlockDevice(device))
+                }
+                None => (None, Root::Process(wait.pid)),
+            };
+            links.extend(link);
+            unknown::UNKNOWN.at(root)
+        });
+        WaitChain { links, verdict }
+    }
+
+    /// Follows a filesystem that is at fault with no thread waiting on it.
+    pub fn of_filesystem(&self, device: Device) -> Option<WaitChain> {
+        let mut links = Vec::new();
+        let verdict = self.filesystem(device, None, &mut links)?;
+        Some(WaitChain { links, verdict })
+    }
+
+    fn wait(&self, wait: &Wait, links: &mut Vec<Link>) -> Option<Verdict> {
+        let target = &wait.obstacle;
+        let contention = locks::CONTENTION.at(Root::Lock(target.lock.map_or(NAMELESS_LOCK, |lock| lock.id)));
+        if let Some((pid, tid)) = target.lock.and_then(|lock| lock.owner) {
+            let owners_wait = self.waits.of_process(pid).find(|other| other.tids.contains(&tid));
+            // An owner that is stuck for no known reason belongs to the same unknown.
+            let is_contended = owners_wait.is_none_or(|other| other.obstacle.resource != target.resource);
+            return through(Link::LockOwner(pid), links, |links| self.wait(owners_wait?, links))
+                .or(is_contended.then_some(contention));
+        }
+        let beyond = match target.resource {
+            Some(Resource::Filesystem(device)) => self.filesystem(device, Some(wait), links),
+            Some(Resource::BlockDevice(device)) => self.device(device, links),
+            None => None,
+        };
+        let is_contended =
+            target.lock.is_some() || (wait.call.is_some() && wait.stack.has(WAITS_FOR_GRACE_PERIOD));
+        beyond
+            .or_else(|| self.server(target.server.as_ref()?, None, Some(wait), links))
+            .or(is_contended.then_some(contention))
+    }
+
+    /// Takes the step that a back end has chosen, or else the usual one.
+    fn take(
+        &self,
+        step: Step,
+        links: &mut Vec<Link>,
+        usual: impl FnOnce(&mut Vec<Link>) -> Option<Verdict>,
+    ) -> Option<Verdict> {
+        let (leads, otherwise) = match step {
+            Step::Cause(verdict) => return Some(verdict),
+            Step::NotMine => return usual(links),
+            Step::Below(leads, otherwise) => (leads, otherwise),
+        };
+        let follow = |lead| match lead {
+            Lead::Server(endpoint) => self.server(endpoint, None, None, links),
+            Lead::Daemon(pid, waits) => through(Link::Daemon(pid), links, |links| {
+                waits.iter().find_map(|wait| self.wait(wait, links))
+            }),
+        };
+        leads.into_iter().find_map(follow).or(otherwise)
+    }
+
+    /// `wait` is `None` where a block device, and not a thread, depends on the filesystem.
+    fn filesystem(&self, device: Device, wait: Option<&Wait>, links: &mut Vec<Link>) -> Option<Verdict> {
+        if let Some(position) = links.iter().position(|link| *link == Link::Filesystem(device)) {
+            return self.backends.all_rules().find_map(|rules| rules.cycle(&links[position..]));
+        }
+        let (catalog, root) = (&self.backends.catalog, Root::Filesystem(device));
+        let own_device = |links: &mut _| {
+            wait.is_none_or(|wait| stacks::waits_for_io(catalog, wait)).then(|| self.device(device, links))?
+        };
+        through(Link::Filesystem(device), links, |links| {
+            let Some(filesystem) = self.snapshot.filesystems.get(&device) else { return own_device(links) };
+            let (mount, rules) = ((device, filesystem), self.backends.rules_of(&filesystem.fstype));
+            if let Some(rule) = filesystem.broken.and_then(|broken| rules.broken(broken.how, wait)) {
+                return Some(rule.at(root));
+            }
+            let called = wait.and_then(|wait| wait.obstacle.server.as_ref());
+            let is_remote_call = called.is_some() || wait.is_some_and(|wait| wait.obstacle.request.is_some());
+            if filesystem.freeze.is_some() && !is_remote_call {
+                return Some(self.frozen(mount, links));
+            }
+            let waits_for_server =
+                |wait: &Wait| catalog.has_frame(&wait.stack, |frames| frames.waits_for_server);
+            self.take(rules.filesystem(&self.waits, mount, wait), links, |links| match &filesystem.server {
+                Some(own) => self.server(called.unwrap_or(own), Some(mount), wait, links),
+                None if wait.is_some_and(waits_for_server) => Some(server::RECONNECTING.at(root)),
+                None => own_device(links),
+            })
+        })
+    }
+
+    fn frozen(&self, (device, filesystem): Mounted, links: &mut Vec<Link>) -> Verdict {
+        // Suspending a device freezes its filesystem, and a freeze that has not completed waits for the device.
+        let is_suspended = self.snapshot.devices.get(&device).is_some_and(|block| block.suspended);
+        let below =
+            (is_suspended || filesystem.freeze == Some(Freeze::Starting)).then(|| self.device(device, links));
+        below.flatten().unwrap_or(block::FROZEN.at(Root::Filesystem(device)))
+    }
+
+    fn server(
+        &self,
+        endpoint: &Endpoint,
+        mount: Option<Mounted>,
+        wait: Option<&Wait>,
+        links: &mut Vec<Link>,
+    ) -> Option<Verdict> {
+        let found = self.snapshot.server(endpoint)?;
+        let own =
+            self.backends.rules_named(found.protocol.as_str()).server(self.snapshot, found, mount, wait);
+        // A server that nobody has called has no reason to reply.
+        let is_silent =
+            found.replies.gain() == 0 && (self.called_servers.contains(endpoint) || !found.connected);
+        let verdict =
+            own.or_else(|| is_silent.then(|| server::UNREACHABLE.at(Root::Server(endpoint.clone()))));
+        through(Link::Server(endpoint.clone()), links, |_| verdict)
+    }
+
+    fn device(&self, device: Device, links: &mut Vec<Link>) -> Option<Verdict> {
+        let (found, root) = (self.snapshot.devices.get(&device)?, Root::BlockDevice(device));
+        let usual = |links: &mut Vec<Link>| {
+            if found.completions.gain() > 0 {
+                return Some(block::SLOW.at(root));
+            }
+            let lower = found.below.iter().find_map(|below| match *below {
+                Resource::BlockDevice(lower) => self
+                    .device(lower, links)
+                    .filter(|verdict| verdict.rule.cause != Cause::SlowWriteback || found.below.len() == 1),
+                Resource::Filesystem(lower) => self.filesystem(lower, None, links),
+            });
+            lower
+                .or_else(|| self.server(found.server.as_ref()?, None, None, links))
+                .or((found.in_flight > 0).then(|| block::STALLED.at(root)))
+        };
+        let mut steps = self.backends.all_rules().map(|rules| rules.device(self.snapshot, device, found));
+        let step = steps.find(|step| !matches!(step, Step::NotMine)).unwrap_or(Step::NotMine);
+        through(Link::BlockDevice(device), links, |links| self.take(step, links, usual))
+    }
+}

@@ -1,0 +1,43 @@
+//! The phrases and steps that the cluster's rules share.
+
+use crate::{
+    diagnose::remedies,
+    model::{Note, Remedy, Snapshot, Text, VolumeMount, cluster::AwaitedVolume, plural},
+    util::distinct,
+};
+
+const MAX_MESSAGES: usize = 3;
+
+/// `Pod shop/web-0`, or `3 pods`, and the one of two verbs that goes with it.
+pub fn who<'a>(places: impl Iterator<Item = &'a VolumeMount>, [one, many]: [&str; 2]) -> String {
+    match &distinct(places.filter_map(|place| place.pod.as_ref()))[..] {
+        [pod] => format!("Pod {pod} {one}"),
+        pods => format!("{} {many}", plural(pods.len(), "pod")),
+    }
+}
+
+/// `volume pvc-1 (…)`, or `3 volumes`.
+pub fn what<'a>(places: impl Iterator<Item = &'a VolumeMount>) -> String {
+    match &distinct(places.map(|place| &place.volume))[..] {
+        [volume] if volume.name.is_none() => volume.to_string(),
+        [volume] => format!("volume {volume}"),
+        volumes => plural(volumes.len(), "volume"),
+    }
+}
+
+pub fn waiting(waits: &[&AwaitedVolume]) -> String {
+    let places = || waits.iter().map(|wait| &wait.place);
+    format!("{} for {}", who(places(), ["waits", "wait"]), what(places()))
+}
+
+pub fn messages(waits: &[&AwaitedVolume]) -> Vec<Note> {
+    let messages = waits.iter().filter_map(|wait| wait.message.as_ref()).take(MAX_MESSAGES);
+    messages
+        .map(|message| Note::new("kubelet-message", format!("{}: {}", message.reason, message.text)))
+        .collect()
+}
+
+pub fn kubelet_log(snapshot: &Snapshot, name: &Text) -> Remedy {
+    let command = format!("journalctl --unit=kubelet --since=-1h | grep -F -e {}", name.quoted());
+    remedies::on_node(snapshot, command, "See what kubelet has tried.")
+}

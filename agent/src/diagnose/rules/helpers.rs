@@ -1,0 +1,127 @@
+//! The work around a mount: helpers that run long or keep failing, and walks that change a volume's ownership.
+
+use crate::{
+    backend::api::{Case, Explanation, PATIENCE, Rule},
+    diagnose::{remedies, words},
+    model::{Cause, Ending, HelperKind, HumanDuration, Note, plural},
+};
+
+pub static RUNNING: Rule = Rule { cause: Cause::HelperRunning, explain: running };
+pub static FAILED: Rule = Rule { cause: Cause::HelperFailed, explain: failed };
+pub static OWNERSHIP_WALK: Rule = Rule { cause: Cause::OwnershipWalk, explain: ownership_walk };
+
+fn running(case: &Case) -> Option<Explanation> {
+    let snapshot = case.snapshot;
+    // The outer ones only wait for the innermost.
+    let helper = &case.helpers.last()?.helper;
+    let pid = helper.process.pid;
+    let detail = snapshot.processes.get(&pid).and_then(|process| process.detail.as_deref());
+    let progressing = detail.is_some_and(|detail| detail.is_working());
+    let takes_long = matches!(helper.kind, HelperKind::Check | HelperKind::Prepare);
+    let mut evidence = vec![Note::new("command", helper.command_line())];
+    evidence.extend(detail.map(|detail| words::progress(&detail.io, "byte", "moved")));
+    evidence.extend(
+        detail
+            .and_then(|detail| detail.stacks.first())
+            .map(|(_, stack)| Note::new("stack", words::stack(stack))),
+    );
+    let expected = takes_long || case.lasted() < PATIENCE;
+    let advice = match takes_long {
+        true => "Watch it work, and let it finish. Interrupting it can leave the filesystem damaged.",
+        false => "See whether it reads or writes anything. It may be waiting for a server.",
+    };
+    let look = remedies::on_node(snapshot, format!("cat /proc/{pid}/io"), advice).about(pid);
+    let kill = (!expected && !progressing).then(|| {
+        remedies::on_node(
+            snapshot,
+            format!("kill {pid}"),
+            "If it does not, end it. Its caller will try again.",
+        )
+        .risking("This try fails.")
+        .about(pid)
+    });
+    Some(Explanation {
+        summary: format!(
+            "{} has been running for {}, and {}.",
+            helper.process,
+            HumanDuration(case.lasted()),
+            if progressing { "is working" } else { "is idle" }
+        ),
+        culprit: Some(words::culprit(snapshot, pid)),
+        progressing,
+        expected,
+        holds_up: true,
+        last_link: Some(Note::new("helper", format!("{} is still running", helper.process))),
+        evidence,
+        remedy: [look].into_iter().chain(kill).collect(),
+        ..Explanation::default()
+    })
+}
+
+fn failed(case: &Case) -> Option<Explanation> {
+    let snapshot = case.snapshot;
+    let failure = case.failures.last()?;
+    let (helper, tries) = (&failure.helper, failure.tries);
+    let culprit = words::caller(snapshot, &helper.process);
+    const READ: &str = "Read the helper's own message.";
+    let in_pod = culprit.pod.as_ref().and_then(|pod| match failure.ending {
+        Ending::OutOfMemory => remedies::kubectl(
+            "describe pod",
+            pod,
+            "Raise the memory limit that this shows. The helper runs within it.",
+        ),
+        _ => remedies::pod_log(pod, READ),
+    });
+    let on_node = match failure.ending {
+        Ending::OutOfMemory => remedies::kernel_log(
+            snapshot,
+            &"oom-kill".into(),
+            "See which memory limit killed the helper, and raise it.",
+        ),
+        _ => remedies::on_node(
+            snapshot,
+            format!("journalctl --since=-10m | grep -F -e {}", helper.process.comm.quoted()),
+            READ,
+        ),
+    };
+    Some(Explanation {
+        summary: format!(
+            "{} has failed {} in {}. The last one {}.",
+            helper.process.comm,
+            plural(tries.count, "time"),
+            HumanDuration(tries.last - tries.first),
+            failure.ending
+        ),
+        culprit: Some(culprit),
+        holds_up: true,
+        last_link: Some(Note::new("helper", format!("{} {}", helper.process, failure.ending))),
+        evidence: vec![
+            Note::new("command", helper.command_line()),
+            Note::new("process-exit", format!("{} {}", helper.process, failure.ending)),
+        ],
+        remedy: vec![in_pod.unwrap_or(on_node)],
+        ..Explanation::default()
+    })
+}
+
+fn ownership_walk(case: &Case) -> Option<Explanation> {
+    let (snapshot, walk) = (case.snapshot, case.walk?);
+    let who = words::process(snapshot, walk.pid);
+    let advice = "Let it finish. To spare the next start, set fsGroupChangePolicy: OnRootMismatch in the pod's security context.";
+    let inspect = case.uses().find_map(|each| {
+        remedies::kubectl("get pod -o 'jsonpath={.spec.securityContext}'", each.pod.as_ref()?, advice)
+    });
+    let wait = || remedies::on_node(snapshot, format!("cat /proc/{}/io", walk.pid), advice).about(walk.pid);
+    Some(Explanation {
+        summary: format!(
+            "{who} has been changing the owner or label of a volume's files for {}.",
+            HumanDuration(case.lasted())
+        ),
+        culprit: Some(words::culprit(snapshot, walk.pid)),
+        progressing: true,
+        last_link: Some(Note::new("ownership-walk", format!("{who} walks {}", walk.directory))),
+        evidence: vec![Note::new("progress", format!("{} so far", plural(walk.calls, "change")))],
+        remedy: vec![inspect.unwrap_or_else(wait)],
+        ..Explanation::default()
+    })
+}

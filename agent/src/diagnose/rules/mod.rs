@@ -1,0 +1,12 @@
+//! The rules for the causes that belong to no one back end.
+
+pub mod block;
+mod errnos;
+pub mod helpers;
+pub mod holds;
+pub mod locks;
+pub mod retries;
+pub mod server;
+pub mod stale;
+pub mod states;
+pub mod unknown;

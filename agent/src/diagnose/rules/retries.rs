@@ -1,0 +1,211 @@
+//! Calls that fail again and again.
+
+use super::{errnos, holds};
+use crate::{
+    backend::api::{Case, Explanation, Rule},
+    catalog::Catalog,
+    diagnose::{remedies, words},
+    model::{
+        Cause, Culprit, HumanDuration, Note, Operation, Remedy, Syscall, Text, faults::FailingCall, plural,
+        snapshot::Tries,
+    },
+};
+
+static NOT_MOUNTED: Rule = Rule { cause: Cause::NotMounted, explain: |case| explain(case, not_mounted) };
+static PERMISSION_DENIED: Rule =
+    Rule { cause: Cause::PermissionDenied, explain: |case| explain(case, permission_denied) };
+static PATH_MISSING: Rule = Rule { cause: Cause::PathMissing, explain: |case| explain(case, path_missing) };
+static EXPORT_MISSING: Rule =
+    Rule { cause: Cause::ExportMissing, explain: |case| explain(case, export_missing) };
+static TARGET_BUSY: Rule = Rule { cause: Cause::TargetBusy, explain: |case| explain(case, held) };
+static DEVICE_CLAIMED: Rule = Rule { cause: Cause::DeviceClaimed, explain: |case| explain(case, held) };
+static REJECTED: Rule = Rule { cause: Cause::FilesystemRejected, explain: |case| explain(case, rejected) };
+static OTHER_ERROR: Rule = Rule { cause: Cause::Unknown, explain: |case| explain(case, other_error) };
+
+/// A function of this type adds one cause's evidence and remedies, and returns the reason as a clause.
+type Reason = fn(&Case, &FailingCall, &mut Explanation) -> Option<String>;
+
+/// Returns `None` if the fault has gone since the last try.
+pub fn rule(catalog: &Catalog, failure: &FailingCall) -> Option<&'static Rule> {
+    let (call, facts) = (&failure.call, &failure.facts);
+    let is_unmount = call.syscall == Syscall::Umount2;
+    Some(match call.errno?.0 {
+        libc::EINVAL if is_unmount && facts.is_mounted == Some(false) => &NOT_MOUNTED,
+        libc::EBUSY if is_unmount => (facts.is_mounted != Some(false)).then_some(&TARGET_BUSY)?,
+        libc::EPERM | libc::EACCES => &PERMISSION_DENIED,
+        libc::ENOENT if facts.missing.is_some() => &PATH_MISSING,
+        libc::ENOENT if catalog.export_of(call).is_some() && call.has_slept => &EXPORT_MISSING,
+        libc::EBUSY if !facts.holds.is_empty() => &DEVICE_CLAIMED,
+        libc::EBUSY => &OTHER_ERROR,
+        _ if !facts.kernel_log.is_empty() => &REJECTED,
+        _ => &OTHER_ERROR,
+    })
+}
+
+pub fn tries(what: &str, tries: &Tries) -> Note {
+    Note::new(
+        "retries",
+        format!(
+            "{what}: {} in {}, the last two {} apart",
+            plural(tries.count, "time"),
+            HumanDuration(tries.last - tries.first),
+            HumanDuration(tries.last_gap)
+        ),
+    )
+}
+
+/// What a loop adds to the incident that it belongs to.
+pub fn evidence(failure: &FailingCall) -> Note {
+    let call = &failure.call;
+    let errno = call.errno.map(|errno| errno.to_string()).unwrap_or_default();
+    tries(
+        &format!("{} of {} by {} failed with {errno}", call.syscall, subject(call), call.caller),
+        &failure.tries,
+    )
+}
+
+fn subject(call: &Operation) -> Text {
+    call.subject().cloned().unwrap_or_default()
+}
+
+fn explain(case: &Case, reason: Reason) -> Option<Explanation> {
+    let (snapshot, failure) = (case.snapshot, *case.calls.first()?);
+    let (call, facts) = (&failure.call, &failure.facts);
+    let target = subject(call);
+    let opening = format!(
+        "{} keeps failing to {} {target}",
+        call.caller.comm,
+        if call.syscall == Syscall::Umount2 { "unmount" } else { "mount" }
+    );
+    let mut explanation = Explanation {
+        culprit: Some(words::caller(snapshot, &call.caller)),
+        holds_up: true,
+        expected: failure.uses.is_empty(),
+        holders: holds::holders(snapshot, facts),
+        ..Explanation::default()
+    };
+    let reason = reason(case, failure, &mut explanation)?;
+    Some(Explanation {
+        summary: format!("{opening}: {reason}."),
+        last_link: Some(Note::new("failure", reason)),
+        ..explanation
+    })
+}
+
+fn path_missing(case: &Case, failure: &FailingCall, explanation: &mut Explanation) -> Option<String> {
+    let missing = failure.facts.missing.as_ref()?;
+    explanation
+        .evidence
+        .push(Note::new("path", format!("{missing} was not there for the caller when it made the call")));
+    explanation.remedy.push(remedies::on_node(
+        case.snapshot,
+        format!("grep -F -e {} /proc/self/mountinfo", missing.quoted()),
+        "See whether anything is mounted there. Then find the earlier step that should have made or attached it.",
+    ));
+    Some(format!("{missing} does not exist"))
+}
+
+fn held(case: &Case, failure: &FailingCall, explanation: &mut Explanation) -> Option<String> {
+    Some(holds::explain(case.snapshot, failure, explanation))
+}
+
+fn rejected(case: &Case, failure: &FailingCall, explanation: &mut Explanation) -> Option<String> {
+    let (log, device) = (&failure.facts.kernel_log, failure.facts.device.clone()?);
+    explanation.evidence.extend(words::log_lines(log));
+    let advice = "Read the kernel's reason, and follow it. Never reformat: that destroys the data.";
+    explanation.remedy.push(remedies::kernel_log(case.snapshot, &device, advice));
+    explanation.culprit = Some(Culprit { device: Some(device), ..Culprit::default() });
+    Some(format!("the kernel says \"{}\"", log.last()?))
+}
+
+fn other_error(case: &Case, failure: &FailingCall, explanation: &mut Explanation) -> Option<String> {
+    let (call, errno) = (&failure.call, failure.call.errno?);
+    let meaning = errnos::meaning(call, errno);
+    explanation.culprit = None;
+    explanation
+        .evidence
+        .push(Note::new("errno", format!("{errno} from {} means that {meaning}", call.syscall)));
+    explanation.remedy.push(remedies::next_try(case.snapshot, &subject(call), "See the next try in full."));
+    Some(format!("{errno}, which means that {meaning}"))
+}
+
+fn not_mounted(case: &Case, failure: &FailingCall, explanation: &mut Explanation) -> Option<String> {
+    let snapshot = case.snapshot;
+    let text = match &failure.facts.last_unmount {
+        Some(call) => format!("{} unmounted it {} ago", call.caller, HumanDuration(snapshot.clock.now - call.started)),
+        None => "its unmount was not observed: that was before the agent started, as in a reboot, or it was never mounted".to_owned(),
+    };
+    explanation.evidence.push(Note::new("last-unmount", text));
+    let advice =
+        "Remove the directory. This refuses if it holds data or a mount. Never delete it recursively.";
+    let command = format!("rmdir {}", subject(&failure.call).quoted());
+    explanation.remedy.push(remedies::on_node(snapshot, command, advice));
+    Some("nothing is mounted there".to_owned())
+}
+
+fn export_missing(case: &Case, failure: &FailingCall, explanation: &mut Explanation) -> Option<String> {
+    let (snapshot, call) = (case.snapshot, &failure.call);
+    let (server, export) = case.catalog.export_of(call)?;
+    let evidence =
+        format!("the mount of {} reached the server, and failed with ENOENT", call.source.as_ref()?);
+    explanation.evidence.push(Note::new("export", evidence));
+    let advice = format!("See where the path {export} comes from, and correct it there.");
+    let origin = failure.uses.first().and_then(|place| match &place.volume.pv {
+        Some(name) => Some(remedies::anywhere(format!("kubectl describe pv -- {}", name.quoted()), &advice)),
+        None => remedies::kubectl("describe pod", place.pod.as_ref()?, &advice),
+    });
+    let list = match case.catalog.of_type(call.fstype.as_ref()?)?.list_exports {
+        Some([command, advice]) => Remedy::new(command, &server, advice),
+        None => remedies::kernel_log(
+            snapshot,
+            &server,
+            "Read what the kernel says of the server, and check that the path exists there.",
+        ),
+    };
+    explanation.remedy.extend([list].into_iter().chain(origin));
+    explanation.culprit = Some(Culprit { server: Some(server.clone()), ..Culprit::default() });
+    Some(format!("server {server} has no export {export}"))
+}
+
+fn permission_denied(case: &Case, failure: &FailingCall, explanation: &mut Explanation) -> Option<String> {
+    let (snapshot, call) = (case.snapshot, &failure.call);
+    let (reason, change) = match call.credentials {
+        Some(held) if !held.may_administer => {
+            ("it lacks CAP_SYS_ADMIN", Some("Run its container privileged."))
+        }
+        Some(held) if held.user_namespace_depth > held.mount_namespace_depth => (
+            "its CAP_SYS_ADMIN holds only in a user namespace that does not own its mount namespace",
+            Some("Run it with hostUsers: true."),
+        ),
+        Some(held)
+            if held.user_namespace_depth > 0 && call.errno.is_some_and(|errno| errno.0 == libc::EPERM) =>
+        {
+            (
+                "it is in a user namespace, which may not mount this type or change a locked mount",
+                Some("Run it with hostUsers: true."),
+            )
+        }
+        _ => (
+            "it has CAP_SYS_ADMIN, so a security module, the device's or a directory's permissions, or the server refused",
+            None,
+        ),
+    };
+    let advice = match change {
+        Some(_) => "See which rights the caller has, and whether it is meant to mount.",
+        None => "Look for a denial in the audit log, and at the server's export rules.",
+    };
+    explanation.evidence.push(Note::new(
+        "credentials",
+        format!("{} runs as uid {}, and {reason}", call.caller, call.caller.uid),
+    ));
+    let pod = explanation.culprit.as_ref().and_then(|culprit| culprit.pod.as_ref());
+    let in_pod = pod.and_then(|pod| remedies::kubectl("get pod -o yaml", pod, advice));
+    let pid = call.caller.pid;
+    let status = remedies::is_running(snapshot, pid).then(|| {
+        remedies::on_node(snapshot, format!("grep -e Cap -e Seccomp /proc/{pid}/status"), advice).about(pid)
+    });
+    let log = || remedies::on_node(snapshot, "dmesg | grep -i -e denied -e audit", advice);
+    let change = change.zip(pod).map(|(change, pod)| remedies::change_pod(Some(pod), change));
+    explanation.remedy.extend([in_pod.or(status).unwrap_or_else(log)].into_iter().chain(change));
+    Some(reason.to_owned())
+}

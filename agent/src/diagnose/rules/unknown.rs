@@ -1,0 +1,19 @@
+//! Explains a wait for which no other rule has found a cause.
+
+use crate::{
+    backend::api::{Case, Explanation, Rule},
+    diagnose::{remedies, words},
+    model::{Cause, Note},
+};
+
+pub static UNKNOWN: Rule = Rule { cause: Cause::Unknown, explain: unknown };
+
+fn unknown(case: &Case) -> Option<Explanation> {
+    let wait = case.waits.first();
+    Some(Explanation {
+        summary: format!("{}, and nothing that was looked at says why.", words::who_waits(case)),
+        evidence: Vec::from_iter(wait.map(|wait| Note::new("stack", words::stack(&wait.stack)))),
+        remedy: Vec::from_iter(wait.map(|wait| remedies::read_stack(case.snapshot, wait.pid, wait.tids[0]))),
+        ..Explanation::default()
+    })
+}

@@ -1,0 +1,104 @@
+//! Reads the state of block devices from sysfs, or from a saved copy of its tree.
+
+use crate::{
+    model::{Device, Resource, Text, snapshot::BlockDevice},
+    util::{Unavailable, on_worker},
+};
+use std::{
+    fs, io,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+/// The fields of `stat` that count finished reads, writes, discards and flushes.
+const COMPLETIONS: [usize; 4] = [0, 4, 11, 15];
+const IN_FLIGHT: usize = 8;
+
+pub struct Sysfs(PathBuf);
+
+impl Sysfs {
+    pub fn at(root: impl Into<PathBuf>) -> Self {
+        Self(root.into())
+    }
+
+    /// Runs a read of the device's directory on a worker, because a driver can block it.
+    pub fn of_device<T: Send + 'static>(
+        &self,
+        device: Device,
+        read: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, Unavailable> {
+        let link = self.0.join(format!("dev/block/{device}"));
+        on_worker("sysfs", &device.0.to_ne_bytes(), move || read(&fs::canonicalize(link)?))
+    }
+
+    /// Gives what every block device has, and its count of completed requests.
+    pub fn block_device(&self, device: Device) -> Result<(BlockDevice, u64), Unavailable> {
+        self.of_device(device, read)
+    }
+
+    pub fn block_family(&self, device: Device) -> Result<Family, Unavailable> {
+        self.of_device(device, |directory| Ok(family(directory)))
+    }
+}
+
+/// Reads one attribute, without its line end.
+pub fn attribute(directory: &Path, name: &str) -> io::Result<Text> {
+    fs::read(directory.join(name)).map(|bytes| Text::from(bytes.trim_ascii()))
+}
+
+fn read(directory: &Path) -> io::Result<(BlockDevice, u64)> {
+    let stat: Vec<u64> = attribute(directory, "stat")?
+        .as_str()
+        .split_whitespace()
+        .map(|field| field.parse().unwrap_or(0))
+        .collect();
+    let parts = entries(&directory.join("slaves")).filter_map(|part| number_of(&part));
+    let disk = directory.parent().filter(|_| directory.join("partition").exists()).and_then(number_of);
+    let device = BlockDevice {
+        name: name_of(directory),
+        in_flight: stat.get(IN_FLIGHT).copied().unwrap_or(0),
+        below: parts.chain(disk).map(Resource::BlockDevice).collect(),
+        ..BlockDevice::default()
+    };
+    Ok((device, COMPLETIONS.iter().filter_map(|field| stat.get(*field)).sum()))
+}
+
+/// A device, and the others that can keep it from being mounted.
+pub struct Family {
+    pub name: Text,
+    /// Itself, and its disk or its partitions.
+    pub overlapping: Vec<Device>,
+    /// The names of the devices that are stacked on any of those.
+    pub stacked: Vec<Text>,
+}
+
+fn family(directory: &Path) -> Family {
+    let is_partition = |path: &Path| path.join("partition").exists();
+    let disk = directory.parent().filter(|_| is_partition(directory)).map(Path::to_owned);
+    let members: Vec<_> = entries(directory)
+        .filter(|path| is_partition(path))
+        .chain(disk)
+        .chain([directory.to_owned()])
+        .collect();
+    Family {
+        name: name_of(directory),
+        overlapping: members.iter().filter_map(|member| number_of(member)).collect(),
+        stacked: members
+            .iter()
+            .flat_map(|member| entries(&member.join("holders")))
+            .map(|holder| name_of(&holder))
+            .collect(),
+    }
+}
+
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn name_of(directory: &Path) -> Text {
+    directory.file_name().unwrap_or_default().as_bytes().into()
+}
+
+fn number_of(directory: &Path) -> Option<Device> {
+    fs::read_to_string(directory.join("dev")).ok()?.parse().ok()
+}

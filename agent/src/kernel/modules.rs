@@ -1,0 +1,31 @@
+//! Finds which of the back ends' kernel modules are running, and reads their types with the kernel's own.
+
+use super::{
+    btf::{self, Types},
+    members::AgentField,
+};
+use crate::catalog::Catalog;
+use anyhow::Result;
+use mountwatch_ebpf::layout::ProbeField;
+use std::{collections::HashMap, fs, path::Path};
+
+/// A module's BTF appears before the module can be probed, so only its state tells.
+pub fn running(catalog: &Catalog) -> Vec<&'static str> {
+    let is_live =
+        |name: &&str| fs::read(format!("/sys/module/{name}/initstate")).is_ok_and(|state| state == b"live\n");
+    catalog.all().flat_map(|each| each.modules).copied().filter(is_live).collect()
+}
+
+/// Lists every member that the probes, the agent or a back end reads.
+pub fn specs(catalog: &Catalog) -> Vec<&'static str> {
+    let of_backends = catalog.all().flat_map(|each| each.members);
+    ProbeField::SPECS.iter().chain(AgentField::SPECS).chain(of_backends).copied().collect()
+}
+
+/// Also returns the offset of every member that this kernel has.
+pub fn read_types(catalog: &Catalog, modules: &[&str]) -> Result<(Types, HashMap<&'static str, u32>)> {
+    let specs = specs(catalog);
+    let types = Types::load(Path::new(btf::DIRECTORY), modules, &specs)?;
+    let offsets = types.offsets(&specs);
+    Ok((types, offsets))
+}
