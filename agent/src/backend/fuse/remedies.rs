@@ -20,19 +20,26 @@ pub fn resume(snapshot: &Snapshot, pid: u32) -> Remedy {
 
 /// A debugger often runs in the daemon's own pod, which must not be deleted for it.
 pub fn end_debugger(snapshot: &Snapshot, tracer: u32) -> Remedy {
-    let step = match remedies::runs_the_node(snapshot, tracer) {
-        true => remedies::read_stack(snapshot, tracer, tracer),
-        false => remedies::on_node(
+    // A process that the snapshot does not describe could be one that the node depends on.
+    if !snapshot.processes.contains_key(&tracer) {
+        return remedies::on_node(
             snapshot,
-            format!("kill {tracer}"),
-            "Have the debugger's user detach it. Else end the debugger.",
-        )
-        .risking(
-            "If the debugger started the daemon, the daemon may end with it and lose what it has not stored.",
-        ),
-    };
-    // An older snapshot does not describe the debugger, which was running all the same.
-    if snapshot.processes.contains_key(&tracer) { step.about(tracer) } else { step }
+            format!("ps -f -p {tracer}"),
+            "Find the debugger's user, and have them detach it.",
+        );
+    }
+    if remedies::runs_the_node(snapshot, tracer) {
+        return remedies::read_stack(snapshot, tracer, tracer);
+    }
+    remedies::on_node(
+        snapshot,
+        format!("kill {tracer}"),
+        "Have the debugger's user detach it. Else end the debugger.",
+    )
+    .risking(
+        "If the debugger started the daemon, the daemon may end with it and lose what it has not stored.",
+    )
+    .about(tracer)
 }
 
 pub fn thaw(snapshot: &Snapshot, pid: u32, detail: Option<&ProcessDetail>) -> Remedy {
