@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::process::{Run, cargo};
-use crate::{build, chart, paths, setup};
+use crate::{build, chart, imports, paths, setup};
 
 const LAPTOPS: [&str; 2] = ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"];
 
@@ -13,6 +13,7 @@ const LAPTOPS: [&str; 2] = ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"];
 pub fn all() -> Result<()> {
     set_up_quick_checks()?;
     cargo().args(["fmt", "--all", "--check"]).run()?;
+    imports::check(&paths::workspace().join("agent/src"))?;
     shellcheck()?;
     Command::new(setup::conda::biome()?)
         .args(["lint", "--error-on-warnings", "agent/src"])

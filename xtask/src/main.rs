@@ -8,6 +8,7 @@ mod dist;
 mod executable;
 mod fuzz;
 mod image;
+mod imports;
 mod licences;
 mod lint;
 mod live;
