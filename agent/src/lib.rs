@@ -1,6 +1,7 @@
 //! mountwatch says why a Kubernetes volume will not mount or unmount, while it is still stuck.
 //!
 //! Data flows one way: `kernel` -> `track` -> `gather` -> `diagnose` -> `incidents` -> `export`, `view`.
+//! Each kind of storage is one folder in `backend`, which `gather` and `diagnose` ask.
 //! The public modules are for this package's own binary and tests. The stable interface is the command line.
 
 mod backend;

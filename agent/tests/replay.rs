@@ -126,14 +126,25 @@ fn an_upload_for_another_volume_of_the_daemon_is_no_progress() -> Outcome<()> {
 }
 
 #[test]
-fn each_cause_has_a_snapshot_and_a_section_of_the_runbook() -> Outcome<()> {
+fn each_cause_has_an_explanation_a_golden_file_and_a_section_of_the_runbook() -> Outcome<()> {
     let (replayed, runbook) = (replay()?, include_str!("../../docs/causes.md"));
+    let golden = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden");
     for cause in Cause::ALL {
+        let found = replayed.iter().find(|(name, _)| name.starts_with(&format!("{cause}--")));
+        let (name, findings) = found.ok_or(format!("no snapshot of {cause}"))?;
+        let mut own = findings.iter().map(|finding| &finding.diagnosis).filter(|each| each.cause == *cause);
+        assert!(own.any(|each| !each.summary.is_empty()), "no explanation of {cause}");
+        assert!(golden.join(format!("{name}.text.snap")).exists(), "no golden file of {cause}");
+
+        let (_, rest) =
+            runbook.split_once(&format!("## `{cause}`\n")).ok_or(format!("no section on {cause}"))?;
+        let section = rest.split("\n## ").next().unwrap_or_default();
+        let parts =
+            ["**What it means.**", "**What you see.**", "**What to do.**"].map(|part| section.find(part));
         assert!(
-            replayed.iter().any(|(name, _)| name.starts_with(&format!("{cause}--"))),
-            "no snapshot of {cause}"
+            parts[0].is_some() && parts.is_sorted(),
+            "the section on {cause} lacks a part, or has them out of order"
         );
-        assert!(runbook.contains(&format!("## `{cause}`\n")), "no section on {cause}");
     }
     Ok(())
 }
