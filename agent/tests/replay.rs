@@ -6,7 +6,7 @@
 
 use mountwatch::{
     diagnose::diagnose,
-    model::{Cause, Change, Finding, Incident, Severity, Snapshot, State, view},
+    model::{Cause, Change, Finding, Incident, Severity, Snapshot, State, cluster::Message, view},
 };
 use std::{error::Error, fs, path::Path};
 
@@ -108,6 +108,36 @@ fn a_step_that_claims_no_risk_advises_nothing_that_has_one() -> Outcome<()> {
             assert!(!RISKY.iter().any(|act| step.advice.contains(act)), "{name}: {}", step.advice);
         }
     }
+    Ok(())
+}
+
+#[test]
+fn an_incident_says_what_to_do_before_its_proof_and_blames_nobody_for_progress() -> Outcome<()> {
+    for incident in snapshots()?.iter().flat_map(|(_, snapshot)| incidents(snapshot)) {
+        let text = view::incident(&incident);
+        let order = ["\n  to do ", "\n  evidence "].map(|title| text.find(title));
+        assert!(order[0].is_some() && order.is_sorted(), "{text}");
+        let blames =
+            text.contains("\n  culprit ") || text.lines().take(1).any(|head| head.contains("unresponsive"));
+        assert!(!(incident.diagnosis.progressing && blames), "{text}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_driver_that_fails_kubelets_calls_is_not_said_to_be_uncalled() -> Outcome<()> {
+    let waiting = snapshots()?.into_iter().find(|(name, _)| name.starts_with("mount-not-attempted--"));
+    let (_, mut snapshot) = waiting.ok_or("no such snapshot")?;
+    for wait in &mut snapshot.cluster.awaited {
+        let text = "MountVolume.SetUp failed: rpc error: code = Internal desc = no".into();
+        wait.message = Some(Message { reason: "FailedMount".into(), text });
+    }
+    let summaries: Vec<_> =
+        diagnose(&snapshot).into_iter().map(|finding| finding.diagnosis.summary).collect();
+    assert!(
+        summaries.iter().any(|each| each.contains("Kubelet's call to the driver fails")),
+        "{summaries:#?}"
+    );
     Ok(())
 }
 

@@ -101,6 +101,7 @@ pub fn assemble(case: &Case, explanation: Explanation, backends: &Backends) -> F
                 .into_iter()
                 .chain(loops(case))
                 .chain(side_effects(case))
+                .chain(explanation.proof)
                 .chain(gaps)
                 .collect(),
             remedy: remedies::in_safe_order(snapshot, explanation.remedy),
@@ -186,12 +187,12 @@ fn left_behind(case: &Case) -> Vec<Victim> {
     pids.filter(|pid| case.waits.iter().all(|wait| wait.pid != **pid)).map(victim).collect()
 }
 
-/// What the fault does to the processes that the node depends on: stranded threads, `pids.max` and zombies.
+/// What the fault does to the processes that the node depends on: blocked threads, `pids.max` and zombies.
 fn side_effects(case: &Case) -> Vec<Note> {
     let snapshot = case.snapshot;
-    let mut stranded = BTreeMap::new();
+    let mut blocked = BTreeMap::new();
     for wait in &case.waits {
-        *stranded.entry(wait.pid).or_insert(0) += wait.tids.len();
+        *blocked.entry(wait.pid).or_insert(0) += wait.tids.len();
         // A helper's parent is the one that waits for it, or fails to.
         let parent = snapshot.processes.get(&wait.pid).map(|process| process.parent);
         let outermost = wait
@@ -199,11 +200,11 @@ fn side_effects(case: &Case) -> Vec<Note> {
             .as_ref()
             .and_then(|helper| helper.lineage().last())
             .map(|helper| helper.process.parent);
-        stranded.extend(
-            outermost.or(parent).filter(|parent| !stranded.contains_key(parent)).map(|parent| (parent, 0)),
+        blocked.extend(
+            outermost.or(parent).filter(|parent| !blocked.contains_key(parent)).map(|parent| (parent, 0)),
         );
     }
-    let known: Vec<_> = stranded
+    let known: Vec<_> = blocked
         .iter()
         .filter_map(|(pid, count)| {
             Some((words::process(snapshot, *pid), snapshot.processes.get(pid)?, *count))
@@ -214,7 +215,7 @@ fn side_effects(case: &Case) -> Vec<Note> {
     let vital = vital.map(|(name, process, count)| {
         Note::new(
             "stranded-threads",
-            format!("{name} has {count} of its {} stranded", plural(process.threads, "thread")),
+            format!("{name} has {count} of its {} blocked", plural(process.threads, "thread")),
         )
     });
     let limited = known.iter().filter(|(_, process, _)| process.role == Some(Role::Driver)).filter_map(

@@ -41,10 +41,10 @@ pub fn stop_pods(case: &Case, when: &str) -> Vec<Remedy> {
         );
         let advice = match (index, &pods[..]) {
             (0, [only]) => format!(
-                "{opening} stop the volume's only pod on this node, {only}. Kubelet sets the volume up anew for the next one."
+                "{opening} stop the volume's only pod on this node, {only}. Kubelet sets the volume up again for the next pod."
             ),
             (0, _) => format!(
-                "{opening} stop all {} of the volume on this node: {}. Kubelet sets it up anew only when the last has gone.",
+                "{opening} stop all {} of the volume on this node: {}. Kubelet sets the volume up again only when the last pod has gone.",
                 plural(pods.len(), "pod"),
                 view::list(&pods, 8)
             ),
@@ -99,8 +99,8 @@ fn unmount(case: &Case, option: &str, mut points: Vec<&Text>, when: &str, loss: 
     points.sort_by_key(|point| VolumePath::parse(point).is_none_or(|path| path.pod_uid.is_none()));
     let advice = match has_pods(case) {
         true => {
-            "Only if every one of those pods has been deleted, some stay in Terminating, and no new pod of the volume \
-             is on this node, unmount by hand."
+            "Unmount by hand only if all of this is true: you have deleted every one of those pods, some of them stay in \
+             Terminating, and no new pod of the volume is on this node."
                 .to_owned()
         }
         false => format!("{when}, unmount it."),

@@ -45,8 +45,8 @@ pub fn holder(snapshot: &Snapshot, pid: u32, how: impl Into<String>) -> Holder {
 /// Gives `mount (pid 9) waits in readlink`, `14 threads wait`, or that nobody does.
 pub fn who_waits(case: &Case) -> String {
     match (case.waits.first(), case.victim_count()) {
-        (None, _) if !case.abandoned.is_empty() => "Its waiters are killed and started again".to_owned(),
-        (None, _) => "No thread waits yet".to_owned(),
+        (None, _) if !case.abandoned.is_empty() => "Callers keep giving up and trying again".to_owned(),
+        (None, _) => "No thread is waiting for it yet".to_owned(),
         (Some(wait), 1) => {
             format!("{} waits{}", process(case.snapshot, wait.pid), in_syscall(wait))
         }

@@ -1,12 +1,15 @@
-//! An incident on one screen: verdict, culprit, chain, who is affected, evidence and what to do.
+//! Shows an incident on one screen: what is wrong, who is affected and what to do, and then the details.
 
 use super::{list, time_of_day};
-use crate::{ClosedReason, Culprit, Holder, HumanDuration, Incident, Remedy, State, Text, Victim, plural};
+use crate::{
+    ClosedReason, Culprit, Diagnosis, Holder, HumanDuration, Incident, Note, Remedy, Severity, State, Text,
+    Victim, plural,
+};
 use std::time::Duration;
 
 const SHOWN_VICTIMS: usize = 3;
 const SHOWN_FRAMES: usize = 4;
-const SHOWN_EVIDENCE: usize = 7;
+const SHOWN_EVIDENCE: usize = 8;
 
 pub fn age(incident: &Incident) -> String {
     format!(
@@ -16,7 +19,12 @@ pub fn age(incident: &Incident) -> String {
     )
 }
 
-/// For a close, and for an update that only changes who is affected.
+/// Work that is getting done is not headed by its cause, whose name can sound like a fault.
+fn heading(diagnosis: &Diagnosis) -> String {
+    if diagnosis.progressing { "slow but progressing".to_owned() } else { diagnosis.cause.to_string() }
+}
+
+/// Words a close, or an update that only changes who is affected.
 pub fn incident_line(incident: &Incident) -> String {
     let (diagnosis, time) = (&incident.diagnosis, time_of_day(&incident.time));
     let news = match (incident.closed_reason, &incident.merged_into) {
@@ -32,7 +40,7 @@ pub fn incident_line(incident: &Incident) -> String {
             plural(diagnosis.pods.len(), "pod")
         ),
     };
-    format!("{time} incident {} ({}) {news}", incident.id, diagnosis.cause)
+    format!("{time} incident {} ({}) {news}", incident.id, heading(diagnosis))
 }
 
 pub fn culprit(culprit: &Culprit) -> String {
@@ -80,24 +88,66 @@ fn remedy(remedy: &Remedy) -> [String; 3] {
     [remedy.advice.clone(), format!("{indent}{}", remedy.command), risk]
 }
 
-pub fn incident(incident: &Incident) -> String {
-    let diagnosis = &incident.diagnosis;
-    let severity = diagnosis.severity.to_string().to_uppercase();
+fn head(incident: &Incident) -> String {
+    let severity = incident.diagnosis.severity.to_string().to_uppercase();
     let update = if incident.state == State::Update { ", updated" } else { "" };
-    let progress = if diagnosis.progressing { ", progressing" } else { "" };
     let again = match incident.recurrences {
         0 => String::new(),
         count => format!(", back {}", plural(count, "time")),
     };
-    let head = format!(
-        "{} {severity} {}, for {}{progress}{again} (incident {}{update})",
-        time_of_day(&incident.time),
-        diagnosis.cause,
-        age(incident),
-        incident.id
-    );
-    let mut lines = vec![head, format!("  {}", diagnosis.summary)];
-    let mut section = |title: &str, rows: Vec<String>| {
+    let (time, heading) = (time_of_day(&incident.time), heading(&incident.diagnosis));
+    format!("{time} {severity} {heading}, for {}{again} (incident {}{update})", age(incident), incident.id)
+}
+
+/// Nobody is to blame for work that is getting done, or for a wait that is still normal and has no known culprit.
+fn blame(diagnosis: &Diagnosis) -> (&'static str, Vec<String>) {
+    let named = diagnosis.culprit.as_ref().map(culprit);
+    let unknown = (diagnosis.severity > Severity::Info).then(|| "not known".to_owned());
+    (if diagnosis.progressing { "working" } else { "culprit" }, Vec::from_iter(named.or(unknown)))
+}
+
+fn blocked(diagnosis: &Diagnosis) -> Vec<String> {
+    let roles = match list(&diagnosis.blocked, 3) {
+        roles if roles.is_empty() => roles,
+        roles => format!(", including threads of: {roles}"),
+    };
+    Vec::from_iter((diagnosis.victim_count > 0).then(|| plural(diagnosis.victim_count, "thread") + &roles))
+}
+
+fn chain(diagnosis: &Diagnosis) -> Vec<String> {
+    let link = |(index, link): (usize, &Note)| {
+        format!("{}{}", if index > 0 && link.kind != "timeline" { "-> " } else { "" }, link.text)
+    };
+    diagnosis.chain.iter().enumerate().map(link).collect()
+}
+
+fn holders(diagnosis: &Diagnosis) -> Vec<String> {
+    let all = &diagnosis.holders;
+    let is_news = |each: &&Holder| {
+        all.len() > 1 || diagnosis.culprit.as_ref().is_none_or(|culprit| culprit.pid != each.pid)
+    };
+    let more = (all.len() > SHOWN_VICTIMS).then(|| format!("and {} more", all.len() - SHOWN_VICTIMS));
+    all.iter().filter(is_news).take(SHOWN_VICTIMS).map(holder).chain(more).collect()
+}
+
+pub fn incident(incident: &Incident) -> String {
+    let diagnosis = &incident.diagnosis;
+    let sections = [
+        blame(diagnosis),
+        ("pods", vec![list(&diagnosis.pods, 6)]),
+        ("volumes", vec![list(&diagnosis.volumes, 4)]),
+        ("waiting", blocked(diagnosis)),
+        ("to do", diagnosis.remedy.iter().flat_map(remedy).collect()),
+        ("related", vec![list(incident.related.iter().map(|id| format!("incident {id}")), 3)]),
+        ("chain", chain(diagnosis)),
+        ("victims", diagnosis.victims.iter().take(SHOWN_VICTIMS).map(victim).collect()),
+        ("holders", holders(diagnosis)),
+        ("evidence", diagnosis.evidence.iter().take(SHOWN_EVIDENCE).map(|note| note.text.clone()).collect()),
+        // The runbook is ordered by cause, and this incident's heading does not give it.
+        ("runbook", Vec::from_iter(diagnosis.progressing.then(|| diagnosis.cause.to_string()))),
+    ];
+    let mut lines = vec![head(incident), format!("  {}", diagnosis.summary)];
+    for (title, rows) in sections {
         let titles = [title].into_iter().chain(std::iter::repeat(""));
         lines.extend(
             rows.iter()
@@ -105,44 +155,6 @@ pub fn incident(incident: &Incident) -> String {
                 .zip(titles)
                 .map(|(row, title)| format!("  {title:<9}{row}")),
         );
-    };
-    section("culprit", vec![diagnosis.culprit.as_ref().map_or("not known".to_owned(), culprit)]);
-    section(
-        "chain",
-        diagnosis
-            .chain
-            .iter()
-            .enumerate()
-            .map(|(index, link)| {
-                format!("{}{}", if index > 0 && link.kind != "timeline" { "-> " } else { "" }, link.text)
-            })
-            .collect(),
-    );
-    section("related", vec![list(incident.related.iter().map(|id| format!("incident {id}")), 3)]);
-    section("pods", vec![list(&diagnosis.pods, 6)]);
-    section("volumes", vec![list(&diagnosis.volumes, 4)]);
-    let blocked = if diagnosis.blocked.is_empty() {
-        String::new()
-    } else {
-        format!("; blocked: {}", list(&diagnosis.blocked, 3))
-    };
-    let count = (diagnosis.victim_count > 0)
-        .then(|| format!("{}{blocked}", plural(diagnosis.victim_count, "thread")));
-    section(
-        "victims",
-        count.into_iter().chain(diagnosis.victims.iter().take(SHOWN_VICTIMS).map(victim)).collect(),
-    );
-    let others = diagnosis.holders.iter().filter(|holder| {
-        diagnosis.holders.len() > 1
-            || diagnosis.culprit.as_ref().is_none_or(|culprit| culprit.pid != holder.pid)
-    });
-    let more = (diagnosis.holders.len() > SHOWN_VICTIMS)
-        .then(|| format!("and {} more", diagnosis.holders.len() - SHOWN_VICTIMS));
-    section("holders", others.take(SHOWN_VICTIMS).map(holder).chain(more).collect());
-    section(
-        "evidence",
-        diagnosis.evidence.iter().take(SHOWN_EVIDENCE).map(|note| note.text.clone()).collect(),
-    );
-    section("to do", diagnosis.remedy.iter().flat_map(remedy).collect());
+    }
     lines.into_iter().map(|line| Text::from(line).to_string()).collect::<Vec<_>>().join("\n")
 }

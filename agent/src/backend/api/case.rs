@@ -69,6 +69,8 @@ pub struct Explanation {
     /// The chain's last link.
     pub last_link: Option<Note>,
     pub evidence: Vec<Note>,
+    /// This says how the agent knows what it says. It comes after all other evidence.
+    pub proof: Option<Note>,
     pub remedy: Vec<Remedy>,
 }
 

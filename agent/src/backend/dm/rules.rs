@@ -33,7 +33,7 @@ fn suspended(case: &Case) -> Option<Explanation> {
         ),
         remedy: vec![
             remedies::on_node(snapshot, format!("dmsetup info -- {name}"), look),
-            resume.risking("It spoils a snapshot or a table change that is still being made."),
+            resume.risking("It breaks a snapshot or a table change that is still being made."),
         ],
         ..explanation
     })

@@ -25,7 +25,7 @@ pub static ROOT_FAILS: Rule = Rule { cause: Cause::StaleMount, explain: root_fai
 /// Frames in which a daemon asks the kernel to drop cached data, which can wait for one of its own requests.
 pub const INVALIDATES: &[&str] = &["fuse_reverse_inval", "fuse_notify"];
 
-const IF_STORE_IS_LOST: &str = "If the fault is not the back end's, or that will not come back";
+const IF_STORE_IS_LOST: &str = "If the back end is healthy or is lost for good";
 const SHOWN_STACKS: usize = 3;
 const SHOWN_HOLDERS: usize = 3;
 
@@ -56,15 +56,17 @@ fn basis(case: &Case, device: Device, state: &str) -> Option<Explanation> {
         );
         evidence.push(Note::new("fuse-requests", text));
     }
-    if let Some(daemon) = connection.daemon {
+    let proof = connection.daemon.map(|daemon| {
         let clue = match daemon.known_by {
             DaemonClue::Replied => "it wrote the last reply",
             DaemonClue::Reading => "it reads the connection's descriptor",
             DaemonClue::OnlyHolder => "it alone holds the connection's descriptor",
         };
-        evidence
-            .push(Note::new("process-state", format!("{subject} {state}; it is the daemon because {clue}")));
-    }
+        Note::new("process-state", format!("{subject}, which {state}, is the daemon: {clue}"))
+    });
+    let is_closed = !connection.connected && case.all_waits().next().is_none();
+    let effect =
+        if is_closed { "Every call on it fails with ENOTCONN".to_owned() } else { words::who_waits(case) };
     let how = |holder| {
         if Some(holder) == pid { "serves the connection" } else { "holds a descriptor of the connection" }
     };
@@ -76,8 +78,9 @@ fn basis(case: &Case, device: Device, state: &str) -> Option<Explanation> {
             } else {
                 format!(" of FUSE connection {}", device.0)
             },
-            words::who_waits(case)
+            effect
         ),
+        proof,
         culprit: pid.map(|pid| words::culprit(snapshot, pid)),
         holders: connection
             .holders
@@ -130,9 +133,9 @@ fn unresponsive(case: &Case) -> Option<Explanation> {
     let work = progress::work(case, connection, detail);
     let progressing = matches!(work, Work::MovesData | Work::WorksOffQueue);
     let state = match work {
-        Work::MovesData => "is slow to answer, and is moving data",
-        Work::WorksOffQueue => "is slow, and is answering the requests that came earlier",
-        Work::AnswersOthers => "answers other requests, and has left some unanswered",
+        Work::MovesData => "is slow, but is transferring data",
+        Work::WorksOffQueue => "is slow, but is answering the requests that came earlier",
+        Work::AnswersOthers => "answers some requests, but leaves others unanswered",
         Work::None if connection.unanswered == 0 => "is not reading its requests",
         Work::None => "is not answering",
     };
@@ -142,7 +145,7 @@ fn unresponsive(case: &Case) -> Option<Explanation> {
         .extend(connection.answers.iter().map(|answers| words::progress(answers, "request", "answered")));
     explanation
         .evidence
-        .extend(detail.map(|detail| words::progress(&detail.io, "byte", "moved by the daemon")));
+        .extend(detail.map(|detail| words::progress(&detail.io, "byte", "read or written by the daemon")));
     explanation.evidence.extend(daemon_stacks(detail));
     let abort = abort_connection(case, device, IF_STORE_IS_LOST);
     let remedy = match daemon {
@@ -196,7 +199,7 @@ fn gone(case: &Case) -> Option<Explanation> {
             format!("{} {} ago", death.ending, HumanDuration(snapshot.clock.now - death.time))
         }
         (None, Some(_)) => "no longer serves it".to_owned(),
-        (None, None) => "is gone, and its end was not observed".to_owned(),
+        (None, None) => "is gone, and the agent did not see how it ended".to_owned(),
     };
     let mut explanation = basis(case, device, &state)?;
     if let Some(death) = &connection.death {
@@ -236,8 +239,6 @@ fn gone(case: &Case) -> Option<Explanation> {
         ));
         explanation.remedy.extend(abort_connection(case, device, WHEN));
     } else {
-        explanation.summary =
-            explanation.summary.replace("No thread waits yet", "Every call on it fails with ENOTCONN");
         explanation.evidence.push(Note::new(
             "fuse-connection",
             "the connection is closed, so every call fails at once with ENOTCONN",
@@ -246,7 +247,7 @@ fn gone(case: &Case) -> Option<Explanation> {
     }
     if let Some(pid) = snapshot.filesystems.get(&device).and_then(|found| found.left_with.first()) {
         let text = format!(
-            "the node no longer has the mount, and {} is left with it; a container that restarts gets the bare directory",
+            "the node no longer has the mount, and {} is left with it; a container that restarts gets the directory without the volume",
             words::process(snapshot, *pid)
         );
         explanation.evidence.push(Note::new("lost-mount", text));
@@ -292,7 +293,8 @@ fn never_initialized(case: &Case) -> Option<Explanation> {
         let pod = process
             .and_then(|process| process.pod.as_ref())
             .or_else(|| case.uses().find_map(|each| each.pod.as_ref()));
-        let advice = "See why the daemon or its sidecar has not started. The waiters go on once it does.";
+        let advice =
+            "See why the daemon or its sidecar has not started. The blocked calls continue once it starts.";
         explanation.remedy.extend(pod.and_then(|pod| remedies::kubectl("describe pod", pod, advice)));
         (
             format!("No daemon has started to serve FUSE connection {number}{held}"),

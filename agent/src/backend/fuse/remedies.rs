@@ -34,7 +34,7 @@ pub fn end_debugger(snapshot: &Snapshot, tracer: u32) -> Remedy {
     remedies::on_node(
         snapshot,
         format!("kill {tracer}"),
-        "Have the debugger's user detach it. Else end the debugger.",
+        "Have the debugger's user detach it. Otherwise, end the debugger.",
     )
     .risking(
         "If the debugger started the daemon, the daemon may end with it and lose what it has not stored.",
@@ -59,7 +59,7 @@ pub fn thaw(snapshot: &Snapshot, pid: u32, detail: Option<&ProcessDetail>) -> Re
         command,
         "Thaw the daemon's cgroup. The frozen one may be a parent of this one.",
     )
-    .risking("It spoils a checkpoint that someone may be taking.")
+    .risking("It breaks a checkpoint that someone may be taking.")
     .about(pid)
 }
 
@@ -69,7 +69,7 @@ pub fn look_at_back_end(snapshot: &Snapshot, pid: u32) -> Vec<Remedy> {
         "nsenter --target {pid} --net ss --tcp --numeric --processes | grep -F -e Peer -e pid={pid},"
     );
     let advice = "Look at the back end first. These are the daemon's connections: check the store or server behind \
-                  them. If you restore it, the waiters go on and nothing is lost.";
+                  them. If you restore it, the blocked calls continue and nothing is lost.";
     let pod = snapshot.processes.get(&pid).and_then(|process| process.pod.as_ref());
     let log =
         pod.and_then(|pod| remedies::pod_log(pod, "Read the daemon's log, which may say what it waits for."));
@@ -91,7 +91,7 @@ pub fn queue_length(snapshot: &Snapshot, connection: Device) -> Remedy {
     remedies::on_node(
         snapshot,
         command,
-        "See how many requests wait. While that number falls, the daemon is at work.",
+        "See how many requests wait. While that number falls, the daemon is working.",
     )
 }
 
@@ -122,12 +122,14 @@ pub fn abort_connection(case: &Case, connection: Device, when: &str) -> Vec<Reme
     let abort = remedies::on_node(
         snapshot,
         format!("echo 1 > /sys/fs/fuse/connections/{}/abort", connection.0),
-        format!("{when},{order} abort the connection. That frees every waiter, which SIGKILL may not."),
+        format!(
+            "{when},{order} abort the connection. That ends every blocked call, which SIGKILL may fail to do."
+        ),
     );
     // The hypervisor serves virtiofs, and there is no such file for it.
     let has_file = snapshot.filesystems.get(&connection).is_some_and(|found| found.fstype != *"virtiofs");
     let abort = has_file.then(|| {
-        abort.risking("Every waiter gets an error, and data that the daemon has not stored is lost.")
+        abort.risking("Every blocked call gets an error, and data that the daemon has not stored is lost.")
     });
     restage::stop_pods(case, when).into_iter().chain(abort).collect()
 }

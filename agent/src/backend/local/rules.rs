@@ -22,5 +22,5 @@ impl Rules for LocalRules {
 fn shut_down(case: &Case) -> Option<Explanation> {
     let (device, _) = case.filesystem()?;
     let culprit = case.snapshot.devices.get(&device).and_then(block::blame);
-    stale::explain(case, "it has shut itself down (EIO)".to_owned(), culprit)
+    stale::explain(case, "the filesystem has shut down after an error (EIO)".to_owned(), culprit)
 }

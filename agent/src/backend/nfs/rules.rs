@@ -99,7 +99,8 @@ fn rpc_kind(wait: &Wait) -> RpcKind {
 
 fn slow(case: &Case) -> Option<Explanation> {
     let found = case.server()?;
-    let advice = "Watch the data move, and wait. A forced unmount would lose what has not been written.";
+    let advice =
+        "Wait while data is being transferred. A forced unmount would lose what has not been written.";
     Some(Explanation {
         summary: format!(
             "Server {} is slow, but is answering. {}.",
@@ -148,7 +149,7 @@ fn stalled(case: &Case) -> Option<Explanation> {
         words::who_waits(case)
     );
     let advice = "On the server, look for what its NFS threads wait on: this export's disk may be stalled or frozen. \
-                  Once that is mended, every waiter goes on with nothing lost.";
+                  Once that is fixed, the blocked calls continue and nothing is lost.";
     explanation.remedy =
         vec![Remedy::new("ps -e -o pid,stat,wchan:32,comm | grep nfsd", &endpoint.address, advice)];
     explanation.remedy.extend(restage::force(case, "If the export will not come back"));

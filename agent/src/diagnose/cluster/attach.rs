@@ -79,7 +79,7 @@ fn elsewhere(other: &Elsewhere, volume: &Volume) -> Explanation {
     let (kind, short, long) = match other.usage {
         Usage::InUse => ("in-use-there", "is in use there", "reports the volume as in use"),
         Usage::Dangling => {
-            ("dangling", "dangles there, unused", "is ready, and does not report the volume as in use")
+            ("dangling", "is not in use there", "is ready, and does not report the volume as in use")
         }
         Usage::NodeNotReady => {
             ("unverified", "may be in use there", "is not ready, so what it reports may be old")
@@ -94,7 +94,7 @@ fn elsewhere(other: &Elsewhere, volume: &Volume) -> Explanation {
             format!("VolumeAttachment {name} is being deleted, and the detach has not ended")
         }
         Some(name) => format!("VolumeAttachment {name} holds it there"),
-        None => "only the attach error tells of it: the API has no VolumeAttachment for it".to_owned(),
+        None => "only the attach error mentions that node: the API has no VolumeAttachment for it".to_owned(),
     };
     let detach_error = other.detach_error.iter().map(|error| Note::new("detach-error", error.to_string()));
     let name = volume.pv.clone().or(volume.name.clone()).unwrap_or_default();

@@ -22,6 +22,8 @@ pub struct Blame<'a> {
     pub culprit: Option<Culprit>,
     /// Why there is no call, as a clause.
     pub reason: Option<String>,
+    /// Kubelet does call the driver, and its Event says that the call fails.
+    pub call_fails: bool,
     pub related: Vec<&'a Finding>,
     pub remedy: Vec<Remedy>,
 }
@@ -34,7 +36,7 @@ impl Blame<'_> {
     }
 
     pub fn sentence(&self) -> String {
-        self.reason.as_ref().map(|reason| format!(" It is because {reason}.")).unwrap_or_default()
+        self.reason.as_ref().map(|reason| format!(" The reason is that {reason}.")).unwrap_or_default()
     }
 
     pub fn link(&self) -> Option<Note> {
@@ -81,6 +83,7 @@ fn halted_kubelet<'a>(scene: &Scene) -> Option<Blame<'a>> {
         key: Some("kubelet".into()),
         culprit: Some(Culprit { pid: Some(kubelet.pid), comm: Some("kubelet".into()), ..Culprit::default() }),
         reason: Some(format!("kubelet (pid {}) {state}", kubelet.pid)),
+        call_fails: false,
         related: Vec::new(),
         remedy: vec![remedies::on_node(scene.snapshot, command, advice)],
     })
@@ -123,6 +126,7 @@ fn blocked<'a>(scene: &Scene<'a>, role: Role, driver: Option<&Text>) -> Option<B
             .filter(|step| step.is_harmless())
             .cloned()
             .collect(),
+        call_fails: false,
         related,
     })
 }
@@ -130,7 +134,7 @@ fn blocked<'a>(scene: &Scene<'a>, role: Role, driver: Option<&Text>) -> Option<B
 fn by_message<'a>(driver: &Text, said: &str) -> Option<Blame<'a>> {
     let is_down = is_down(said);
     let fault = match () {
-        () if is_down => "does not take kubelet's calls",
+        () if is_down => "does not accept kubelet's calls",
         () if said.contains("DeadlineExceeded") => "does not answer kubelet in time",
         () if said.contains("rpc error") => "answers kubelet with an error",
         () => return None,
@@ -139,6 +143,7 @@ fn by_message<'a>(driver: &Text, said: &str) -> Option<Blame<'a>> {
         key: is_down.then(|| driver.clone()),
         culprit: Some(Culprit { driver: Some(driver.clone()), ..Culprit::default() }),
         reason: Some(format!("its driver, {driver}, {fault}")),
+        call_fails: true,
         ..Blame::default()
     })
 }

@@ -47,7 +47,7 @@ pub fn lingering<'a>(scene: &Scene<'a>) -> Vec<Draft<'a>> {
             chain: vec![Note::new("pod", &keeps)],
             explanation: Explanation {
                 summary: format!(
-                    "{keeps} with no container left, and nothing is trying to unmount it.{}",
+                    "{keeps} although no container is left. No unmount has been seen.{}",
                     blame.sentence()
                 ),
                 holds_up: volumes.iter().any(|each| each.is_pod_deleted),
@@ -107,7 +107,7 @@ fn explain_orphans(snapshot: &Snapshot, orphans: &[&Orphan], is_mounted: bool) -
                 command,
                 "Remove the directory. This stops if it holds data or a mount.",
             );
-            Some(step.risking("Kubelet's note of the volume's driver and handle is lost."))
+            Some(step.risking("Kubelet's record of the volume's driver and handle is lost."))
         }
         (false, None) => Some(remedies::on_node(
             snapshot,
@@ -115,7 +115,7 @@ fn explain_orphans(snapshot: &Snapshot, orphans: &[&Orphan], is_mounted: bool) -
             "Remove the directory. This refuses if it holds data, which was then written to the node's own disk.",
         )),
     };
-    let left = if is_mounted { "is still mounted" } else { "is left as a directory with nothing mounted" };
+    let left = if is_mounted { "is still mounted" } else { "has left a directory with nothing mounted" };
     Explanation {
         summary: format!("{} gone, and {} {left}.", who(places(), ["is", "are"]), what(places())),
         last_link: Some(Note::new(

@@ -90,6 +90,10 @@ fn not_attempted<'a>(
         true => format!("no call or helper has been seen for {quiet}"),
         false => "no thread is stuck on it; calls that ended were not being watched".to_owned(),
     };
+    let state = match blame.reason.as_ref().filter(|_| blame.call_fails) {
+        Some(reason) => format!("Kubelet's call to the driver fails: {reason}."),
+        None => format!("No mount call has been seen.{}", blame.sentence()),
+    };
     let absence = Note::new("mount-table", format!("{staged}, and {seen}"));
     let name = volume.name.as_ref().or(volume.pvc.as_ref()).cloned().unwrap_or_default();
     let node = format!("spec.nodeName={}", snapshot.node);
@@ -104,7 +108,7 @@ fn not_attempted<'a>(
         waits: waits.iter().map(|wait| (&wait.place, wait.age)).collect(),
         chain: vec![Note::new("pod", waiting(waits))],
         explanation: Explanation {
-            summary: format!("{}, and nothing is trying to mount it.{}", waiting(waits), blame.sentence()),
+            summary: format!("{}. {state}", waiting(waits)),
             holds_up: true,
             last_link: blame.link(),
             evidence: [absence].into_iter().chain(messages(waits)).chain(blame.evidence()).collect(),
@@ -156,7 +160,9 @@ fn race<'a>(
     let gap = HumanDuration(wait.age.since - overlap.unpublish.started);
     let evidence = Note::new(
         "overlap",
-        format!("the pod arrived {gap} after the last one let go, before the unstaging was over"),
+        format!(
+            "the pod arrived {gap} after the previous pod released the volume, before the unstaging was over"
+        ),
     );
     let restart = wait.place.pod.as_ref().and_then(|pod| {
         let when = if is_unstaging { "Once the driver has finished unstaging, delete" } else { "Delete" };

@@ -19,7 +19,7 @@ fn running(case: &Case) -> Option<Explanation> {
     let progressing = detail.is_some_and(|detail| detail.is_working());
     let takes_long = matches!(helper.kind, HelperKind::Check | HelperKind::Prepare);
     let mut evidence = vec![Note::new("command", helper.command_line())];
-    evidence.extend(detail.map(|detail| words::progress(&detail.io, "byte", "moved")));
+    evidence.extend(detail.map(|detail| words::progress(&detail.io, "byte", "read or written")));
     evidence.extend(
         detail
             .and_then(|detail| detail.stacks.first())
@@ -27,7 +27,7 @@ fn running(case: &Case) -> Option<Explanation> {
     );
     let expected = takes_long || case.lasted() < PATIENCE;
     let advice = match takes_long {
-        true => "Watch it work, and let it finish. Interrupting it can leave the filesystem damaged.",
+        true => "Let it finish while these counts rise. Interrupting it can leave the filesystem damaged.",
         false => "See whether it reads or writes anything. It may be waiting for a server.",
     };
     let look = remedies::on_node(snapshot, format!("cat /proc/{pid}/io"), advice).about(pid);
@@ -107,7 +107,7 @@ fn failed(case: &Case) -> Option<Explanation> {
 fn ownership_walk(case: &Case) -> Option<Explanation> {
     let (snapshot, walk) = (case.snapshot, case.walk?);
     let who = words::process(snapshot, walk.pid);
-    let advice = "Let it finish. To spare the next start, set fsGroupChangePolicy: OnRootMismatch in the pod's security context.";
+    let advice = "Let it finish. To make the next start faster, set fsGroupChangePolicy: OnRootMismatch in the pod's security context.";
     let inspect = case.uses().find_map(|each| {
         remedies::kubectl("get pod -o 'jsonpath={.spec.securityContext}'", each.pod.as_ref()?, advice)
     });

@@ -132,7 +132,7 @@ fn release(snapshot: &Snapshot, hold: &Hold) -> Vec<Remedy> {
             )
             .risking("If the disk really has several paths, its volume loses all but one."),
         ],
-        (_, Some(pid)) => remedies::end_process(snapshot, pid, "let go"),
+        (_, Some(pid)) => remedies::end_process(snapshot, pid, "release the volume"),
         _ => vec![
             on_node("swapon --show".to_owned(), "Find the swap that is on it, and how much of that is used."),
             on_node("free --human".to_owned(), "If more memory than that is available, turn that swap off with swapoff.")

@@ -133,7 +133,7 @@ fn not_mounted(case: &Case, failure: &FailingCall, explanation: &mut Explanation
     let snapshot = case.snapshot;
     let text = match &failure.facts.last_unmount {
         Some(call) => format!("{} unmounted it {} ago", call.caller, HumanDuration(snapshot.clock.now - call.started)),
-        None => "its unmount was not observed: that was before the agent started, as in a reboot, or it was never mounted".to_owned(),
+        None => "the agent saw no unmount: that happened before the agent started, as in a reboot, or nothing was ever mounted".to_owned(),
     };
     explanation.evidence.push(Note::new("last-unmount", text));
     let advice =

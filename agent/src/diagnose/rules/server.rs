@@ -34,7 +34,7 @@ pub fn basis(snapshot: &Snapshot, server: &Server) -> Explanation {
 /// Tests the very port that is in use, from the network that it is used from.
 fn test_port(case: &Case, server: &Server) -> Remedy {
     const RESTORE: &str =
-        "Restore the server or the route to it, and every waiter goes on with nothing lost.";
+        "If you restore the server or the route to it, the blocked calls continue and nothing is lost.";
     let (snapshot, Endpoint { address, port, .. }) = (case.snapshot, &server.endpoint);
     let description = case.catalog.named(server.protocol.as_str());
     let port = match port.as_str() {
@@ -70,11 +70,11 @@ fn unreachable(case: &Case) -> Option<Explanation> {
         );
         explanation.evidence.insert(0, Note::new("network-namespace", text));
         explanation.summary = format!(
-            "The mount's network namespace has lost its pod, so {address} cannot be reached from it, however healthy it is. {}.",
+            "The pod whose network the mount was made in has gone, so the mount cannot reach {address}, even if that server is healthy. {}.",
             words::who_waits(case)
         );
         explanation.last_link =
-            Some(Note::new("network-namespace", "the network namespace that leads to it has lost its pod"));
+            Some(Note::new("network-namespace", "the pod whose network leads to the server has gone"));
         let advice = "Confirm that no process has that namespace. To prevent this, run the driver with hostNetwork: true.";
         let look = remedies::on_node(snapshot, "lsns --type net", advice);
         let remedy =

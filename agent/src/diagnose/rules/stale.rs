@@ -14,10 +14,10 @@ pub fn explain(case: &Case, reason: String, culprit: Option<Culprit>) -> Option<
     let daemons_log = culprit
         .as_ref()
         .and_then(|culprit| culprit.pod.as_ref())
-        .and_then(|pod| remedies::pod_log(pod, "Read the daemon's log, and mend what it complains of."));
+        .and_then(|pod| remedies::pod_log(pod, "Read the daemon's log, and fix the error that it reports."));
     let look = daemons_log.or_else(|| {
         Some(match (block, &filesystem.source) {
-            (Some(block), _) => remedies::kernel_log(snapshot, &block.name, "Read why it shut down, and mend the device."),
+            (Some(block), _) => remedies::kernel_log(snapshot, &block.name, "Read why it shut down, and repair the device."),
             (None, source) => remedies::on_node(
                 snapshot,
                 format!("grep -F -e {} /proc/self/mountinfo", source.as_ref()?.quoted()),

@@ -58,7 +58,7 @@ fn leak(case: &Case) -> Option<Explanation> {
     evidence(
         "last-unmount",
         by_call(snapshot, state, "unmounted it on the node")
-            .unwrap_or("it is not mounted on the node; its unmount was not observed".to_owned()),
+            .unwrap_or("it is not mounted on the node, and the agent did not see the unmount".to_owned()),
     );
     copies.iter().take(3).for_each(|(namespace, directory)| {
         evidence("mount-copy", format!("mount namespace {namespace} still has it on {directory}"))
@@ -78,7 +78,7 @@ fn leak(case: &Case) -> Option<Explanation> {
         (None, None) => "a mount namespace that has no process".to_owned(),
     };
     let mut remedy = match keeper {
-        Some(pid) => remedies::end_process(snapshot, *pid, "let go"),
+        Some(pid) => remedies::end_process(snapshot, *pid, "release the volume"),
         None => vec![remedies::on_node(
             snapshot,
             "grep nsfs /proc/self/mountinfo".to_owned(),
@@ -143,7 +143,8 @@ fn stacked(case: &Case) -> Option<Explanation> {
     evidence("mount-count", format!("{} on that one target", plural(*layers, "mount")));
     evidence(
         "mount-call",
-        by_call(snapshot, state, "added the latest").unwrap_or("who adds them was not observed".to_owned()),
+        by_call(snapshot, state, "added the latest")
+            .unwrap_or("the agent did not see who adds them".to_owned()),
     );
     let advice = "Watch the count, and stop whatever adds them. Leave the layers to go with the pod: the top one is live, \
                           and removing the last breaks propagation.";
@@ -174,10 +175,10 @@ fn explosion(case: &Case) -> Option<Explanation> {
     evidence(
         "mount-call",
         by_call(snapshot, state, "made the latest copies")
-            .unwrap_or("who copies it was not observed".to_owned()),
+            .unwrap_or("the agent did not see who copies it".to_owned()),
     );
     let advice = "Watch the count, and find what makes the copies. The usual cause is a Bidirectional mount that \
-                          is nested in another. Raising the limit only buys time.";
+                          is nested in another. Raising the limit only delays the failure.";
     let drain = remedies::drain(snapshot, "Once you have removed that mount or stopped the copier");
     finish(
         explanation,
@@ -232,7 +233,7 @@ fn bare_directory(case: &Case) -> Option<Explanation> {
     finish(
         explanation,
         format!(
-            "A pod was given the bare directory {directory}, and not the volume's filesystem. What it writes goes to the node's own disk."
+            "A pod was given the directory {directory} without the volume mounted on it. What it writes goes to the node's own disk."
         ),
         remedy,
     )

@@ -11,7 +11,7 @@ pub static UNKNOWN: Rule = Rule { cause: Cause::Unknown, explain: unknown };
 fn unknown(case: &Case) -> Option<Explanation> {
     let wait = case.waits.first();
     Some(Explanation {
-        summary: format!("{}, and nothing that was looked at says why.", words::who_waits(case)),
+        summary: format!("{}. The cause could not be determined.", words::who_waits(case)),
         evidence: Vec::from_iter(wait.map(|wait| Note::new("stack", words::stack(&wait.stack)))),
         remedy: Vec::from_iter(wait.map(|wait| remedies::read_stack(case.snapshot, wait.pid, wait.tids[0]))),
         ..Explanation::default()
