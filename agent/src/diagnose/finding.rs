@@ -109,7 +109,7 @@ pub fn assemble(case: &Case, explanation: Explanation, backends: &Backends) -> F
     }
 }
 
-/// Whatever keeps being tried.
+/// Gives a note for each call, helper or waiter that keeps trying.
 fn loops<'a>(case: &'a Case) -> impl Iterator<Item = Note> + use<'a> {
     let calls = case.calls.iter().map(|failure| retries::evidence(failure));
     let helpers = case
@@ -139,7 +139,7 @@ fn paths(case: &Case) -> Vec<Text> {
     distinct(all).into_iter().take(MAX_PATHS).collect()
 }
 
-/// The oldest wait, then those that tell most: calls, helpers, new programs, new stacks and new processes.
+/// Picks the oldest wait, then those that tell most: calls, helpers, new programs, new stacks and new processes.
 fn sample<'a>(case: &Case<'a>) -> Vec<&'a Wait> {
     let (mut names, mut stacks, mut pids) = (HashSet::new(), HashSet::new(), HashSet::new());
     let score = |(index, wait): (usize, &&'a Wait)| {
@@ -175,7 +175,7 @@ fn victim(case: &Case, wait: &Wait) -> Victim {
     }
 }
 
-/// The processes that still have a mount which the node has lost, and that do not wait on it.
+/// Lists the processes that still have a mount which the node has lost, and that do not wait on it.
 fn left_behind(case: &Case) -> Vec<Victim> {
     let filesystems = case.filesystems.iter().filter_map(|device| case.snapshot.filesystems.get(device));
     let pids = filesystems.flat_map(|filesystem| &filesystem.left_with);
@@ -187,7 +187,7 @@ fn left_behind(case: &Case) -> Vec<Victim> {
     pids.filter(|pid| case.waits.iter().all(|wait| wait.pid != **pid)).map(victim).collect()
 }
 
-/// What the fault does to the processes that the node depends on: blocked threads, `pids.max` and zombies.
+/// Says what the fault does to the processes that the node depends on: blocked threads, `pids.max` and zombies.
 fn side_effects(case: &Case) -> Vec<Note> {
     let snapshot = case.snapshot;
     let mut blocked = BTreeMap::new();

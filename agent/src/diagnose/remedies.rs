@@ -1,11 +1,11 @@
-//! The commands that several explanations suggest. Every word from the node is quoted for a shell.
+//! Builds the steps that several explanations suggest. Every word from the node is quoted for a shell.
 
 use super::words;
 use crate::model::{Pod, Remedy, Role, Snapshot, Text, ThreadState};
 
-/// More would bury the rest of the answer. Each further one is found by asking again.
+/// More paths would bury the rest of the answer. Asking again gives the next ones.
 const MAX_TARGETS: usize = 8;
-/// Parts of the names and cgroups of what runs the node. Some distributions have kubelet inside another program.
+/// These appear in the names and cgroups of what runs the node. Some distributions have kubelet inside another program.
 const NODE_SERVICES: [&str; 9] =
     ["kubelet", "kubelite", "k3s", "k0s", "rke2", "microk8s", "containerd", "crio", "dockerd"];
 
@@ -17,7 +17,7 @@ pub fn anywhere(command: String, advice: impl Into<String>) -> Remedy {
     Remedy::new(command, "anywhere with access to the cluster", advice)
 }
 
-/// `kubectl VERB NAME -n NAMESPACE`, if the pod's name is known.
+/// Gives `kubectl VERB` for a pod, if the pod's name is known.
 pub fn kubectl(verb: &str, pod: &Pod, advice: impl Into<String>) -> Option<Remedy> {
     let (namespace, name) = (pod.namespace.as_ref()?.quoted(), pod.name.as_ref()?.quoted());
     Some(anywhere(format!("kubectl {verb} --namespace={namespace} -- {name}"), advice))
@@ -27,7 +27,7 @@ pub fn pod_log(pod: &Pod, advice: &str) -> Option<Remedy> {
     kubectl("logs --all-containers --tail=100", pod, advice)
 }
 
-/// For pods of which the node knows only the UID.
+/// Finds the names of pods that the node knows only by UID.
 pub fn find_pods<'a>(pods: impl IntoIterator<Item = &'a Pod>, advice: &str) -> Option<Remedy> {
     const LIST: &str = "kubectl get pods --all-namespaces \
         --output=custom-columns=NAMESPACE:.metadata.namespace,NAME:.metadata.name,UID:.metadata.uid";
@@ -60,14 +60,14 @@ pub fn unmount<'a>(
     (!points.is_empty()).then(|| on_node(snapshot, command, advice))
 }
 
-/// The last resort. `when` starts a sentence.
+/// Draining is the last resort. `when` starts a sentence.
 pub fn drain(snapshot: &Snapshot, when: &str) -> Remedy {
     let command = format!("kubectl drain --ignore-daemonsets -- {}", snapshot.node.quoted());
     anywhere(command, format!("{when}, drain the node and then reboot it."))
         .risking("Every pod on the node is evicted, and a pod with no controller is not replaced.")
 }
 
-/// A change to the specification of the pod that a process runs in, which only its controller can make.
+/// Advises a change to a pod's specification, which has to be made in the pod's controller.
 pub fn change_pod(pod: Option<&Pod>, change: &str) -> Remedy {
     let advice = format!("Find the pod's controller, and change it there. {change}");
     let owner =
@@ -82,7 +82,7 @@ pub fn is_running(snapshot: &Snapshot, pid: u32) -> bool {
     state.is_some_and(|state| state != ThreadState::Zombie)
 }
 
-/// Whether every pod on the node depends on the process: PID 1, kubelet or the runtime.
+/// Says whether every pod on the node depends on the process, as on PID 1, kubelet or the runtime.
 pub fn runs_the_node(snapshot: &Snapshot, pid: u32) -> bool {
     let is_vital = |process: &crate::model::snapshot::Process| {
         let cgroup = process.detail.as_ref().map(|detail| detail.cgroup.as_str()).unwrap_or_default();
@@ -95,7 +95,7 @@ pub fn runs_the_node(snapshot: &Snapshot, pid: u32) -> bool {
     pid == 1 || snapshot.processes.get(&pid).is_some_and(is_vital)
 }
 
-/// How to be rid of a process that is in the way. `goal` is a clause, such as "release the mount".
+/// Gives the steps that remove a process which is in the way. `goal` is a clause, such as "release the mount".
 pub fn end_process(snapshot: &Snapshot, pid: u32, goal: &str) -> Vec<Remedy> {
     let (name, process) = (words::process(snapshot, pid), snapshot.processes.get(&pid));
     let look = |advice: String| {

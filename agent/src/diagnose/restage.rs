@@ -1,4 +1,4 @@
-//! How to have a broken volume set up again without losing writes.
+//! Gives the steps that have a broken volume set up again without losing writes.
 //!
 //! Kubelet stages a volume again only after its last pod on the node has gone, and goes by its own memory and not by the
 //! mount table. A container that starts after a detach therefore gets the bare directory, and writes to the node's disk.
@@ -56,7 +56,7 @@ pub fn stop_pods(case: &Case, when: &str) -> Vec<Remedy> {
     find.into_iter().chain(cordon).chain(by_namespace.into_iter().enumerate().map(delete)).collect()
 }
 
-/// Only a mount that is one pod's own is made anew for that pod's replacement.
+/// A replacement pod gets a new mount only if the mount was one pod's own.
 fn cordon(case: &Case, pods: &[Pod], when: &str) -> Option<Remedy> {
     let staging = case.uses().find(|each| each.pod.is_none()).map(|each| &each.path);
     let filesystems = case.filesystems.iter().filter_map(|device| case.snapshot.filesystems.get(device));
@@ -93,7 +93,7 @@ pub fn has_pods(case: &Case) -> bool {
     case.uses().any(|each| each.pod.is_some())
 }
 
-/// The last step, for mounts that kubelet cannot remove by itself. `loss` is what the unmount itself can cost.
+/// This is the last step, for mounts that kubelet cannot remove. `loss` is what the unmount itself can cost.
 fn unmount(case: &Case, option: &str, mut points: Vec<&Text>, when: &str, loss: &str) -> Option<Remedy> {
     // If there are too many, the staging directory is the one to leave.
     points.sort_by_key(|point| VolumePath::parse(point).is_none_or(|path| path.pod_uid.is_none()));
@@ -109,12 +109,12 @@ fn unmount(case: &Case, option: &str, mut points: Vec<&Text>, when: &str, loss: 
     Some(step.risking(format!("{loss}{BARE_DIRECTORY}")))
 }
 
-/// For a filesystem on which every call fails.
+/// Detaches a filesystem on which every call fails.
 pub fn detach(case: &Case, device: Device, when: &str) -> Option<Remedy> {
     unmount(case, "--lazy", case.snapshot.filesystems.get(&device)?.mount_points.iter().collect(), when, "")
 }
 
-/// For the filesystems of a server that does not answer. A lazy unmount would only hide the hang.
+/// Unmounts the filesystems of a server that does not answer. A lazy unmount would only hide the hang.
 pub fn force(case: &Case, when: &str) -> Vec<Remedy> {
     let filesystems = case.filesystems.iter().filter_map(|device| case.snapshot.filesystems.get(device));
     let remote = filesystems.filter(|filesystem| filesystem.server.is_some() || case.filesystems.len() == 1);

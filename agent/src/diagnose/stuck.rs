@@ -21,7 +21,7 @@ pub fn work(case: &Case, sample: &[&Wait], backends: &Backends) -> StuckWork {
     });
     let mounts: Vec<_> = mounts.take(MAX_MOUNTS).collect();
 
-    // What the probes keep of a connection goes with it, and one that is not on the node can go at any time.
+    // The probes' records go when the connection goes, which can happen at any time if the node has no mount of it.
     let is_told_by_requests = work.requests.is_some() && !mounts.is_empty();
     // The probes see no answer to a request that is older than the agent.
     let threads =

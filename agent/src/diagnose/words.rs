@@ -1,4 +1,4 @@
-//! The phrases that several explanations share.
+//! Builds the phrases that several explanations share.
 
 use crate::{
     backend::api::{Case, Link},
@@ -11,7 +11,7 @@ use crate::{
 
 const SHOWN_FRAMES: usize = 6;
 
-/// `juicefs (pid 4410)`.
+/// Gives a name such as `juicefs (pid 4410)`.
 pub fn process(snapshot: &Snapshot, pid: u32) -> String {
     snapshot
         .processes
@@ -30,7 +30,7 @@ pub fn culprit(snapshot: &Snapshot, pid: u32) -> Culprit {
     }
 }
 
-/// The process that made a call. It may have gone, and its number to another.
+/// Names the process that made a call. That process may have exited, and another may have its number.
 pub fn caller(snapshot: &Snapshot, caller: &Caller) -> Culprit {
     let found = Some(culprit(snapshot, caller.pid))
         .filter(|found| found.pod.as_ref().is_some_and(|pod| caller.pod_uid().as_ref() == Some(&pod.uid)));
@@ -65,7 +65,7 @@ pub fn stack(stack: &Stack) -> String {
     stack.frames().take(SHOWN_FRAMES).collect::<Vec<_>>().join(" < ")
 }
 
-/// `12 requests completed in the last 2.0s`.
+/// Gives a note such as `12 requests completed in the last 2.0s`.
 pub fn progress(progress: &Progress, noun: &str, verb: &str) -> Note {
     Note::new(
         "progress",
@@ -77,7 +77,7 @@ pub fn log_lines(lines: &[Text]) -> impl Iterator<Item = Note> {
     lines.iter().map(|line| Note::new("kernel-log", line.to_string()))
 }
 
-/// `loop3`, or `dm-0 (vg-data)`.
+/// Gives the kernel's name of a device, and the name of its mapping if it has one.
 pub fn device(snapshot: &Snapshot, device: Device) -> String {
     match snapshot.devices.get(&device).map(|block| (&block.name, &block.mapping)) {
         Some((name, Some(mapping))) => format!("{name} ({mapping})"),

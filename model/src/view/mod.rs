@@ -1,4 +1,4 @@
-//! The text that the agent and the plugin both print.
+//! Builds the text that the agent and the plugin both print.
 
 mod incident;
 
@@ -7,7 +7,7 @@ pub use incident::{age, culprit, holder, incident, incident_line};
 use crate::is_unprintable;
 use std::fmt::Display;
 
-/// JSON in which every character that a terminal might act on is escaped, not only those that JSON requires.
+/// Escapes every character that a terminal might act on, and not only those that JSON requires.
 pub fn json_line(value: &impl serde::Serialize) -> String {
     let text = serde_json::to_string(value).unwrap_or_else(|error| {
         serde_json::json!({"event": "error", "error": error.to_string()}).to_string()
@@ -20,12 +20,12 @@ pub fn json_line(value: &impl serde::Serialize) -> String {
     text.chars().map(escape).collect()
 }
 
-/// `14:03:27` from an RFC 3339 time, in UTC.
+/// Takes `14:03:27` from an RFC 3339 time, in UTC.
 pub fn time_of_day(time: &str) -> &str {
     time.get(11..19).unwrap_or(time)
 }
 
-/// The first `most` items, and how many more there are.
+/// Lists the first `most` items, and says how many more there are.
 pub fn list(items: impl IntoIterator<Item = impl Display>, most: usize) -> String {
     let mut items = items.into_iter();
     let shown = items.by_ref().take(most).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");

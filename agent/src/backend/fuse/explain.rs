@@ -22,7 +22,7 @@ pub static GONE: Rule = Rule { cause: Cause::FuseDaemonGone, explain: gone };
 pub static NEVER_INITIALIZED: Rule = Rule { cause: Cause::FuseNeverInitialized, explain: never_initialized };
 pub static ROOT_FAILS: Rule = Rule { cause: Cause::StaleMount, explain: root_fails };
 
-/// Frames in which a daemon asks the kernel to drop cached data, which can wait for one of its own requests.
+/// In these frames a daemon asks the kernel to drop cached data, which can wait for one of its own requests.
 pub const INVALIDATES: &[&str] = &["fuse_reverse_inval", "fuse_notify"];
 
 const IF_STORE_IS_LOST: &str = "If the back end is healthy or is lost for good";
@@ -38,7 +38,7 @@ fn connection_of<'a>(case: &Case<'a>, device: Device) -> Option<&'a FuseConnecti
     case.snapshot.filesystems.get(&device)?.fuse.as_ref()
 }
 
-/// What all five have in common: the daemon as culprit, the holders, and the state of the queues.
+/// Gives what the FUSE causes share: the daemon as culprit, the holders, and the state of the queues.
 fn basis(case: &Case, device: Device, state: &str) -> Option<Explanation> {
     let (snapshot, connection) = (case.snapshot, connection_of(case, device)?);
     let pid = connection.daemon.map(|daemon| daemon.pid).or(connection.last_server);

@@ -7,20 +7,20 @@ use crate::{
 
 /// Below this a daemon is only logging and polling.
 const WORKING_BYTES_PER_SECOND: f64 = 4096.0;
-/// What reading a small request adds to a daemon's I/O.
+/// Reading a small request adds this much to a daemon's I/O.
 const BYTES_PER_REQUEST: u64 = 512;
-/// What a daemon may write to its log and its store while it answers a request.
+/// A daemon may write this much to its log and its store while it answers a request.
 const BYTES_PER_ANSWER: u64 = 2048;
 /// A store's listing can be this many times the size of the directory entries that are made of it.
 const LISTING_RATIO: u64 = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Work {
-    /// It moves more data than its other requests can account for.
+    /// The daemon moves more data than its other requests can account for.
     MovesData,
-    /// It answers requests in their order, and has not come to this one yet.
+    /// The daemon answers requests in their order, and has not come to this one yet.
     WorksOffQueue,
-    /// It has answered younger requests.
+    /// The daemon has answered younger requests.
     AnswersOthers,
     None,
 }

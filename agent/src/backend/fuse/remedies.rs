@@ -1,4 +1,4 @@
-//! The steps that mend a FUSE volume.
+//! Builds the steps that repair a FUSE volume.
 
 use crate::{
     backend::api::Case,

@@ -1,4 +1,4 @@
-//! A volume that is not attached yet: `attached-elsewhere` if another node has it.
+//! Explains a volume that is not attached yet, as `attached-elsewhere` if another node has it.
 
 use super::{
     draft::Draft,

@@ -1,4 +1,4 @@
-//! Who should have made the call, where there is evidence that they cannot.
+//! Finds who should have made a missing call, where there is evidence that they cannot make it.
 
 use super::scene::Scene;
 use crate::{
@@ -8,7 +8,7 @@ use crate::{
 
 const MAX_RELATED: usize = 8;
 
-/// What kubelet says of a driver that does not answer at all.
+/// Kubelet uses these phrases for a driver that does not answer at all.
 const DRIVER_IS_DOWN: [&str; 2] = ["not found in the list of registered CSI drivers", "dial unix"];
 
 fn is_down(said: &str) -> bool {
@@ -17,10 +17,10 @@ fn is_down(said: &str) -> bool {
 
 #[derive(Default)]
 pub struct Blame<'a> {
-    /// The same for all the waits that it explains at once. `None` if it is about one volume only.
+    /// Waits with the same key share an incident. It is `None` if the blame is about one volume only.
     pub key: Option<Text>,
     pub culprit: Option<Culprit>,
-    /// Why there is no call, as a clause.
+    /// This clause says why there is no call.
     pub reason: Option<String>,
     /// Kubelet does call the driver, and its Event says that the call fails.
     pub call_fails: bool,

@@ -11,10 +11,10 @@ use crate::{
 };
 use std::collections::BTreeSet;
 
-/// One finding, before what all have in common is added.
+/// A draft is a finding without the parts that all findings have in common.
 pub struct Draft<'a> {
     pub cause: Cause,
-    /// Tells it from the others of its cause.
+    /// The subject tells this finding from the others of its cause.
     pub subject: Text,
     pub waits: Vec<(&'a VolumeMount, Age)>,
     pub chain: Vec<Note>,

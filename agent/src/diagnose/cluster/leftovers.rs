@@ -1,4 +1,4 @@
-//! A volume that stays: `unmount-not-attempted` while its pod is in the API, and `orphaned-volume` after that.
+//! Explains a leftover volume: `unmount-not-attempted` while its pod is in the API, and `orphaned-volume` after that.
 
 use super::{
     blame::blame,
@@ -63,7 +63,7 @@ pub fn lingering<'a>(scene: &Scene<'a>) -> Vec<Draft<'a>> {
     groups.into_iter().filter_map(draft).collect()
 }
 
-/// A reboot can leave hundreds of bare directories, which are one chore. A live mount is its pod's own incident.
+/// A reboot can leave hundreds of empty directories, which are one incident. A live mount is its pod's own incident.
 pub fn orphans<'a>(scene: &Scene<'a>) -> Vec<Draft<'a>> {
     let overdue =
         scene.snapshot.cluster.orphans.iter().filter(|each| scene.is_unexplained(&each.place, &each.age));

@@ -1,4 +1,4 @@
-//! A pod that waits for a volume: `mount-not-attempted` and `unmount-mount-race`.
+//! Explains a pod that waits for a volume: `mount-not-attempted` and `unmount-mount-race`.
 
 use super::{
     attach,
@@ -25,7 +25,7 @@ pub fn drafts<'a>(scene: &Scene<'a>) -> Vec<Draft<'a>> {
         snapshot.cluster.awaited.iter().filter(|wait| snapshot.is_due(&wait.age) && !lacks_secret(wait))
     {
         let others = scene.findings_on(&wait.place);
-        // Calls that fail may follow from a race. One that hangs is why the unstaging is slow.
+        // Calls that fail may follow from a race. A call that hangs is the reason why the unstaging is slow.
         let hangs =
             |other: &&Finding| other.diagnosis.severity > Severity::Info && other.diagnosis.victim_count > 0;
         match &wait.overlap {
@@ -49,7 +49,7 @@ pub fn drafts<'a>(scene: &Scene<'a>) -> Vec<Draft<'a>> {
     drafts
 }
 
-/// Kubelet says so itself, and the node can do nothing about it.
+/// Kubelet explains a missing Secret or ConfigMap itself, and the node can do nothing about it.
 fn lacks_secret(wait: &AwaitedVolume) -> bool {
     let said = wait.message.as_ref().map(|message| message.text.as_str().to_lowercase()).unwrap_or_default();
     let names_one =

@@ -1,4 +1,4 @@
-//! The phrases and steps that the cluster's rules share.
+//! Builds the phrases and steps that the cluster's rules share.
 
 use crate::{
     diagnose::remedies,
@@ -8,7 +8,7 @@ use crate::{
 
 const MAX_MESSAGES: usize = 3;
 
-/// `Pod shop/web-0`, or `3 pods`, and the one of two verbs that goes with it.
+/// Gives `Pod shop/web-0` or `3 pods`, with the verb that fits the number.
 pub fn who<'a>(places: impl Iterator<Item = &'a VolumeMount>, [one, many]: [&str; 2]) -> String {
     match &distinct(places.filter_map(|place| place.pod.as_ref()))[..] {
         [pod] => format!("Pod {pod} {one}"),
@@ -16,7 +16,7 @@ pub fn who<'a>(places: impl Iterator<Item = &'a VolumeMount>, [one, many]: [&str
     }
 }
 
-/// `volume pvc-1 (…)`, or `3 volumes`.
+/// Gives `volume pvc-1 (…)` or `3 volumes`.
 pub fn what<'a>(places: impl Iterator<Item = &'a VolumeMount>) -> String {
     match &distinct(places.map(|place| &place.volume))[..] {
         [volume] if volume.name.is_none() => volume.to_string(),

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 pub struct Scene<'a> {
     pub snapshot: &'a Snapshot,
     pub others: &'a [Finding],
-    /// By pod: the other findings that have one of its volumes.
+    /// The key is a pod's UID, and the values are the other findings that have one of its volumes.
     by_pod: HashMap<&'a str, Vec<(&'a VolumeMount, &'a Finding)>>,
 }
 

@@ -1,4 +1,4 @@
-//! Block devices that are stalled or slow, and filesystems that are frozen.
+//! Explains block devices that are stalled or slow, and filesystems that are frozen.
 
 use crate::{
     backend::api::{Case, Explanation, PATIENCE, Rule},

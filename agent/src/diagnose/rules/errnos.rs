@@ -1,4 +1,4 @@
-//! What an error number means for a mount-family call, which is often not what its usual text says.
+//! Says what an errno means for a mount-family call, which often differs from its usual text.
 
 use crate::model::{Errno, Operation, Syscall};
 

@@ -1,4 +1,4 @@
-//! The work around a mount: helpers that run long or keep failing, and walks that change a volume's ownership.
+//! Explains helpers that run long or keep failing, and walks that change a volume's ownership.
 
 use crate::{
     backend::api::{Case, Explanation, PATIENCE, Rule},
@@ -12,7 +12,7 @@ pub static OWNERSHIP_WALK: Rule = Rule { cause: Cause::OwnershipWalk, explain: o
 
 fn running(case: &Case) -> Option<Explanation> {
     let snapshot = case.snapshot;
-    // The outer ones only wait for the innermost.
+    // The outer helpers only wait for the innermost one.
     let helper = &case.helpers.last()?.helper;
     let pid = helper.process.pid;
     let detail = snapshot.processes.get(&pid).and_then(|process| process.detail.as_deref());

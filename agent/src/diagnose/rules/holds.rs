@@ -1,4 +1,4 @@
-//! Whatever keeps a mount busy or a device claimed, and how to have it let go.
+//! Names what keeps a mount busy or a device claimed, and says how to release it.
 
 use crate::{
     backend::api::Explanation,

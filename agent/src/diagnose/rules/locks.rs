@@ -1,4 +1,4 @@
-//! Waits on a kernel lock that no faulty filesystem explains.
+//! Explains a wait on a kernel lock, where no faulty filesystem is behind it.
 
 use crate::{
     backend::api::{Case, Explanation, Rule},
@@ -8,7 +8,7 @@ use crate::{
 
 pub static CONTENTION: Rule = Rule { cause: Cause::LockContention, explain: contention };
 
-/// Frames that only pass a wait on, and so do not say which lock it is.
+/// These frames only pass a wait on, and so do not say which lock it is.
 const LOCKING: [&str; 8] = [
     "rwsem_",
     "down_",

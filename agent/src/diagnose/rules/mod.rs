@@ -1,4 +1,4 @@
-//! The rules for the causes that belong to no one back end.
+//! Holds the rules for the causes that belong to no one back end.
 
 pub mod block;
 mod errnos;

@@ -1,4 +1,4 @@
-//! Calls that fail again and again.
+//! Explains calls that fail again and again.
 
 use super::{errnos, holds};
 use crate::{
@@ -54,7 +54,7 @@ pub fn tries(what: &str, tries: &Tries) -> Note {
     )
 }
 
-/// What a loop adds to the incident that it belongs to.
+/// Gives the evidence that a retry loop adds to its incident.
 pub fn evidence(failure: &FailingCall) -> Note {
     let call = &failure.call;
     let errno = call.errno.map(|errno| errno.to_string()).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Mounts that are wrong although every call succeeded.
+//! Explains mounts that are wrong although every call succeeded.
 
 use crate::{
     backend::api::{Case, Explanation, Rule},
