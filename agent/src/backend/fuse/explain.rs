@@ -62,7 +62,7 @@ fn basis(case: &Case, device: Device, state: &str) -> Option<Explanation> {
             DaemonClue::Reading => "it reads the connection's descriptor",
             DaemonClue::OnlyHolder => "it alone holds the connection's descriptor",
         };
-        Note::new("process-state", format!("{subject}, which {state}, is the daemon: {clue}"))
+        Note::new("process-state", format!("{subject} is known to be the daemon because {clue}"))
     });
     let is_closed = !connection.connected && case.all_waits().next().is_none();
     let effect =
@@ -196,7 +196,7 @@ fn gone(case: &Case) -> Option<Explanation> {
     let (snapshot, connection) = (case.snapshot, connection_of(case, device)?);
     let state = match (&connection.death, connection.last_server) {
         (Some(death), _) => {
-            format!("{} {} ago", death.ending, HumanDuration(snapshot.clock.now - death.time))
+            format!("{}, {} ago", death.ending, HumanDuration(snapshot.clock.now - death.time))
         }
         (None, Some(_)) => "no longer serves it".to_owned(),
         (None, None) => "is gone, and the agent did not see how it ended".to_owned(),
