@@ -1,4 +1,5 @@
-//! Counts waiters that are killed before the timeout and started again, so that no single wait is ever overdue.
+//! Counts waiters that are killed before the timeout and restarted. No single wait in such a loop is ever
+//! overdue, so the other checks miss it.
 
 use super::sources::Sources;
 use crate::{
@@ -14,16 +15,16 @@ use crate::{
 };
 use std::{collections::HashMap, time::Duration};
 
-/// By filesystem. Each has the count of its server's answers, which must not move.
+/// Each entry has the number of answers from the filesystem's server. A new answer ends the loop.
 #[derive(Default)]
 pub struct Abandoned {
-    /// The longest waiter.
+    /// The longest waiter on each filesystem.
     watched: HashMap<Device, (Wait, Text, u64)>,
     loops: HashMap<Device, (AbandonedWaits, u64)>,
 }
 
 impl Abandoned {
-    /// Returns the filesystems that have such a loop.
+    /// Returns the filesystems whose waiters keep being killed and restarted.
     pub fn watch(&mut self, sources: &Sources, threads: &[Thread]) -> Vec<Resource> {
         let (kernel, now) = (&sources.kernel, util::now());
         let answers_of = |device| {
@@ -55,7 +56,7 @@ impl Abandoned {
             let first = Tries { count: 1, first: last.age.since, last: now, last_gap: Duration::ZERO };
             let tries = match self.loops.get(&device).map(|(earlier, _)| earlier) {
                 _ if answers_of(device) != Some(answers) => continue,
-                // Waiters that were all there together are one try.
+                // Waiters that overlapped in time count as one try.
                 Some(earlier) if last.age.since < earlier.last.age.deadline => continue,
                 Some(earlier) => earlier.tries.again(now),
                 None => first,
@@ -77,7 +78,7 @@ impl Abandoned {
                 helper: None,
                 uses: Vec::new(),
             };
-            // Until it is counted, its deadline says when it was last seen.
+            // Until the wait is counted, its deadline holds the time when it was last seen.
             self.watched.entry(*device).or_insert_with(|| (wait(), thread.comm(), answers)).0.age.deadline =
                 now;
         }

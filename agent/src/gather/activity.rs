@@ -1,4 +1,4 @@
-//! Says what is going on now, fault or not: the calls in flight, and the traffic of every daemon's connection.
+//! Reports current activity, faulty or not: the calls in flight and the traffic of each daemon's connection.
 
 use super::{overview::traffic_on_node, sources::Sources};
 use crate::{

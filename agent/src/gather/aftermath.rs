@@ -1,4 +1,4 @@
-//! Finds out what has become of the work that a fault held up, once a scan no longer finds that fault.
+//! Finds out how the work that a fault blocked has ended, once a scan no longer finds that fault.
 
 use super::{departures::Departures, mounts::MountCalls, sources::Sources};
 use crate::{
@@ -35,7 +35,8 @@ impl Inquiry<'_> {
             return aftermath;
         }
         if !stuck.has_waits && stuck.jobs.is_empty() {
-            // A state that has changed is over. Only its deadline moves while calls are tried on a leftover volume.
+            // A bad state that is no longer found is over. The exception is a leftover volume: calls on it
+            // only postpone its deadline.
             let cluster = &snapshot.cluster;
             let mut left = (cluster.lingering.iter().map(|each| &each.place))
                 .chain(cluster.orphans.iter().map(|each| &each.place));
@@ -45,11 +46,11 @@ impl Inquiry<'_> {
             return aftermath;
         }
 
-        // A table that cannot be read shows nothing to be unmounted.
+        // An unreadable table does not prove that anything was unmounted.
         if let Ok(table) = self.sources.node.mounts() {
             self.add_mounts(&mut aftermath, finding, seen, &table);
         }
-        // A driver cleans up after a mount that has failed, and the pod is no better off.
+        // A driver unmounts after a failed mount, but the pod still waits for its volume.
         if aftermath.is_over
             && snapshot.cluster.awaited.iter().any(|wait| is_among(&wait.place, &finding.uses))
         {
@@ -63,7 +64,7 @@ impl Inquiry<'_> {
         aftermath
     }
 
-    /// A pod can drop out of the waits with nothing mounted, so each needs evidence that it got its volume.
+    /// A pod can stop waiting with nothing mounted, so each pod needs evidence that it got its volume.
     fn add_awaited(&self, aftermath: &mut Aftermath, finding: &Finding, snapshot: &Snapshot) {
         let (stuck, table) = (&finding.stuck, self.sources.node.mounts().ok());
         let mut is_one_served = false;
@@ -73,7 +74,7 @@ impl Inquiry<'_> {
             let is_served = match snapshot.cluster.awaited.iter().find(|wait| wait.place.is_same(place)) {
                 Some(wait) => stuck.awaits_attach && wait.attach.is_none(),
                 None => {
-                    // Kubelet makes a pod's log directory once all its volumes are up.
+                    // Kubelet creates a pod's log directory once all its volumes are ready.
                     let has_logs = || self.sources.names.files.pod(&pod.uid).name.is_some();
                     stage == Some(Stage::Running)
                         || table.as_ref().is_some_and(|table| is_mounted_under_any_root(table, &place.path))
@@ -96,7 +97,8 @@ impl Inquiry<'_> {
         result_of: impl Fn(&Job) -> Option<TryResult>,
     ) {
         let stuck = &finding.stuck;
-        // One pod can be unmounted with no word from the server, while the others keep their broken mounts.
+        // One pod's volume can be unmounted without an answer from the server, while other pods keep broken
+        // mounts.
         let has_other_users = stuck.is_remote() && aftermath.mount_point.is_some();
         let mut are_all_deserted = !stuck.jobs.is_empty() && !has_other_users;
         for job in &stuck.jobs {
@@ -125,7 +127,7 @@ impl Inquiry<'_> {
             |(device, point): &&(Device, Text)| table.at(point).is_some_and(|mount| mount.device == *device);
         aftermath.mount_point = stuck.mounts.iter().find(is_mounted).map(|(_, point)| point.clone());
         if !stuck.mounts.is_empty() && aftermath.mount_point.is_none() {
-            // A daemon that gives up and unmounts itself leaves its pods with nothing.
+            // A daemon that gives up and unmounts itself leaves its pods without their volume.
             let daemon = finding
                 .diagnosis
                 .culprit
@@ -165,11 +167,12 @@ impl Inquiry<'_> {
                     aftermath.failed(time, ending(name, errno))
                 }
                 Some((_, Answer { time, failure: None })) => aftermath.succeeded(time),
-                // It is still in its syscall.
+                // The thread is still in its syscall.
                 None if end.is_none()
                     && self.sources.kernel.is_watched(*tid)
                     && self.sources.node.is_running(*tid) => {}
-                // Its end was not seen. That it went on is weak evidence, which any failure outweighs.
+                // The end of the syscall was not seen. A thread that moved on is weak evidence, and any
+                // failure overrides it.
                 None if finding.diagnosis.progressing || self.sources.node.is_running(*tid) => {
                     aftermath.succeeded(seen)
                 }
@@ -179,7 +182,7 @@ impl Inquiry<'_> {
     }
 }
 
-/// Until the node has mounted a volume, kubelet's root in the path of an awaited one is only a guess.
+/// Ignores kubelet's root, which is only a guess until the node has mounted a volume.
 fn is_mounted_under_any_root(table: &MountTable, path: &Text) -> bool {
     let Some(root) = VolumePath::parse(path).map(|path| path.root) else { return false };
     let below_root = &path.as_bytes()[root.as_bytes().len()..];

@@ -1,4 +1,4 @@
-//! Looks up why a call keeps failing: what is mounted, what is missing, who holds it, and what the kernel said.
+//! Looks up why a call keeps failing: the mounts, the missing paths, the holders and the kernel log.
 
 use super::{
     missing::missing_path,
@@ -100,7 +100,7 @@ fn add_device_facts(
         let on_log_clock = |moment| scan.kernel.on_log_clock(moment);
         let (ended, started) = (on_log_clock(call.ended.unwrap_or(call.started)), on_log_clock(call.started));
         facts.kernel_log = log.about(&family.name, on_log_clock(tries.first)..=ended);
-        // Options are refused before the filesystem knows its device.
+        // A filesystem rejects options before it knows its device, so those lines name only the type.
         if let Some(fstype) = call.fstype.as_ref().filter(|_| facts.kernel_log.is_empty()) {
             facts.kernel_log = log.about(fstype, started..=ended);
             facts.kernel_log.retain(|line| line.as_bytes().starts_with(&[fstype.as_bytes(), b":"].concat()));
@@ -142,7 +142,8 @@ fn holds_of_mount(
     holds.into_iter().filter(|hold| hold.pid != Some(std::process::id())).collect()
 }
 
-/// Facts are looked up once for each try, and kubelet waits up to two minutes between tries.
+/// Finds the holds that have ended since the last try. Facts are looked up only once for each try, and
+/// kubelet waits up to two minutes between tries.
 pub fn ended_holds(scan: &Scan, calls: &MountCalls, call: &Operation, holds: &[Hold]) -> Vec<Hold> {
     let is_mount = |hold: &Hold| matches!(hold.how, How::MountInside(_) | How::MountedAt(_));
     let view = holds.iter().any(is_mount).then(|| calls.view(scan, call.caller.mount_ns)).flatten();

@@ -1,4 +1,4 @@
-//! Notices that the pods have gone for which something was being tried, so that no further try will come.
+//! Notices when all the pods behind a retry loop have gone, so that no further try will come.
 
 use crate::{
     backend::api::Scan,
@@ -19,7 +19,8 @@ type PodAt = (Text, String);
 
 pub struct Departures {
     jobs: Cache<Job, Interest>,
-    /// By kubelet root: the pods that have a directory, if that could be read. It is read once in each scan.
+    /// The pods that have a directory under each kubelet root, or `None` if the read failed. Each scan reads
+    /// a root once.
     listed: RefCell<HashMap<Text, Option<HashSet<String>>>>,
 }
 
@@ -27,7 +28,7 @@ pub struct Departures {
 struct Interest {
     /// The pods that were there while the job was being tried.
     pods: BTreeSet<PodAt>,
-    /// When none of them was left.
+    /// The time when the last of these pods was found gone.
     ended: Option<Moment>,
 }
 
@@ -46,7 +47,7 @@ impl Departures {
         self.listed.get_mut().clear();
     }
 
-    /// `None` if it cannot be told.
+    /// Returns `None` if the directories cannot be listed.
     fn has_directory(&self, names: &Names, (root, uid): &PodAt) -> Option<bool> {
         let mut listed = self.listed.borrow_mut();
         if listed.len() < MAX_ROOTS && !listed.contains_key(root) {
@@ -55,7 +56,7 @@ impl Departures {
         Some(listed.get(root)?.as_ref()?.contains(uid))
     }
 
-    /// Whether one of the pods that use a volume may still be on the node.
+    /// Says whether any pod that uses a volume may still be on the node.
     pub fn has_a_pod(&self, names: &Names, uses: &[VolumeMount]) -> bool {
         pods(uses).any(|pod| self.has_directory(names, &pod) != Some(false))
     }
@@ -71,7 +72,7 @@ impl Departures {
         job.is_some_and(|job| self.is_deserted(scan.names, &job, uses, last_try, scan.snapshot.clock.now))
     }
 
-    /// Whether the pods that a job was for have all gone, with no try since. A pod that was never there does not count.
+    /// Says whether a job's pods have all gone, with no try since. A pod that was never seen does not count.
     pub fn is_deserted(
         &mut self,
         names: &Names,
@@ -81,7 +82,8 @@ impl Departures {
         now: Moment,
     ) -> bool {
         let mut interest = self.jobs.remove(job).unwrap_or_default();
-        // Kubelet stops mounting for a pod that is deleted, but goes on unmounting for as long as it has a directory.
+        // Kubelet stops mounting for a pod that is deleted, but goes on unmounting for as long as it has a
+        // directory.
         let is_there = |pod: &PodAt| {
             let is_deleted = job.0 != HelperKind::Unmount && names.is_deleted(&pod.1);
             self.has_directory(names, pod)

@@ -19,7 +19,7 @@ use crate::{
 use std::sync::Arc;
 
 pub const MAX_FAILURES: usize = 256;
-/// Of new loops, and as many of known ones. The rest wait for the next pass.
+/// One scan looks up this many new loops and this many known loops. The rest wait for the next scan.
 const LOOKUPS_PER_PASS: usize = 16;
 const MAX_REMEMBERED: usize = 1024;
 
@@ -29,7 +29,8 @@ struct KnownFacts {
     count: u32,
     latest: Option<CallFacts>,
     throttle: Fresh<CallFacts>,
-    /// It is no loop: each new container fails once in the same way, as runc does on a masked path that is absent.
+    /// The failures are not retries: each new container fails once in the same way, as runc does on a masked
+    /// path that is absent.
     is_routine: bool,
 }
 
@@ -54,7 +55,7 @@ impl Failures {
         symptoms.failures.retain(|(call, tries)| !loop_key(call, tries).is_some_and(is_routine));
     }
 
-    /// Returns the filesystems that the failures may follow from.
+    /// Returns the filesystems that may have caused the failures.
     pub fn add(
         &mut self,
         scan: &mut Scan,
@@ -109,7 +110,8 @@ impl Failures {
     }
 }
 
-/// Says whether a mount namespace was already there at `time`. Its number does not tell, being reused at once.
+/// Says whether a mount namespace already existed at `time`. Its number proves nothing, because the kernel
+/// reuses numbers at once.
 fn has_lasted(scan: &Scan, calls: &MountCalls, namespace: u32, time: Moment) -> bool {
     let oldest = scan.threads.in_namespace(namespace).first().and_then(|pid| scan.threads.living(*pid));
     calls.node_namespace.is_none_or(|node| node == namespace)

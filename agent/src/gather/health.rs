@@ -1,4 +1,4 @@
-//! Looks for volumes that are broken though nobody waits on them, because calls there fail at once.
+//! Finds broken volumes on which nobody waits, because calls there fail at once.
 
 use super::{mounts::LostVolumes, sources::Sources};
 use crate::{
@@ -29,7 +29,8 @@ pub struct Suspect {
 }
 
 impl Health {
-    /// Checking every filesystem is the dearest part of a calm scan, so not every scan does that.
+    /// Checking every filesystem is the most expensive part of a scan on a healthy node, so some scans skip
+    /// it.
     pub fn is_check_due(&self, sources: &Sources) -> bool {
         let interval = (sources.settings.timeouts.shortest() / 5).min(Duration::from_secs(5));
         self.checked.is_none_or(|checked| util::now() - checked >= interval)
@@ -49,7 +50,7 @@ impl Health {
         let is_first_check = self.checked.replace(now).is_none();
         let suspect = |superblock: &Superblock| {
             let Fault { how, since, .. } = readers.of(superblock).fault(kernel, superblock)?;
-            // The facts count only if the filesystem was still there after they were read.
+            // The facts count only if the filesystem still exists after they were read.
             kernel.filesystem(superblock.device)?;
             let known = since.map(|since| Suspect { how, since, is_lower_bound: false });
             let earlier = self.suspect(superblock.device).filter(|earlier| earlier.how == how);

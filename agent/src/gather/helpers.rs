@@ -1,4 +1,4 @@
-//! Adds the helpers and ownership walks that have lasted, and finds the helpers whose job is in fact done.
+//! Adds long-running helpers and ownership walks to a snapshot, and finds the helpers whose job is done.
 
 use super::{departures::Departures, failures::MAX_FAILURES};
 use crate::{
@@ -14,10 +14,10 @@ use crate::{
 };
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
-/// Each costs a read that can block.
+/// Each adopted helper costs a read that can block.
 const MAX_ADOPTED: usize = 512;
 const MAX_TABLES_PER_PASS: usize = 16;
-/// How often the probes sample a walk.
+/// The probes sample a walk at this interval.
 const SAMPLE_GAP: Duration = Duration::from_millis(100);
 
 /// Lists the helpers that started before the agent did, oldest first.
@@ -43,7 +43,7 @@ pub fn already_running(kernel: &Inspector, node: &Node, thread_index: &ThreadInd
 }
 
 pub struct Helpers {
-    /// One sweep has not found these.
+    /// These helpers were missing from one sweep. A second miss dismisses them.
     vanished: Cache<u32, ()>,
 }
 
@@ -72,7 +72,8 @@ impl Helpers {
         let (mut dismissed, mut tables, cutoff) = (Vec::new(), MAX_TABLES_PER_PASS, scan.cutoff);
         for helper in symptoms.helpers.iter().filter(|helper| helper.started <= cutoff) {
             let pid = helper.process.pid;
-            // Its exit is on its way, unless that was lost.
+            // The exit event is probably on its way. If the helper is still missing in the next scan, the
+            // event was lost.
             let is_gone = !scan.threads.is_blind() && scan.threads.living(pid).is_none();
             if is_gone && self.vanished.remove(&pid).is_none() {
                 self.vanished.insert(pid, ());
@@ -123,7 +124,8 @@ pub fn add_failing(scan: &mut Scan, symptoms: &Symptoms, departures: &mut Depart
     }
 }
 
-/// Its paths, and where the devices among them are mounted in the table that this pass has read.
+/// Returns the helper's paths and the mount points of the devices among them. It uses the mount table only if
+/// this scan has already read it.
 fn with_mount_points(scan: &Scan, helper: &Helper) -> Vec<Text> {
     let devices: Vec<_> = helper.paths.iter().filter(|path| path.as_bytes().starts_with(b"/dev/")).collect();
     let mounted = scan
@@ -135,7 +137,7 @@ fn with_mount_points(scan: &Scan, helper: &Helper) -> Vec<Text> {
     helper.paths.iter().chain(mounted).cloned().collect()
 }
 
-/// Whether its target is a mount point, as it sees it.
+/// Says whether the helper's target is a mount point in the helper's namespace.
 fn has_mounted(scan: &Scan, helper: &Helper, tables: &mut usize) -> bool {
     let Some(target) = helper.paths.first().filter(|_| helper.kind == HelperKind::Mount) else {
         return false;
@@ -154,7 +156,7 @@ pub fn add_walks(scan: &mut Scan, symptoms: &Symptoms) {
     for walk in &symptoms.walks {
         let uses = scan.uses_of([&walk.directory].into_iter());
         let age = scan.age(TimeoutKind::Helper, walk.first, false, None, &uses);
-        // It has lasted the timeout only once a call has been seen that late.
+        // A walk is overdue only if one of its calls was seen after the deadline.
         let age = Age {
             deadline: if walk.last >= age.deadline {
                 age.deadline

@@ -14,14 +14,16 @@ const CLOCK_SLACK: Duration = Duration::from_millis(20);
 #[derive(Clone, Copy, PartialEq)]
 enum Then {
     Missing,
-    /// It is missing now, and its directory has changed since the call. Kubelet removes a target after each failure.
+    /// The path is missing now, and its directory has changed since the call. Kubelet removes a target after
+    /// each failure.
     MaybeRemoved,
-    /// It is inside a volume, where the agent may not look.
+    /// The path is inside a volume, which the agent must not touch.
     Unknown,
     Present,
 }
 
-/// The kernel looks up the target, then the source, then an overlay's layers. `pid` has the caller's `table`.
+/// The kernel looks up the target, then the source, then an overlay's layers. `pid` is a process in the
+/// caller's mount namespace, and `table` is that namespace's table.
 pub fn missing_path(
     call: &Operation,
     source: Option<&Text>,
@@ -54,13 +56,14 @@ pub fn missing_path(
     let all = |wanted: Then| paths.iter().filter(move |(_, then)| *then == wanted).map(|(path, _)| path);
 
     let certain = all(Then::Missing).next();
-    // A call that has slept may have heard from its server, so only a sure miss speaks against the export.
+    // A call that slept may have got ENOENT from its server. So blame a local path only if it was certainly
+    // missing.
     if certain.is_some() || (catalog.export_of(call).is_some() && call.has_slept) {
         return certain.cloned();
     }
     let other_than_target = all(Then::MaybeRemoved).find(|path| Some(*path) != call.target.as_ref());
     let doubtful: Vec<_> = all(Then::MaybeRemoved).chain(all(Then::Unknown)).collect();
-    // Any other filesystem has reasons of its own for ENOENT.
+    // A filesystem that is not local can return ENOENT for reasons of its own.
     let needs_only_paths =
         call.is_bind() || call.fstype.as_ref().is_none_or(|fstype| catalog.is_local(fstype));
     let is_suspect = |path: &&Text| needs_only_paths || all(Then::MaybeRemoved).any(|gone| gone == *path);

@@ -1,7 +1,8 @@
-//! Builds a snapshot of the node by expanding from the symptoms: to filesystems, devices, servers and processes.
+//! Builds a snapshot of the node by expanding from the symptoms: to filesystems, devices, servers and
+//! processes.
 //!
-//! Expansion starts at half the timeout, so that progress has been sampled twice by the deadline. Each part owns its
-//! state, and `Gatherer` only runs the parts in their order.
+//! Expansion starts at half the timeout, so that progress has been sampled twice by the deadline. Each part
+//! owns its state, and `Gatherer` only runs the parts in their order.
 
 mod abandoned;
 mod activity;
@@ -51,11 +52,11 @@ pub struct Gatherer {
     helpers: helpers::Helpers,
     processes: processes::Processes,
     waits: waits::Waits,
-    /// The last snapshot had something in it, so the next one will need every thread too.
+    /// The last scan found a symptom, so the next scan must list every thread too.
     troubled: bool,
 }
 
-/// The cheap checks at the start of a scan have found this.
+/// The results of the cheap checks at the start of a scan.
 struct Leads {
     began: Moment,
     cutoff: Moment,
@@ -83,7 +84,8 @@ impl Gatherer {
         }
     }
 
-    /// Finds what was there before the agent, such as kubelet and the daemons. Returns the helpers that are running.
+    /// Finds what was there before the agent, such as kubelet and the daemons. Returns the helpers that are
+    /// running.
     pub fn survey(&mut self) -> Vec<Helper> {
         let threads = self.sources.sweep(true, &mut Vec::new());
         let threads = ThreadIndex::new(&threads);
@@ -108,7 +110,7 @@ impl Gatherer {
         Moment(now.0.saturating_sub(self.sources.settings.timeouts.shortest().as_nanos() as u64 / 2))
     }
 
-    /// Has the next scan cover every thread and every filesystem's health, whatever the last one found.
+    /// Makes the next scan cover every thread and every filesystem's health, whatever the last scan found.
     pub fn scan_everything_next(&mut self) {
         self.troubled = true;
         self.cluster.compare_again();
@@ -208,7 +210,7 @@ impl Gatherer {
         (scan.snapshot, dismissed)
     }
 
-    /// `seen` is when the last scan began that found the fault, and `snapshot` is of the first that did not, or later.
+    /// `seen` is the start of the last scan that found the fault. `snapshot` comes from a later scan.
     pub fn aftermath(
         &mut self,
         finding: &Finding,
@@ -226,9 +228,9 @@ impl Gatherer {
         let deadline = util::now() + limit;
         self.cluster.judge_at_once();
         cluster.settle(limit);
-        // A scan asks for the names of what it finds.
+        // A scan requests the names of the pods and volumes that it finds.
         self.snapshot(Symptoms::default());
-        // Each answer can lead to a question: claim, volume, driver, node, attachments, the other node.
+        // Each answer can lead to another request: claim, volume, driver, node, attachments, the other node.
         for _ in 0..8 {
             cluster.settle(deadline - util::now());
             self.cluster.compare_again();
@@ -236,7 +238,7 @@ impl Gatherer {
         }
     }
 
-    /// If the node seems to lack a mount, this gets the newer table that can confirm that, and returns true.
+    /// If the node seems to lack a mount, this reads a newer table to confirm that, and returns true.
     pub fn await_second_opinion(&self) -> Result<bool, Unavailable> {
         self.mounts
             .has_doubts()

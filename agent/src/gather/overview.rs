@@ -1,4 +1,4 @@
-//! What `why` says that it looked at, and whether the node knows its subject at all.
+//! Summarises what `why` has checked, and whether the node knows the subject at all.
 
 use super::{mounts::Mounts, sources::Sources};
 use crate::{
@@ -14,7 +14,7 @@ pub struct Overview {
     pub volume_mounted: Option<bool>,
 }
 
-/// Has the API server asked for what it takes to recognise the subject. It does not wait.
+/// Starts the API request that is needed to recognise the subject. This function does not wait.
 pub fn ask_about(sources: &Sources, subject: Option<&Subject>) {
     if let Some(Subject::Volume(name)) = subject {
         sources.names.persistent_volume(name);
@@ -64,7 +64,7 @@ pub fn overview(sources: &mut Sources, subject: Option<&Subject>, threads_seen: 
     }
 }
 
-/// `None` if its absence from the table says nothing.
+/// Returns `None` if the volume is not in the table but that proves nothing.
 fn is_mounted(sources: &Sources, name: &str, mounted: &[VolumePath]) -> Option<bool> {
     let (subject, object) = (Subject::Volume(name.to_owned()), sources.names.persistent_volume(name));
     let hash = object.as_ref().and_then(|object| Some(object.csi.as_ref()?.handle_hash()));

@@ -16,7 +16,7 @@ const MAX_STACKS: usize = 8;
 
 #[derive(Default)]
 pub struct Processes {
-    /// These are the processes that the last scan described in detail.
+    /// The byte counts of the processes that the last scan described in detail.
     transfers: HashMap<u32, Transfers>,
 }
 
@@ -31,7 +31,7 @@ impl Processes {
             .chain(snapshot.churn.iter().map(|churn| churn.pid))
             .collect();
         let involved: BTreeSet<_> = waiting.union(&scan.suspects).copied().collect();
-        // Parents run helpers and leave zombies.
+        // Parents are included because they start helpers and leave zombies.
         let parents = |pids: &BTreeSet<u32>| {
             pids.iter()
                 .filter_map(|pid| Some(scan.threads.process(*pid).first()?.parent()))
@@ -69,7 +69,8 @@ fn describe(scan: &Scan, pid: u32, pods: &mut HashMap<u64, (Option<Pod>, Option<
         .entry(thread.cgroup_id())
         .or_insert_with(|| scan.names.of_cgroup(&scan.kernel.cgroup(thread)))
         .clone();
-    // A pod can call its processes anything, but kubelet and the runtime are in none, except while runc sets one up.
+    // A pod can give its processes any name, but the real kubelet is in no pod. The runtime can be in a pod,
+    // while runc sets it up.
     let own_role = role_by_name(&thread.comm()).filter(|role| *role != Role::Kubelet || pod.is_none());
     let parent_role =
         || role_by_name(&scan.threads.living(thread.parent())?.comm()).filter(|role| *role != Role::Runtime);
@@ -86,7 +87,7 @@ fn describe(scan: &Scan, pid: u32, pods: &mut HashMap<u64, (Option<Pod>, Option<
     })
 }
 
-/// `served` is the count and the size of the requests that it has answered as a daemon.
+/// `served` is the number and total size of the requests that the process has answered as a daemon.
 fn detail(
     scan: &mut Scan,
     pid: u32,
@@ -100,7 +101,7 @@ fn detail(
         *counts.entry(&thread.stack).or_insert(0) += 1;
     }
     let mut stacks: Vec<_> = counts.into_iter().map(|(stack, count)| (count, stack.clone())).collect();
-    // Parked threads say least.
+    // Idle threads go last, because their stacks are the least useful.
     stacks.sort_by_key(|(count, stack)| {
         (stack.has(&["futex_", "ep_poll", "do_epoll_wait", "do_nanosleep"]), u32::MAX - count)
     });

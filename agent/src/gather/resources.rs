@@ -15,7 +15,7 @@ use crate::{
 };
 use std::{cell::LazyCell, collections::BTreeSet};
 
-/// This is more than a node has volumes.
+/// No node has this many volumes.
 const MAX_RESOURCES: usize = 4096;
 const MAX_MOUNT_POINTS: usize = 64;
 
@@ -87,7 +87,8 @@ impl Describer<'_> {
         let broken = self.health.suspect(device).map(|suspect| {
             let fstype = Some(&superblock.fstype);
             let mut age = scan.age(TimeoutKind::State, suspect.since, suspect.is_lower_bound, fstype, &uses);
-            // It was broken before the agent started, for nobody knows how long, and it will not mend itself.
+            // The filesystem broke at an unknown time before the agent started, and will not recover. Report
+            // it at once.
             if suspect.is_lower_bound {
                 age.deadline = suspect.since;
             }

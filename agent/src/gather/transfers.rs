@@ -1,7 +1,8 @@
 //! Counts the data that a process moves, without the bursts that only fill a socket's buffers.
 //!
-//! A server that hangs still accepts connections, and its kernel acknowledges megabytes on each. So what a process
-//! moves while it opens a connection is held back. It counts once that connection has closed without standing still.
+//! A hung server still accepts connections, and its kernel acknowledges megabytes on each. So the bytes that
+//! a process moves while it opens a connection are held back. They count only if that connection closes
+//! without stalling.
 
 use crate::{
     kernel::{Activity, Socket},
@@ -10,7 +11,7 @@ use crate::{
 use std::{collections::HashMap, ops::AddAssign, time::Duration};
 
 const MAX_CONNECTIONS: usize = 256;
-/// Buffers are full by then. A connection that moves nothing for this long stands still.
+/// Socket buffers fill within this time. A connection that moves nothing for this long has stalled.
 const SETTLING: Duration = Duration::from_millis(500);
 /// A receiver can make a little more room once, without reading anything.
 const ADVANCES_THAT_PROVE: u32 = 2;
@@ -19,7 +20,7 @@ const UPLOAD_RATIO: u64 = 8;
 
 #[derive(Clone, Copy, Default)]
 pub struct Bytes {
-    /// Through files, pipes and TCP connections, in both directions.
+    /// The bytes through files, pipes and TCP connections, in both directions.
     pub all: u64,
     pub written: u64,
     pub uploaded: u64,
@@ -35,14 +36,14 @@ impl AddAssign for Bytes {
 
 struct Connection {
     counters: Socket,
-    /// Set until it has shown that its peer reads.
+    /// This is set until the connection has shown that its peer reads.
     trial: Option<Trial>,
 }
 
 struct Trial {
     opened: Moment,
     advanced: Moment,
-    /// Only those after it had settled.
+    /// Only advances after the `SETTLING` time count.
     advances: u32,
     held: Bytes,
 }

@@ -16,15 +16,15 @@ use std::{
     sync::Arc,
 };
 
-/// Naming a path costs some fifty reads. Where thousands of processes wait, the rest follow in later passes.
+/// Resolving a path costs about fifty reads. If thousands of processes wait, later scans resolve the rest.
 const NEW_PATHS_PER_PASS: usize = 200;
 
 const MAX_REMEMBERED: usize = 2048;
 
-/// How far the clocks of two run queues can be apart.
+/// The clocks of two run queues can differ by this much.
 const CLOCK_SLACK: std::time::Duration = std::time::Duration::from_millis(20);
 
-/// One thread's wait, before the like ones are merged.
+/// One thread's wait, before identical waits are merged.
 struct Waiter<'a> {
     pid: u32,
     tid: u32,
@@ -54,7 +54,7 @@ impl Waits {
         }
     }
 
-    /// The tracker can be behind the kernel.
+    /// The tracker can lag behind the kernel, so check each call against the probes' table.
     pub fn drop_ended_calls(&self, symptoms: &mut Symptoms) {
         symptoms.calls.retain(|call| call.device.is_some() || self.calls.has(call.tid, call.started));
     }
@@ -107,7 +107,7 @@ impl Waits {
             .collect();
         for call in &symptoms.calls {
             let thread = scan.threads.thread(call.tid);
-            // An exit probe can be skipped. The thread then proves that the call is over.
+            // The kernel can skip an exit probe. The thread's state then shows that the call is over.
             let has_left = thread.map_or(!scan.threads.is_blind(), |thread| {
                 call.device.is_none() && thread.syscall().is_some_and(|name| name != call.syscall.to_string())
             });
@@ -195,7 +195,8 @@ fn sleeping<'a>(scan: &Scan, thread: &'a Thread) -> Option<Waiter<'a>> {
     let inspector = scan.kernel;
     let sleeper = inspector.sleeper(thread)?;
     let lock = inspector.lock(thread).map(|lock| {
-        // The last reader to take it may have let go. One that has not run since this wait began has not.
+        // The last reader to take the lock may have released it, unless that reader has not run since this
+        // wait began.
         let has_not_run = |owner: &Thread| {
             owner.state() != ThreadState::Running && {
                 let owner_since = inspector.sleeper(owner).map(|owner| owner.since);
@@ -220,7 +221,7 @@ fn sleeping<'a>(scan: &Scan, thread: &'a Thread) -> Option<Waiter<'a>> {
     })
 }
 
-/// A timeout can depend on the filesystem and its driver, so this comes after they are known.
+/// A timeout can depend on the filesystem and its driver, so call this after both are known.
 pub fn set_deadlines(scan: &mut Scan) {
     let mut waits = std::mem::take(&mut scan.snapshot.waits);
     for wait in &mut waits {

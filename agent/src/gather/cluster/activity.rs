@@ -1,4 +1,4 @@
-//! When anything was last done about each volume, and its last unmounts.
+//! Remembers the latest activity on each volume, and the volume's last unmounts.
 
 use super::comparison::directory_name;
 use crate::{
@@ -18,14 +18,15 @@ const MAX_VOLUMES: usize = 2048;
 pub type Directory = (Option<String>, Text);
 
 pub struct Activity {
-    /// When the watching began. `None` for a command that has one look.
+    /// The time when watching began, or `None` for a command that scans only once.
     pub began: Option<Moment>,
-    /// The start of the latest long check or format of a device, which names no volume, and when it was last seen.
+    /// When the latest long check or format of a device began, and when it was last seen. Such work names no
+    /// volume.
     device_work: Option<(Moment, Moment)>,
-    /// By staging directory: when something was last mounted there, or was tried to be.
+    /// The time of the last mount, or try to mount, on each staging directory.
     pub staged: Cache<Text, Moment>,
     latest: Cache<Directory, Moment>,
-    /// By the directory's name: the last unmount from a pod's, and from a staging directory.
+    /// The last unmount from a pod's directory and from a staging directory. The key is the directory's name.
     pub unpublished: Cache<Text, Arc<Operation>>,
     pub unstaged: Cache<Text, Arc<Operation>>,
 }
@@ -85,13 +86,15 @@ impl Activity {
         self.latest.insert(directory, latest);
     }
 
-    /// When a device was last seen being prepared, if that began after `since` and so may be for a pod that came then.
+    /// Returns when a check or format was last seen, if it began after `since`. Only such work can be for a
+    /// pod that arrived at `since`.
     pub fn device_work_after(&self, since: Moment) -> Option<Moment> {
         self.device_work.filter(|(started, _)| *started >= since).map(|(_, seen)| seen)
     }
 
-    /// When the absence of any call counts. For a wait that is older than the agent, kubelet may have backed off to
-    /// one try in two minutes, which is a little over twice the default timeout.
+    /// Returns the time at which a lack of calls becomes a fault. If the wait is older than the agent,
+    /// kubelet may have backed off to one try in two minutes, which is a little over twice the default
+    /// timeout.
     pub fn deadline(&self, since: Moment, touched: Option<Moment>, timeout: Duration) -> Moment {
         let unwatched = self.began.filter(|began| *began > since && touched.is_none());
         unwatched.map_or(touched.unwrap_or(since).max(since) + timeout, |began| began + timeout * 13 / 6)
@@ -116,7 +119,7 @@ mod tests {
         assert_eq!(deadline(Some(1000), 1010, None), at(1070));
         assert_eq!(deadline(Some(1000), 10, None), at(1130));
         assert_eq!(deadline(Some(1000), 10, Some(1020)), at(1080));
-        // A command that has one look cannot wait.
+        // A command that scans only once cannot wait.
         assert_eq!(deadline(None, 10, None), at(70));
     }
 }

@@ -11,7 +11,7 @@ use crate::{
 };
 use std::time::Duration;
 
-/// `Absent` if it is attached, or needs no attach.
+/// Returns `Absent` if the volume is attached, or needs no attach.
 pub fn wait(comparison: &Comparison, disk: &Disk, is_overdue: bool, max_age: Duration) -> Fact<AttachWait> {
     let (lookups, node, csi) = (&comparison.cluster.lookups, comparison.node_name.as_str(), disk.csi);
     let (needs_attach, own_node) = match lookups.needs_attach(&csi.driver) {
@@ -51,7 +51,7 @@ pub fn wait(comparison: &Comparison, disk: &Disk, is_overdue: bool, max_age: Dur
     })
 }
 
-/// `None` while the answer is outstanding.
+/// Returns `None` until the API server has answered.
 fn usage(comparison: &Comparison, node: &str, volume: &Csi, max_age: Duration) -> Option<Usage> {
     Some(match comparison.cluster.lookups.node(node, max_age) {
         Fact::Known(found) => match found.status.as_ref().filter(|status| status.is_ready()) {
@@ -85,7 +85,7 @@ fn by_error(comparison: &Comparison, volume: &Csi, error: &str, max_age: Duratio
     let holder = attach_error::holder(error)?;
     let (node, usage) = match &holder {
         Holder::Unnamed => (None, Usage::NoSuchNode),
-        // Providers also refuse an attach that has in fact been made.
+        // Providers also refuse to attach a disk that is already attached to this node.
         Holder::Word(name) | Holder::Named(name) if is_this_node(comparison, name, max_age) => return None,
         Holder::Named(name) => (Some(name.as_str()), usage(comparison, name, volume, max_age)?),
         Holder::Word(word) => match usage(comparison, word, volume, max_age)? {

@@ -1,6 +1,6 @@
-//! Reads the other node out of a cloud's refusal to attach a disk. No field of the API holds it.
+//! Finds the other node's name in a cloud's refusal to attach a disk. No field of the API holds that name.
 
-/// What drivers say just before the name, in lower case.
+/// Drivers put one of these phrases just before the name. They are in lower case.
 const LEADS: [&str; 8] = [
     "already attached to",
     "currently attached to",
@@ -16,19 +16,19 @@ const BARE: &str = "volume is attached";
 const FILLERS: [&str; 11] =
     ["a", "an", "the", "another", "different", "node", "instance", "server", "vm", "droplet", "host"];
 
-/// Who has the disk, from the vaguest to the surest.
+/// Says who has the disk. The variants are ordered from least to most certain.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Holder {
     Unnamed,
-    /// A plain word, which is a node's name if the cluster has such a node, and else prose.
+    /// This plain word is a name only if the cluster has such a node.
     Word(String),
     Named(String),
 }
 
-/// `None` if the error is about something else.
+/// Returns `None` if the error is about something else.
 pub fn holder(error: &str) -> Option<Holder> {
     let error = error.to_ascii_lowercase();
-    // Then it counts the volumes that are attached to this node.
+    // This error counts the volumes that are attached to this node, and names no other node.
     if error.contains("code = resourceexhausted") {
         return None;
     }
@@ -36,7 +36,7 @@ pub fn holder(error: &str) -> Option<Holder> {
     told.chain(error.trim_end().ends_with(BARE).then_some(Holder::Unnamed)).max()
 }
 
-/// `None` if it speaks of the node that asked.
+/// Returns `None` if the text refers to the node that asked for the attach.
 fn named_in(rest: &str) -> Option<Holder> {
     let clause = rest.split([',', ';', '\n']).next()?.split(". ").next()?;
     let words =
@@ -53,7 +53,8 @@ fn named_in(rest: &str) -> Option<Holder> {
     }
 }
 
-/// The last part of a cloud's path. Azure numbers a scale set's machines, and their nodes have that in base 36.
+/// Returns the last part of a cloud resource path. Azure numbers the machines of a scale set, and node names
+/// have that number in base 36.
 fn node_name(path: &str) -> Option<String> {
     let parts: Vec<_> = path.split('/').collect();
     let (set, number) = match parts[..] {

@@ -21,31 +21,32 @@ use std::{collections::HashMap, time::Duration};
 
 const MAX_AWAITED: usize = 2048;
 
-/// By the UID of each starting pod.
+/// The key is the UID of a starting pod.
 #[derive(Default)]
 pub struct Arrivals(HashMap<String, Arrival>);
 
 #[derive(Default)]
 struct Arrival {
     since: Moment,
-    /// It has had all its volumes, and waits for something else.
+    /// The pod has all its volumes, and waits for something else.
     is_served: bool,
     old_stagings: Sightings,
-    /// By the volume's name: when it was last seen to wait for its attach.
+    /// The time when each volume was last seen waiting for its attach. The key is the volume's name.
     attaching: HashMap<Text, Moment>,
 }
 
-/// A volume of a starting pod, while it is being looked into.
+/// A starting pod whose volumes are being checked.
 struct Candidate<'a> {
     comparison: &'a Comparison<'a>,
     pod: &'a KnownPod,
-    /// How old an answer may be. It grows with the wait, so that a pod that is stuck for days costs little.
+    /// The maximum age of a cached API answer. It grows with the wait, so a pod that is stuck for days costs
+    /// little.
     max_age: Duration,
 }
 
 enum Verdict {
     Served,
-    /// It is too early to say, or an answer is outstanding.
+    /// It is too early to decide, or the API server has not answered yet.
     Open,
     Awaited(Box<AwaitedVolume>),
 }
@@ -76,7 +77,8 @@ impl Arrivals {
 impl Candidate<'_> {
     fn examine(&self, arrival: &mut Arrival, activity: &mut Activity, awaited: &mut Vec<AwaitedVolume>) {
         let facts = &self.pod.facts;
-        // Kubelet makes a pod's log directory once all its volumes are up, even those that are no mount.
+        // Kubelet creates a pod's log directory once all its volumes are ready, including those that are not
+        // mounts.
         arrival.is_served = facts.stage == Stage::New
             && self.comparison.is_ripe(self.pod.since)
             && self.comparison.names.files.pod(&facts.pod.uid).name.is_some();
@@ -179,7 +181,7 @@ impl Candidate<'_> {
         Verdict::Awaited(found)
     }
 
-    /// `None` while the pod has not waited long enough to be worth a read of the table.
+    /// Returns `None` until the pod has waited long enough to justify reading the mount table.
     fn mounted(&self) -> Option<&Mounted> {
         self.comparison.is_ripe(self.pod.since).then(|| self.comparison.mounted()).flatten()
     }
@@ -225,7 +227,8 @@ impl Candidate<'_> {
         }))
     }
 
-    /// The outer `None` while the answer is outstanding, since it can clear the node of blame.
+    /// The outer `None` means that the API server has not answered yet. The answer can show that the node is
+    /// not at fault.
     fn message(&self, volume: &Volume, name_in_pod: &str) -> Option<Option<Message>> {
         let events = match self.comparison.cluster.lookups.warnings(&self.pod.facts.pod, self.max_age) {
             Fact::Pending => return None,
@@ -239,7 +242,7 @@ impl Candidate<'_> {
         };
         let about_it = (events.iter().flat_map(|list| &list.items))
             .filter(|event| REASONS.contains(&event.reason.as_str()) && is_about_it(&event.message));
-        // Every two minutes kubelet also says that it is still waiting, which says least.
+        // Every two minutes kubelet also says that it is still waiting. Any other message is more useful.
         let latest = about_it.max_by_key(|event| {
             (!event.message.starts_with("Unable to attach or mount"), &event.last_timestamp)
         });

@@ -1,4 +1,4 @@
-//! Holds what one comparison of the cluster's wishes with the node's mount table goes by.
+//! Holds the inputs for one comparison of the cluster's desired state with the node's mount table.
 
 use crate::{
     cluster::{Cluster, Csi},
@@ -24,11 +24,11 @@ pub struct Comparison<'a> {
     pub clock: Clock,
     pub sees_calls: bool,
     pub known_root: Option<Text>,
-    /// The table is read only if some pod gives a reason to.
+    /// The mount table is read only if a pod needs checking.
     pub mounted: OnceCell<Option<Mounted>>,
 }
 
-/// The volume directories that have a mount on or in them, with its type.
+/// The volume directories that have a mount on or in them, each with the filesystem type.
 #[derive(Default)]
 pub struct Mounted {
     pub by_pod: HashMap<String, Vec<(VolumePath, Text)>>,
@@ -38,12 +38,12 @@ pub struct Mounted {
 
 /// A CSI volume that may have to be attached and staged.
 pub struct Disk<'a> {
-    /// Of its directory in a pod.
+    /// The name of the volume's directory in a pod.
     pub name: Text,
-    /// The name of its staging directory.
+    /// The name of the volume's staging directory.
     pub hash: Text,
     pub csi: &'a Csi,
-    /// How a list of VolumeAttachments gives it. `None` if another node's having it is no obstacle.
+    /// The volume's key in the list of VolumeAttachments, or `None` if several nodes may attach the volume.
     pub listed_as: Option<String>,
 }
 
@@ -53,7 +53,7 @@ impl<'a> Disk<'a> {
     }
 }
 
-/// What tells a volume's directory from others of its pod, or from other staging directories.
+/// Returns the name that is unique among a pod's volume directories, or among staging directories.
 pub fn directory_name(path: &VolumePath) -> Option<&Text> {
     path.handle_hash.as_ref().or(path.name.as_ref())
 }
@@ -93,7 +93,7 @@ impl Comparison<'_> {
         seen.or(self.known_root.as_ref()).cloned().unwrap_or_else(|| DEFAULT_ROOT.into())
     }
 
-    /// Questions start at half the timeout, so that their answers are in by the deadline.
+    /// API requests start at half the timeout, so that the answers arrive before the deadline.
     pub fn is_ripe(&self, since: Moment) -> bool {
         self.clock.now - since >= self.timeouts.of_cluster(None) / 2
     }

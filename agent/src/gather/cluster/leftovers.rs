@@ -19,11 +19,12 @@ const MAX_VOLUMES: usize = 1024;
 
 #[derive(Default)]
 pub struct Leftovers {
-    /// Finished pods that were seen with nothing mounted. Jobs leave thousands.
+    /// These finished pods were seen with nothing mounted, and are not checked again. Jobs leave thousands of
+    /// them.
     cleared: HashSet<String>,
-    /// When a process of each suspect was last seen.
+    /// The time when a process of each suspect pod was last seen.
     alive: HashMap<String, Moment>,
-    /// By UID: directories that have no pod in the API.
+    /// The directories that have no pod in the API. The key is the pod's UID.
     unowned: BTreeMap<String, Unowned>,
     scanned: Option<Moment>,
 }
@@ -37,7 +38,7 @@ struct Unowned {
 pub struct Suspect {
     uid: String,
     since: Moment,
-    /// `None` if the API has no such pod.
+    /// This is `None` if the API has no such pod.
     is_deleted: Option<bool>,
 }
 
@@ -121,7 +122,7 @@ impl Leftovers {
         self.unowned = found;
     }
 
-    /// A pod that was deleted by force, or a static one with no mirror, is known to be there by its processes.
+    /// Only its processes show that a force-deleted pod, or a static pod with no mirror, still exists.
     pub fn is_alive(&mut self, suspect: &Suspect, occupied: &HashSet<String>, counted: Moment) -> bool {
         occupied.contains(&suspect.uid) && {
             self.alive.insert(suspect.uid.clone(), counted);
@@ -165,7 +166,7 @@ impl Leftovers {
             } else if let Some(unowned) = self.unowned.get(&uid) {
                 orphans.extend(unowned.volumes.iter().map(|path| {
                     let (place, age) = aged(path);
-                    // With no later look, it cannot be watched for a while.
+                    // A command that scans only once cannot wait for the deadline.
                     let deadline = if activity.began.is_none() { since } else { age.deadline };
                     Orphan {
                         place,

@@ -1,6 +1,6 @@
-//! Compares what the cluster wants of this node with the mount table.
+//! Compares the cluster's desired state for this node with the mount table.
 //!
-//! A pod's conditions are only a reason to look: they also stay false while its image is pulled.
+//! A pod's conditions only trigger a check, because they also stay false while an image is pulled.
 
 mod activity;
 mod attach;
@@ -39,7 +39,7 @@ pub struct Watch {
     activity: activity::Activity,
     arrivals: awaited::Arrivals,
     leftovers: leftovers::Leftovers,
-    /// The pods that have a process, and when that was.
+    /// The time of the last check, and the pods that had a process then.
     occupied: Option<(Moment, HashSet<String>)>,
     kubelet: Option<Kubelet>,
     roots: Vec<Text>,
@@ -104,7 +104,7 @@ impl Watch {
         self.facts.clone()
     }
 
-    /// Finds which pods have a process, and how kubelet is.
+    /// Finds the pods that have a process, and the state of kubelet.
     fn find_processes(&mut self, sources: &mut Sources, now: Moment, max_age: Duration) {
         if self.occupied.as_ref().is_some_and(|(counted, _)| now - *counted < max_age) {
             return;

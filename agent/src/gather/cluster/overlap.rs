@@ -1,7 +1,7 @@
-//! Tells whether a pod arrived while its volume was being unstaged.
+//! Detects a pod that arrived while its volume was being unstaged.
 //!
-//! Kubelet starts to unstage a volume as soon as its last pod has let go of it, and is done when it has removed the
-//! staging directory. The driver's unmount can come at any time between, or never.
+//! Kubelet starts to unstage a volume as soon as the last pod releases it, and finishes by removing the
+//! staging directory. The driver's unmount can come at any time in between, or never.
 
 use super::{
     activity::Activity,
@@ -28,22 +28,23 @@ impl Sightings {
         let unpublish = activity.unpublished.get(&disk.name).filter(|call| call.started <= pod.since)?;
         let earlier = unpublish.volume_path()?;
         let earlier_uid = earlier.pod_uid.as_ref().filter(|uid| **uid != pod.facts.pod.uid)?;
-        // Only a sighting is remembered. A miss may come from a table or a history that is a moment behind.
+        // Only a positive result is remembered. A negative result may come from a table or history that is
+        // out of date.
         if !self.0.contains(&disk.name) && has_old_staging(comparison, disk, &earlier.root, unpublish) {
             self.0.insert(disk.name.clone());
         }
         let directories = [&disk.hash, &disk.name];
         let restaged = (directories.into_iter().find_map(|each| activity.staged.get(each)))
             .filter(|time| **time > unpublish.started);
-        // An unmount that follows a new try to stage it only cleans that up.
+        // An unmount after a new try to stage the volume only cleans up that try.
         let unstage = directories.into_iter().find_map(|each| activity.unstaged.get(each)).filter(|call| {
             call.started >= unpublish.started && restaged.is_none_or(|time| *time > call.started)
         });
         if !self.0.contains(&disk.name) && unstage.is_none_or(|call| call.ended < Some(pod.since)) {
             return None;
         }
-        // Once the new staging is under way or done, the overlap has passed without harm. While the old one is still
-        // mounted, a check of some device is another volume's.
+        // Once the new staging has begun, the overlap has passed without harm. While the old staging is still
+        // mounted, a device check must be for another volume.
         let has_passed = match comparison.mounted().is_some_and(|mounted| mounted.staged.contains(&disk.hash))
         {
             true => restaged.is_some(),
@@ -57,7 +58,7 @@ impl Sightings {
     }
 }
 
-/// Whether the directory from before `unpublish` is still there, with no pod to keep it.
+/// Says whether the staging directory from before `unpublish` still exists although no pod uses it.
 fn has_old_staging(comparison: &Comparison, disk: &Disk, root: &Text, unpublish: &Operation) -> bool {
     let below = format!("plugins/kubernetes.io/csi/{}/{}/globalmount", disk.csi.driver, disk.hash);
     let staging = VolumePath::parse(&Text::path([root.as_bytes(), below.as_bytes()]));

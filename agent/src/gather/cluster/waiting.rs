@@ -1,4 +1,4 @@
-//! Finds the pods that Kubernetes says wait for a volume. It asks the API server only when someone asks `why`.
+//! Finds the pods that wait for a volume according to Kubernetes. Only `why` triggers these API requests.
 
 use crate::{
     cluster::{Cluster, Fact, PodFacts, Stage},
@@ -8,19 +8,19 @@ use crate::{
 };
 use std::time::Duration;
 
-/// Each pod costs a request, and this many go out without a pause.
+/// Each pod costs one API request, and this many requests can be sent without throttling.
 const MAX_PODS: usize = 20;
 
 #[derive(Default)]
 pub struct Waiting {
     pub pods: Vec<WaitingPod>,
-    /// Why there may be more.
+    /// The reason why the list may be incomplete.
     pub unknown: Option<String>,
-    /// An answer from the API server is outstanding.
+    /// The API server has not answered every request yet.
     pub is_provisional: bool,
 }
 
-/// Answers from what has been fetched, and has the rest fetched. It does not wait.
+/// Answers from cached data, and starts to fetch what is missing. This function does not wait.
 pub fn waiting_pods(sources: &Sources, question: &Question) -> Waiting {
     let mut waiting = Waiting::default();
     let (Some(cluster), Some(max_age)) = (&sources.names.cluster, question.waiting_pods_within) else {
@@ -28,7 +28,7 @@ pub fn waiting_pods(sources: &Sources, question: &Question) -> Waiting {
     };
     let Some(is_asked) = pods_of(question.subject.as_ref(), cluster) else { return waiting };
     let mut starting = cluster.pods.select(|pod| pod.is_starting() && is_asked(pod));
-    // Kubelet makes a pod's log directory once all its volumes are up.
+    // Kubelet creates a pod's log directory once all its volumes are ready.
     starting.retain(|pod| {
         pod.facts.stage != Stage::New || sources.names.files.pod(&pod.facts.pod.uid).name.is_none()
     });
@@ -56,7 +56,7 @@ pub fn waiting_pods(sources: &Sources, question: &Question) -> Waiting {
     waiting
 }
 
-/// For a command that has one look.
+/// Waits for the API server's answers, for a command that scans only once.
 pub fn await_waiting_pods(sources: &Sources, question: &Question, limit: Duration) {
     if let Some(cluster) =
         sources.names.cluster.as_ref().filter(|_| waiting_pods(sources, question).is_provisional)
@@ -65,7 +65,7 @@ pub fn await_waiting_pods(sources: &Sources, question: &Question, limit: Duratio
     }
 }
 
-/// A test for the subject's pods. `None` if such a subject has no pod that could be starting.
+/// Returns a filter for the subject's pods, or `None` if such a subject cannot have a starting pod.
 fn pods_of(subject: Option<&Subject>, cluster: &Cluster) -> Option<impl Fn(&PodFacts) -> bool> {
     let subject = match subject {
         Some(Subject::Pid(_) | Subject::Incident(_)) => return None,

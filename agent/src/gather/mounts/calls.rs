@@ -17,9 +17,9 @@ const MAX_RECENT: usize = 1024;
 
 pub struct MountCalls {
     pub node_namespace: Option<u32>,
-    /// These are the latest successful mounts anywhere, oldest first.
+    /// The latest successful mounts in any namespace, oldest first.
     pub(super) recent: VecDeque<Arc<Operation>>,
-    /// This has the latest try to give each volume directory a filesystem.
+    /// The latest try to mount a filesystem on each volume directory.
     pub(super) attempts: FairCache<Text, Arc<Operation>>,
     /// The key is a volume directory, or else a path.
     pub(super) unmounts: FairCache<Text, Arc<Operation>>,
@@ -63,7 +63,7 @@ impl MountCalls {
         Some(View { pid, table: Arc::new(scan.node.mounts_of(pid).ok()?) })
     }
 
-    /// Returns the filesystem that the call has taken from a volume's directory.
+    /// Returns the filesystem that the call unmounted from a volume's directory.
     pub(super) fn note_unmount(&mut self, call: &Arc<Operation>, target: &Text) -> Option<Device> {
         let (tenant, device) = (Tenant::of(&call.caller), call.device.filter(|_| key(target).is_some()));
         if let Some(device) = device {
@@ -77,7 +77,7 @@ impl MountCalls {
         device
     }
 
-    /// Returns the volume directory that the call has tried to give a filesystem.
+    /// Returns the volume directory on which the call tried to mount a filesystem.
     pub(super) fn note_mount(&mut self, call: &Arc<Operation>, target: &Text) -> Option<Text> {
         if call.errno.is_none() {
             self.recent.drain(..usize::from(self.recent.len() == MAX_RECENT));

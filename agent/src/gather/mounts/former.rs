@@ -1,4 +1,4 @@
-//! Remembers whose volume a filesystem was, for when it lives on after the node has unmounted it.
+//! Remembers which volume a filesystem belonged to, in case it stays alive after the node unmounts it.
 
 use super::calls::MountCalls;
 use crate::{
@@ -15,7 +15,7 @@ const MAX_FILESYSTEMS: usize = 4096;
 const MAX_POINTS: usize = 256;
 const MAX_KEEPERS: usize = 8;
 
-/// Each filesystem comes with the mount namespaces that still have it.
+/// Maps each filesystem to the mount namespaces that still have it.
 pub type LostVolumes = HashMap<Device, BTreeSet<u32>>;
 
 #[derive(Default)]
@@ -23,12 +23,13 @@ pub struct FormerMounts(HashMap<Device, Points>);
 
 struct Points {
     fstype: Text,
-    /// Each volume directory, oldest first, and the last read of the node's table that had the filesystem there.
+    /// The volume directories, oldest first, each with the time of the last table that had the filesystem
+    /// there.
     seen: Vec<(Text, Moment)>,
 }
 
 impl FormerMounts {
-    /// Takes in the node's table, and forgets the filesystems that no longer exist.
+    /// Records the node's table, and forgets the filesystems that no longer exist.
     pub fn note(&mut self, table: &MountTable, read: Moment, exists: impl Fn(Device) -> bool) {
         self.0.retain(|device, _| table.of_device(*device).next().is_some() || exists(*device));
         let volumes = table.all().iter().filter(|mount| !mount.covered && mount.fstype != *"tmpfs");
@@ -79,8 +80,8 @@ impl FormerMounts {
         points
     }
 
-    /// Finds the mount namespaces that still have a pod's volume, after its daemon has ended and the node has lost the
-    /// mount. A daemon such as sshfs unmounts itself when it gives up.
+    /// Finds the mount namespaces that still have a pod's volume, after its daemon has ended and the node has
+    /// lost the mount. A daemon such as sshfs unmounts itself when it gives up.
     pub fn keepers(
         &self,
         sources: &Sources,
@@ -98,7 +99,8 @@ impl FormerMounts {
         if !departures.has_a_pod(names, &uses) {
             return None;
         }
-        // A container has the volume at a path of its own. Others only have copies of kubelet's directories.
+        // A container has the volume at a path of its own. Other namespaces only have copies of kubelet's
+        // directories.
         let (in_containers, others): (Vec<_>, Vec<_>) =
             copies.into_iter().partition(|(_, (device, directory))| {
                 VolumePath::parse(&table.path_of(*device, directory).unwrap_or(directory.clone())).is_none()
@@ -108,7 +110,8 @@ impl FormerMounts {
     }
 }
 
-/// Finds a mount that came and went between two reads of the table. The very call that made it `sent` its first request.
+/// Finds a mount that came and went between two reads of the table. `sent` is the time of the filesystem's
+/// first request, which falls within the call that mounted it.
 fn short_lived_points(calls: &MountCalls, sent: Moment, is_of_its_type: impl Fn(&Text) -> bool) -> Vec<Text> {
     let has_sent_it = |call: &&Operation| {
         let started = call.sequence.as_ref().map_or(call.started, |sequence| sequence.started);

@@ -1,4 +1,4 @@
-//! Filesystems that the node has unmounted, and that a copy in another mount namespace keeps alive.
+//! Finds filesystems that the node has unmounted, but that a copy in another mount namespace keeps alive.
 
 use super::{
     calls::MountCalls,
@@ -22,10 +22,10 @@ const MAX_PINS: usize = 64;
 
 #[derive(Default)]
 pub struct Suspects {
-    /// When the last check began.
+    /// The start of the last check.
     checked: Option<Moment>,
     by_device: HashMap<Device, Suspect>,
-    /// Searching every descriptor on the node is too dear for each pass.
+    /// The results are cached, because searching every descriptor on the node is too expensive for each scan.
     pins: HashMap<Device, Fresh<BTreeSet<u32>>>,
 }
 
@@ -36,7 +36,7 @@ struct Suspect {
     /// Each copy's namespace, and the directory that it is on.
     copies: Vec<(u32, Text)>,
     unmount: Option<Arc<Operation>>,
-    /// A closer look found it to be someone else's, or still in use.
+    /// A detailed check found that the filesystem belongs to someone else, or is still in use.
     is_cleared: bool,
 }
 
@@ -47,7 +47,7 @@ impl Suspects {
             .any(|suspect| !suspect.is_cleared && (suspect.onset.0 <= cutoff || suspect.onset.1))
     }
 
-    /// Those that have a copy of a suspect.
+    /// Returns the namespaces that have a copy of a suspect filesystem.
     pub fn namespaces(&self) -> HashSet<u32> {
         let suspects = self.by_device.values().filter(|suspect| !suspect.is_cleared);
         suspects.flat_map(|suspect| &suspect.copies).map(|(namespace, _)| *namespace).collect()
@@ -80,7 +80,8 @@ impl Suspects {
             let copies: Vec<_> = copies.into_iter().map(on_node).collect();
             let mut volumes = copies.iter().filter_map(|(_, directory)| key(directory));
             let unmount = by_device.or_else(|| volumes.find_map(|key| calls.unmounts.get(&key))).cloned();
-            // The unmount that made it a suspect may not have been noted yet, and then `unmount` is an older one.
+            // The unmount that left this copy behind may not be recorded yet. `unmount` is then an older
+            // call.
             let onset = unmount.as_ref().map_or((util::now(), last_check.is_none()), |call| {
                 (call.started.max(last_check.unwrap_or_default()), false)
             });
@@ -142,7 +143,8 @@ impl Suspects {
         }
     }
 
-    /// The processes that keep a namespace with no process alive: by a descriptor, or by a thread that has entered it.
+    /// Finds the processes that keep an empty namespace alive, through a descriptor or a thread that has
+    /// entered it.
     fn pins(&mut self, scan: &mut Scan, device: Device, copies: &[(u32, Text)]) -> Vec<u32> {
         let namespaces = copies.iter().map(|(namespace, _)| *namespace);
         let empty: Vec<_> =
@@ -170,7 +172,7 @@ impl Suspects {
     }
 }
 
-/// A namespace without a process that the agent can see may be another node's, unless this node's unmount fits it.
+/// A namespace with no visible process may belong to another node, unless this node unmounted that directory.
 fn is_left_behind(
     scan: &Scan,
     calls: &MountCalls,
@@ -183,7 +185,8 @@ fn is_left_behind(
         && !has_own_kubelet(scan, *namespace)
 }
 
-/// Whether a mount is no copy: the driver's or the daemon's own staging, or another pod's.
+/// Says whether a mount is in use and not a leftover: it is the driver's or daemon's own staging, or another
+/// pod's.
 fn is_in_use(
     scan: &Scan,
     readers: &Readers,

@@ -1,7 +1,7 @@
 //! Watches for mounts that are wrong although every call succeeded.
 //!
-//! Calls only say where to look. The tables are read afterwards, at a bounded share of the time and never per call,
-//! and a state counts once it has lasted.
+//! Calls only show which tables to check. The tables are read later, within a time budget and never once for
+//! each call. A state counts only after it has lasted for a while.
 
 mod calls;
 mod former;
@@ -47,7 +47,8 @@ impl Mounts {
         &self.table.daemon_volumes
     }
 
-    /// Has the first scans look into every namespace, since what went wrong before the agent left no call.
+    /// Makes the first scans check every namespace, because the agent saw no call for what went wrong before
+    /// it started.
     pub fn survey(&mut self, node: &Node, threads: &ThreadIndex) {
         self.find_node_namespace(node, threads);
         self.namespaces
@@ -85,12 +86,12 @@ impl Mounts {
         self.leaks.check(sources, &self.calls);
     }
 
-    /// Says whether there is something that a scan should look into.
+    /// Says whether any mount looks wrong enough to need a full scan.
     pub fn has_odd_ones(&self, cutoff: Moment) -> bool {
         self.table.has_any() || self.leaks.has_ripe(cutoff) || self.namespaces.has_ripe(cutoff)
     }
 
-    /// Says whether a verdict waits for a newer table of the node's.
+    /// Says whether a decision needs a newer copy of the node's table.
     pub fn has_doubts(&self) -> bool {
         self.namespaces.has_doubts()
     }
@@ -106,7 +107,7 @@ impl Mounts {
             namespaces::Context { calls, onsets, table },
             &self.leaks.namespaces(),
         );
-        // Whoever has a copy of a lost volume is a victim, and no culprit.
+        // A namespace with a copy of a lost volume is a victim, not the cause of a leak.
         let is_no_leak = |device| unpropagated.contains(&device) || lost.contains_key(&device);
         self.leaks.add_states(scan, calls, onsets, readers, is_no_leak);
     }
@@ -115,8 +116,8 @@ impl Mounts {
         self.onsets.forget_past();
     }
 
-    /// Lists the volume directories that a filesystem was detached from since `waiting_since`. If the node no longer
-    /// has the filesystem at all, this also lists the last directories that it had.
+    /// Lists the volume directories that a filesystem was detached from since `waiting_since`. If the node no
+    /// longer has the filesystem at all, this also lists the last directories that it had.
     pub fn former_points(
         &self,
         catalog: &Catalog,
@@ -128,7 +129,8 @@ impl Mounts {
         self.former.points(&self.calls, catalog, reader, superblock, table, waiting_since)
     }
 
-    /// Finds the volumes that the node has lost and that other namespaces still have, among filesystems with no daemon.
+    /// Finds the volumes that the node has lost but other namespaces still have. `dead` lists the filesystems
+    /// whose daemon has gone.
     pub fn lost_volumes(
         &self,
         sources: &Sources,

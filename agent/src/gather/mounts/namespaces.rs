@@ -1,4 +1,5 @@
-//! What other mount namespaces show: volumes that never reached the node, and containers with a bare directory.
+//! Checks other mount namespaces for volumes that never reached the node, and for containers that got the
+//! bare directory instead of the volume.
 
 use super::{
     calls::MountCalls,
@@ -27,18 +28,20 @@ use std::{
 
 const MAX_WATCHED: usize = 8192;
 const MAX_PER_NAMESPACE: usize = 256;
-/// How long one pass may spend on tables that it has not seen before. The rest follow in later passes.
+/// One scan may spend this long on tables that it has not read before. Later scans read the rest.
 const READING_TIME: Duration = Duration::from_millis(150);
-/// A read fails if it times out, or if its process has just exited. The last table stands in for this long.
+/// A read fails if it times out, or if its process has just exited. The last good table is used for this
+/// long.
 const GIVEN_UP_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Watchlist {
     watched: HashMap<u32, Watched>,
-    /// By volume directory: the namespaces that show it bare, with no sign yet that this is wrong.
+    /// Maps a volume directory to the namespaces that show it bare, while nothing suggests that this is
+    /// wrong.
     dormant: Cache<Text, Vec<u32>>,
 }
 
-/// A namespace's mounts are compared with what these know of the node.
+/// Holds the facts about the node that a namespace's mounts are compared with.
 pub struct Context<'a> {
     pub calls: &'a MountCalls,
     pub onsets: &'a mut Onsets,
@@ -48,7 +51,7 @@ pub struct Context<'a> {
 struct Watched {
     onset: Onset,
     contents: Fresh<Option<Arc<Contents>>>,
-    /// From the last read that succeeded.
+    /// The contents from the last successful read.
     latest: Option<Arc<Contents>>,
     failing_since: Option<Moment>,
     sightings: Sightings,
@@ -66,7 +69,8 @@ struct OwnMount {
     key: Text,
     device: Device,
     parent: Mount,
-    /// A copied namespace lists its mounts in the order of their tree, and this one is out of that order.
+    /// A copied namespace lists its mounts in tree order. This mount is out of that order, so it was added
+    /// later.
     was_added: bool,
 }
 
@@ -98,7 +102,8 @@ impl Watchlist {
         }
     }
 
-    /// A volume directory has turned out to be meant for a filesystem.
+    /// Watches the namespaces that show a directory bare, now that a call has tried to mount a filesystem
+    /// there.
     pub fn wake(&mut self, key: &Text, since: Moment) {
         self.dormant.remove(key).into_iter().flatten().for_each(|namespace| self.watch(namespace, since));
     }
@@ -107,7 +112,7 @@ impl Watchlist {
         self.watched.values().any(|watched| watched.onset.0 <= cutoff || watched.onset.1)
     }
 
-    /// Whether a verdict waits for a newer table of the node's.
+    /// Says whether a decision needs a newer copy of the node's table.
     pub fn has_doubts(&self) -> bool {
         self.watched.values().any(|watched| watched.sightings.pending().next().is_some())
     }
@@ -139,11 +144,11 @@ fn contents(began: Moment, table: &MountTable, on_node: &HashMap<Text, Device>) 
 }
 
 impl Watchlist {
-    /// Returns the filesystems that were mounted in another namespace, and so are no leaks. `keepers` are the
-    /// namespaces that seem to have a leak.
+    /// Returns the filesystems that were mounted in another namespace, and so are not leaks. `keepers` are
+    /// the namespaces that seem to have a leak.
     pub fn add_states(&mut self, scan: &mut Scan, mut node: Context, keepers: &HashSet<u32>) -> Vec<Device> {
         let mut watched: Vec<_> = self.watched.drain().collect();
-        // What looks like a leak until its table is read comes first, and then what a call has pointed to.
+        // Of the unread tables, read those of suspected leaks first, and then those that a call pointed to.
         watched.sort_by_key(|(namespace, each)| {
             (each.latest.is_none(), !keepers.contains(namespace), each.onset.1)
         });
@@ -162,7 +167,7 @@ impl Watchlist {
         unpropagated
     }
 
-    /// True if it must stay watched.
+    /// Returns true if the namespace must stay on the watchlist.
     fn inspect(
         &mut self,
         scan: &mut Scan,
@@ -193,7 +198,7 @@ impl Watchlist {
         self.add_bare_binds(scan, node, namespace, watched.onset, &found) || has_unseen
     }
 
-    /// True if there is one.
+    /// Returns true if the namespace has a wrong bind of a bare directory.
     fn add_bare_binds(
         &mut self,
         scan: &mut Scan,
@@ -203,7 +208,7 @@ impl Watchlist {
         found: &Contents,
     ) -> bool {
         let mut has_any = false;
-        // A copy of a mount that the node has too is reported there.
+        // A copy of one of the node's own mounts is reported for the node.
         for bare in found.bare.iter().filter(|bare| key(&bare.point).is_none()) {
             if node.table.was_meant_to_be_mounted(node.calls, bare) {
                 node.table.add_bare(scan, node.calls, node.onsets, bare, onset, Some(namespace));
@@ -224,7 +229,7 @@ fn is_worth_another_read(scan: &mut Scan, namespace: u32, watched: &mut Watched)
     if scan.threads.in_namespace(namespace).is_empty() {
         return false;
     }
-    // One failure is what any container's exit looks like.
+    // A single failure is normal when a container exits.
     if watched.failing_since.is_some() {
         scan.gap(format!("The table of mount namespace {namespace} cannot be read."));
     }
@@ -232,7 +237,7 @@ fn is_worth_another_read(scan: &mut Scan, namespace: u32, watched: &mut Watched)
     now - *watched.failing_since.get_or_insert(now) < GIVEN_UP_AFTER
 }
 
-/// True if there is one, or may be.
+/// Returns true if the namespace has, or may have, a mount that did not reach the node.
 fn add_unpropagated(
     scan: &mut Scan,
     node: &mut Context,
@@ -281,7 +286,7 @@ fn add_unpropagated(
     unpropagated.len() > known
 }
 
-/// A cluster inside a pod has volumes that are none of this node's business.
+/// A cluster inside a pod has volumes that do not belong to this node.
 pub fn has_own_kubelet(scan: &Scan, namespace: u32) -> bool {
     has_role(scan, namespace, Role::Kubelet)
 }
@@ -294,7 +299,7 @@ fn has_role(scan: &Scan, namespace: u32, role: Role) -> bool {
         .any(|thread| role_by_name(&thread.comm()) == Some(role))
 }
 
-/// Without the call, whether it was mounted in this namespace, and not copied into it and left behind.
+/// Guesses whether a mount was made in this namespace rather than copied into it, when the call was not seen.
 fn was_mounted_here(scan: &Scan, calls: &MountCalls, namespace: u32, mount: &OwnMount) -> bool {
     let was_on_node = calls.unmounts.get(&mount.key).is_some();
     // The node's unmount would have reached a slave.

@@ -1,4 +1,4 @@
-//! Adds a wrong state of the mounts to a snapshot, and remembers from scan to scan when each state began.
+//! Adds bad mount states to a snapshot, and remembers between scans when each state began.
 
 use crate::{
     backend::api::Scan,
@@ -9,19 +9,19 @@ use crate::{
 };
 use std::{collections::HashMap, sync::Arc};
 
-/// This is when a state began, and whether that is only when the agent first saw it.
+/// The time when a state began, and whether that time is only when the agent first saw the state.
 pub type Onset = (Moment, bool);
 
-/// A scan has found this state.
+/// A bad state that a scan has found.
 pub struct Found<'a> {
-    /// This tells the state from the others of its kind.
+    /// The subject identifies the state between scans.
     pub subject: Text,
     pub first_sight: Onset,
     pub kind: StateKind,
-    /// This call brought the state about.
+    /// The call that caused the state.
     pub call: Option<Arc<Operation>>,
     pub pids: Vec<u32>,
-    /// These name its volumes.
+    /// These paths name the affected volumes.
     pub paths: Vec<&'a Text>,
 }
 
@@ -35,7 +35,7 @@ impl Onsets {
         self.0.retain(|_, (_, is_seen)| std::mem::take(is_seen));
     }
 
-    /// What was known of a state's onset at its first sight holds for as long as it is seen.
+    /// A state keeps the onset from its first sighting for as long as scans find it.
     pub fn add<'s>(&mut self, scan: &'s mut Scan, found: Found) -> &'s mut BadState {
         let Found { subject, first_sight, kind, call, pids, paths } = found;
         let (onset, is_seen) = self.0.entry(subject.clone()).or_insert((first_sight, true));
@@ -44,7 +44,7 @@ impl Onsets {
         let uses = scan.uses_of(paths.into_iter());
         let mut age = scan.age(TimeoutKind::State, since, is_lower_bound, None, &uses);
         if is_lower_bound {
-            // It is older than the agent. But it is no older than the namespace that holds it.
+            // The state is older than the agent, but a leak cannot be older than the namespace that holds it.
             let born = pids.first().and_then(|pid| scan.threads.living(*pid)).map(|thread| thread.started());
             age.deadline = born
                 .filter(|_| matches!(kind, StateKind::Leak { .. }))

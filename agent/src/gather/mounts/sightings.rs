@@ -1,7 +1,7 @@
-//! Tells a mount that the node lacks from one that came or went between the reads of two tables.
+//! Tells a mount that the node really lacks from a mount that came or went between two table reads.
 //!
-//! No two tables can be read at one instant. So a mount counts only if its namespace had it both before and after a
-//! read of the node's table that lacked it.
+//! Two tables cannot be read at the same instant. So a mount counts only if its namespace had it both before
+//! and after a read of the node's table that lacked it.
 
 use super::onsets::Onset;
 use crate::model::{Moment, Text};
@@ -13,23 +13,24 @@ pub struct Sightings(HashMap<Text, Sighting>);
 
 struct Sighting {
     onset: Onset,
-    /// The read of the namespace's table that first showed it. `None` once it is confirmed.
+    /// The period of the read that first showed the mount, or `None` once the mount is confirmed.
     pending: Option<Range<Moment>>,
 }
 
-/// What is known of a mount that the namespace's latest table has and the node's lacks.
+/// The facts about a mount that is in the namespace's latest table but not in the node's.
 pub struct Evidence {
-    /// Holds if this is its first sighting.
+    /// This onset applies if the mount is seen for the first time.
     pub onset: Onset,
     pub namespace_read: Range<Moment>,
-    /// When the read of the node's table began. It ended before any later read of the namespace's began.
+    /// The start of the read of the node's table. That read ended before any later read of the namespace
+    /// began.
     pub node_read: Moment,
-    /// When its directory was last unmounted, in any namespace.
+    /// The time when the mount's directory was last unmounted, in any namespace.
     pub unmounted: Option<Moment>,
 }
 
 impl Sightings {
-    /// For each sighting that is not confirmed: the time after which the node's table must be read.
+    /// Returns, for each unconfirmed sighting, the time after which the node's table must be read.
     pub fn pending(&self) -> impl Iterator<Item = Moment> {
         self.0.values().filter_map(|sighting| Some(sighting.pending.as_ref()?.end))
     }
@@ -37,7 +38,7 @@ impl Sightings {
     /// Carries a sighting over from `earlier`, and gives its onset if it is confirmed.
     pub fn renew(&mut self, earlier: &mut Self, key: &Text, evidence: Evidence) -> Option<Onset> {
         let Evidence { onset, namespace_read, node_read, unmounted } = evidence;
-        // After an unmount, it is another mount on the same directory.
+        // After an unmount, a mount on the same directory is a new mount.
         let is_same =
             |known: &Sighting| known.pending.as_ref().is_none_or(|read| unmounted < Some(read.start));
         let known = earlier.0.remove(key).filter(is_same);
@@ -53,7 +54,7 @@ impl Sightings {
 mod tests {
     use super::*;
 
-    /// Each look is the start of a read of the namespace, that of the node, and the last unmount.
+    /// Each scan is three times: the read of the namespace, the read of the node, and the last unmount.
     fn is_confirmed(looks: &[(u64, u64, Option<u64>)]) -> bool {
         let (mut sightings, mut onset) = (Sightings::default(), None);
         for (namespace, node, unmounted) in looks.iter().copied() {

@@ -1,4 +1,4 @@
-//! What the node's own table shows: stacks, explosions, and binds of a bare directory.
+//! Checks the node's own table for stacked mounts, mount explosions and binds of a bare directory.
 
 use super::{
     calls::MountCalls,
@@ -19,7 +19,7 @@ use std::{
     time::Duration,
 };
 
-/// A driver that recovers a volume stacks a few on purpose.
+/// A driver that recovers a volume stacks a few mounts on purpose.
 const MAX_LAYERS: usize = 8;
 /// A directory that is bound in several places has a few copies of each mount on it, never this many.
 const MAX_COPIES: usize = 128;
@@ -31,23 +31,23 @@ const MAX_STATES: usize = 256;
 
 #[derive(Default)]
 pub struct Findings {
-    /// When the table that these come from was read, and when a call last changed a mount.
+    /// The time when the table was read, and the time when a call last changed a mount.
     pub read: Option<Moment>,
     changed: Moment,
     is_first_read: bool,
     counts: VecDeque<(Moment, usize)>,
     stacks: Vec<(Text, usize)>,
-    /// The count, the limit, and the mount points of the most copied mount.
+    /// The mount count, the limit, and the mount points and number of copies of the most copied mount.
     explosion: Option<(usize, usize, Vec<Text>, usize)>,
     bare: Vec<Bare>,
     /// The device of the topmost mount on each volume directory.
     pub volumes: Arc<HashMap<Text, Device>>,
-    /// This has the directory that best names each volume that a daemon serves.
+    /// The directory that best names each volume that a daemon serves.
     pub daemon_volumes: BTreeMap<Device, VolumePath>,
     pub count: Option<usize>,
 }
 
-/// A mount that shows one of kubelet's volume directories itself, and not a filesystem mounted there.
+/// A bare mount shows one of kubelet's volume directories itself, instead of a filesystem mounted there.
 #[derive(Clone)]
 pub struct Bare {
     pub point: Text,
@@ -83,12 +83,11 @@ impl Findings {
         !self.stacks.is_empty() || self.explosion.is_some() || !self.bare.is_empty()
     }
 
-    /// Whether the table was read after `time`.
     pub fn is_newer_than(&self, time: Moment) -> bool {
         self.read.is_some_and(|read| read > time)
     }
 
-    /// Returns the table, and when it was read, if it is newer than the last one.
+    /// Returns the table and the time of its read, if the table is newer than the last one checked.
     pub fn check(&mut self, sources: &Sources, calls: &MountCalls) -> Option<(Arc<MountTable>, Moment)> {
         // Mounts also go without a call, when their directory is removed.
         if self.is_newer_than(self.changed) && !self.has_any() {
@@ -131,7 +130,7 @@ impl Findings {
         Some((table, read))
     }
 
-    /// Host-path drivers hand out bare directories on purpose, so there must be evidence.
+    /// Requires evidence, because host-path drivers hand out bare directories on purpose.
     pub fn was_meant_to_be_mounted(&self, calls: &MountCalls, bare: &Bare) -> bool {
         calls.attempts.get(&bare.key).is_some() || self.is_mounted_over(bare)
     }
@@ -176,7 +175,7 @@ impl Findings {
         self.bare.iter().for_each(|bare| self.add_bare(scan, calls, onsets, bare, first_sight, None));
     }
 
-    /// `namespace` is `None` for the node's.
+    /// `namespace` is `None` for the node's own namespace.
     pub fn add_bare(
         &self,
         scan: &mut Scan,
@@ -223,7 +222,7 @@ fn daemon_volumes(table: &MountTable, catalog: &Catalog) -> BTreeMap<Device, Vol
         .filter(|mount| !mount.covered && catalog.storage(&mount.fstype) == Some(Storage::Daemon));
     let mut points: Vec<_> =
         served.filter_map(|mount| Some((mount.device, VolumePath::parse(&mount.point)?))).collect();
-    // Of equal keys the last stays.
+    // If a device has several paths, the map keeps the last one.
     points.sort_by_key(|(_, path)| path.name.clone());
     points.into_iter().collect()
 }
@@ -235,7 +234,7 @@ fn explosion(table: &MountTable) -> Option<(usize, usize, Vec<Text>, usize)> {
         .all()
         .iter()
         .for_each(|mount| by_source.entry((mount.device, &mount.root)).or_default().push(mount));
-    // Many binds of one volume are on as many directories. Copies are all on the same one.
+    // Binds of one volume are each on a different directory. Propagated copies are all on the same directory.
     let is_multiplying = |mounts: &Vec<&Mount>| {
         let mut by_place: HashMap<_, Vec<_>> = HashMap::new();
         mounts.iter().for_each(|mount| by_place.entry(table.place(mount)).or_default().push(&mount.point));
