@@ -4,7 +4,8 @@ use super::{MountTable, files::open_outside_volumes};
 use crate::{model::Text, util::on_worker};
 use std::{fs::File, io, sync::Arc, time::SystemTime};
 
-/// When the nearest directory above a missing path last gained or lost an entry. The path has been missing since.
+/// Returns when the nearest existing directory above a missing path last changed. The path has been missing
+/// at least since then.
 pub fn missing_since(pid: u32, path: &Text, mounts: &Arc<MountTable>) -> Option<SystemTime> {
     let (mut above, mounts) = (path.clone(), Arc::clone(mounts));
     let read = move || loop {

@@ -1,4 +1,4 @@
-//! Opens the node's files without ever stepping into a volume. Everything here can block, and runs on a worker.
+//! Opens the node's files without ever entering a volume. Everything here can block, so it runs on a worker.
 
 use super::{MountTable, mountinfo};
 use crate::{
@@ -16,13 +16,14 @@ use std::{
     sync::Arc,
 };
 
-/// The kernel's own limit.
+/// The kernel has the same limit.
 const MAX_LINKS: usize = 40;
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
 pub fn open_root(pid: u32) -> io::Result<OwnedFd> {
     let root = open(format!("/proc/{pid}/root"), HANDLE, Mode::empty()).or_else(|error| {
-        // Some init processes cannot be inspected. Mount IDs are unique, so the same first mount means the same view.
+        // Some init processes cannot be inspected. Mount IDs are unique, so the same first mount means the
+        // same view.
         let first_mount = |pid| mountinfo::open(pid).ok()?.split(b'\n').next()?.ok();
         let is_own_view = first_mount(std::process::id()).is_some_and(|own| Some(own) == first_mount(pid));
         if is_own_view { open("/", HANDLE, Mode::empty()) } else { Err(error) }
@@ -30,8 +31,8 @@ pub fn open_root(pid: u32) -> io::Result<OwnedFd> {
     Ok(root?)
 }
 
-/// Opens a path as process `pid` sees it, one step at a time, and refuses a step onto a volume or a remote mount.
-/// Any process can make up a path that looks like kubelet's and leads into one through a link.
+/// Opens a path as process `pid` sees it, one component at a time, and refuses to enter a volume or a remote
+/// mount. Any process can make up a path that looks like kubelet's but leads into a volume through a link.
 pub fn open_outside_volumes(pid: u32, path: &Text, mounts: &MountTable) -> io::Result<OwnedFd> {
     let mut path = path.clone();
     'from_root: for _ in 0..MAX_LINKS {
@@ -74,11 +75,11 @@ pub enum Presence {
     Missing,
     Present,
     Block(Device),
-    /// It is inside a volume, or the look failed.
+    /// The path is inside a volume, or the lookup failed.
     Unknown,
 }
 
-/// Whether a path exists for process `pid`.
+/// Says whether a path exists for process `pid`.
 pub fn presence(pid: u32, path: &Text, mounts: &Arc<MountTable>) -> Presence {
     if mounts.at(path).is_some_and(|mount| mount.is_off_limits()) {
         return Presence::Present;

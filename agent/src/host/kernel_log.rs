@@ -1,4 +1,4 @@
-//! The recent lines of the kernel log.
+//! Keeps the recent lines of the kernel log.
 
 use crate::{
     catalog::Catalog,
@@ -12,7 +12,7 @@ use std::{collections::VecDeque, io, ops::RangeInclusive, os::fd::OwnedFd, time:
 
 const MAX_LINES: usize = 1024;
 const MAX_LINE_BYTES: usize = 300;
-/// So that a flood cannot hold up a diagnosis.
+/// The limit keeps a flood of log lines from delaying a diagnosis.
 const MAX_READS: usize = 50_000;
 /// The log's clock can be read only to within a scheduler tick.
 const CLOCK_SLACK: Duration = Duration::from_millis(25);
@@ -46,7 +46,7 @@ impl KernelLog {
         }
     }
 
-    /// The recent lines that have to do with storage, each with its time since boot. No kernel address is in them.
+    /// Returns the recent lines about storage, each with its time since boot. Kernel addresses are hidden.
     pub fn about_storage(mut self, catalog: &Catalog) -> Vec<String> {
         const COMMON_TOPICS: &str = "blk blocked i/o iscsi mount nbd nvme oom overlay scsi";
         let topics =
@@ -76,7 +76,7 @@ impl KernelLog {
         lines.map(shown).collect()
     }
 
-    /// The last few distinct lines of a period in which `name` stands as a word, oldest first.
+    /// Returns the last few distinct lines in `period` that have `name` as a word, oldest first.
     pub fn about(&self, name: &Text, period: RangeInclusive<Moment>) -> Vec<Text> {
         let is_about = |line: &Text| {
             let mut words = line.as_bytes().split(|byte| b" (),'\"[]".contains(byte));
@@ -86,7 +86,8 @@ impl KernelLog {
             |time: Moment| *period.start() <= time + CLOCK_SLACK && time <= *period.end() + CLOCK_SLACK;
         let mut lines: Vec<Text> = Vec::new();
         for (_, line) in self.lines.iter().rev().filter(|(time, line)| is_within(*time) && is_about(line)) {
-            // Attaching a device says this, right before the first try to mount it.
+            // The kernel logs a capacity change whenever a device is attached, right before the first try to
+            // mount it.
             if lines.len() < LINES_OF_EVIDENCE
                 && !lines.contains(line)
                 && !line.as_str().contains("detected capacity change")
@@ -99,7 +100,8 @@ impl KernelLog {
     }
 }
 
-/// `PRIORITY,SEQUENCE,MICROSECONDS,FLAGS;TEXT`. Lines that a process wrote have a facility, and are left out.
+/// Parses `PRIORITY,SEQUENCE,MICROSECONDS,FLAGS;TEXT`. Lines that a process wrote have a facility, and are
+/// skipped.
 fn parse(record: &[u8]) -> Option<(Moment, Text)> {
     let (head, rest) = record.split_at(record.iter().position(|byte| *byte == b';')?);
     let mut numbers = str::from_utf8(head).ok()?.split(',').map(str::parse::<u64>);

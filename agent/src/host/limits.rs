@@ -1,4 +1,4 @@
-//! Facts about the whole kernel from files in `/proc` that never block.
+//! Reads kernel-wide facts from files in `/proc` that never block.
 
 use super::mountinfo::unescape;
 use crate::model::Text;
@@ -6,7 +6,7 @@ use std::fs;
 
 const DEFAULT_MOUNT_LIMIT: usize = 100_000;
 
-/// `fs.mount-max`.
+/// Reads `fs.mount-max`.
 pub fn mount_limit() -> usize {
     fs::read_to_string("/proc/sys/fs/mount-max")
         .ok()
@@ -14,7 +14,7 @@ pub fn mount_limit() -> usize {
         .unwrap_or(DEFAULT_MOUNT_LIMIT)
 }
 
-/// The files and devices that are in use as swap.
+/// Lists the files and devices that are in use as swap.
 pub fn swap_files() -> Vec<Text> {
     let table = fs::read("/proc/swaps").unwrap_or_default();
     let paths =

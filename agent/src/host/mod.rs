@@ -1,4 +1,4 @@
-//! Reads the node: mount tables, kubelet's directories, sysfs and the kernel log. The only reader of the host.
+//! Reads the node's mount tables, kubelet's directories, sysfs and the kernel log.
 //!
 //! Nothing here opens anything at or below a volume's mount point, and whatever can block runs on a worker.
 

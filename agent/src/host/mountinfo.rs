@@ -1,4 +1,5 @@
-//! Parses `/proc/PID/mountinfo` as bytes, since one path that is not UTF-8 must not cost the whole table.
+//! Parses `/proc/PID/mountinfo` as bytes, so that one path that is not UTF-8 cannot make the whole table
+//! unreadable.
 
 use crate::{
     catalog::Catalog,
@@ -10,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Ten times the kernel's default for `fs.mount-max`.
+/// The limit is ten times the kernel's default for `fs.mount-max`.
 const MAX_MOUNTS: usize = 1_000_000;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -18,17 +19,17 @@ pub struct Mount {
     pub id: u32,
     pub parent: u32,
     pub device: Device,
-    /// The directory of the filesystem that it shows.
+    /// The directory within the filesystem that this mount shows.
     pub root: Text,
     pub point: Text,
     pub fstype: Text,
-    /// Redacted.
+    /// Secrets in the source are redacted.
     pub source: Text,
-    /// Its type is known to ask no server, daemon or other node.
+    /// The filesystem type is known to depend on no server, daemon or other node.
     pub is_local: bool,
     pub is_shared: bool,
     pub is_slave: bool,
-    /// Another mount lies on top of it, at the same point.
+    /// Another mount lies on top of this mount, at the same point.
     pub covered: bool,
 }
 
@@ -38,7 +39,7 @@ pub struct MountTable {
     /// The topmost mount at each point.
     by_point: HashMap<Text, usize>,
     by_device: HashMap<Device, Vec<usize>>,
-    /// For the ID of each mount: the one that holds the directory which it, or its stack, is on.
+    /// Maps a mount's ID to the mount that holds its mount point. All layers of a stack have the same base.
     bases: HashMap<u32, usize>,
     read_at: Option<Instant>,
 }
@@ -48,13 +49,13 @@ pub fn open(pid: u32) -> io::Result<impl BufRead> {
 }
 
 impl Mount {
-    /// The path, through this mount, of a directory of its filesystem.
+    /// Returns the path at which this mount shows a directory of its filesystem.
     pub fn path_of(&self, directory: &Text) -> Option<Text> {
         let below = directory.as_bytes().get(self.root.as_bytes().len()..)?;
         directory.is_within(&self.root).then(|| Text::path([self.point.as_bytes(), below]))
     }
 
-    /// Whether it is a volume, or a filesystem that someone else may answer for.
+    /// Says whether the mount is a volume, or may depend on a server or daemon.
     pub fn is_off_limits(&self) -> bool {
         !self.is_local || VolumePath::parse(&self.point).is_some()
     }
@@ -106,17 +107,17 @@ impl MountTable {
         }
     }
 
-    /// How long ago the reading began.
+    /// Returns the time since the read began.
     pub fn age(&self) -> Duration {
         self.read_at.map_or(Duration::MAX, |time| time.elapsed())
     }
 
-    /// The mount that holds the directory on which `mount` is.
+    /// Returns the mount that holds the mount point of `mount`.
     pub fn base(&self, mount: &Mount) -> Option<&Mount> {
         self.bases.get(&mount.id).map(|index| &self.mounts[*index])
     }
 
-    /// That directory, by its filesystem and its path in there, which are the same through every bind.
+    /// Returns the mount point as a filesystem and a path within it. Both are the same through every bind.
     pub fn place(&self, mount: &Mount) -> Option<(Device, Text)> {
         let base = self.base(mount)?;
         Some((
@@ -125,7 +126,8 @@ impl MountTable {
         ))
     }
 
-    /// The shortest way to a directory of a filesystem.
+    /// Returns a path to a directory of a filesystem, through the mount that is nearest to the filesystem's
+    /// root.
     pub fn path_of(&self, device: Device, directory: &Text) -> Option<Text> {
         self.of_device(device)
             .filter(|mount| directory.is_within(&mount.root))
@@ -141,7 +143,7 @@ impl MountTable {
         self.by_point.get(point).map(|index| &self.mounts[*index])
     }
 
-    /// The mount that holds `path`, going by names alone.
+    /// Finds the mount that holds `path`. It compares names only, and follows no links.
     pub fn containing(&self, path: &Text) -> Option<&Mount> {
         let bytes = path.as_bytes();
         let ends = (1..=bytes.len())

@@ -25,13 +25,14 @@ use std::{
 
 const POD_LOGS: &str = "/var/log/pods";
 const MAX_VOLUME_DATA: u64 = 64 << 10;
-/// Far more than the pods that a node can hold.
+/// A node holds far fewer pods than this.
 const MAX_ENTRIES: usize = 20_000;
 const MAX_NAMES: usize = 8192;
-/// How soon a volume's file is read again: when it was missing, and when it was there.
+/// A volume's file is read again after these times: the first if it was missing, the second if it was there.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 const REFRESH_AFTER: Duration = Duration::from_secs(30);
-/// Any process can make up paths. Reads that find nothing get one part in this many of the time, after a burst.
+/// Any process can make up paths. So after a burst, reads that find nothing may use only 1/`MISS_RATIO` of
+/// the time.
 const MISS_RATIO: u32 = 10;
 const MISS_BURST: Duration = Duration::from_secs(3);
 
@@ -43,9 +44,9 @@ pub struct KubeletFiles {
     node: Arc<Node>,
     pods: Mutex<(Cache<String, Pod>, Fresh<()>)>,
     volumes: Mutex<Cache<DataFile, (Option<VolumeData>, Instant)>>,
-    /// By kubelet root: the directories that pods have for CSI volumes.
+    /// The directories that pods have for CSI volumes, under each kubelet root.
     published: Mutex<Cache<Text, Fresh<Arc<[Text]>>>>,
-    /// When the reads that found nothing will be paid off.
+    /// The time when the budget for reads that find nothing is full again.
     misses_paid: Mutex<Instant>,
 }
 
@@ -77,13 +78,13 @@ impl KubeletFiles {
         known().or_else(|| self.learn_pods().then(known)?).unwrap_or_else(|| Pod::unnamed(&uid))
     }
 
-    /// Every pod that has, or had, a log directory.
+    /// Lists every pod that has, or had, a log directory.
     pub fn named_pods(&self) -> Vec<Pod> {
         self.learn_pods();
         lock(&self.pods).0.iter().map(|(_, pod)| pod.clone()).collect()
     }
 
-    /// False if the last listing is too recent to repeat.
+    /// Returns false if the last listing is too recent to repeat.
     fn learn_pods(&self) -> bool {
         let (pods, listing) = &mut *lock(&self.pods);
         let mut listed = false;
@@ -101,7 +102,7 @@ impl KubeletFiles {
         listed
     }
 
-    /// The volume at a path, and the pod that owns the path.
+    /// Names the volume at a path, and the pod that owns the path.
     pub fn of_path(&self, path: &VolumePath) -> VolumeMount {
         let data = self.volume_data(path);
         let is_inline =
@@ -128,7 +129,7 @@ impl KubeletFiles {
         }
     }
 
-    /// The same, followed for a staging path by every pod that uses the volume or is about to.
+    /// Works like `of_path`. For a staging path, it also lists every pod that uses the volume or is about to.
     pub fn all_of_path(&self, path: &VolumePath) -> Vec<VolumeMount> {
         let mut own = self.of_path(path);
         if path.pod_uid.is_some() || !self.is_worth_a_read(path) {
@@ -198,7 +199,7 @@ impl KubeletFiles {
         }
     }
 
-    /// During a flood of made-up paths, only one that the node has mounted is.
+    /// During a flood of made-up paths, only paths that the node has mounted are read.
     fn is_worth_a_read(&self, path: &VolumePath) -> bool {
         *lock(&self.misses_paid) < Instant::now() + MISS_BURST
             || self.node.known_mounts().is_some_and(|mounts| mounts.at(&path.mount_point).is_some())
@@ -214,7 +215,7 @@ impl KubeletFiles {
         paths
     }
 
-    /// The volume directories of the pods that pass a test. The volumes themselves are not touched.
+    /// Lists the volume directories of the wanted pods, without touching the volumes.
     pub fn volume_directories(
         &self,
         root: &Text,
@@ -236,14 +237,16 @@ impl KubeletFiles {
         })
     }
 
-    /// The UIDs of the pods that have a directory. Kubelet removes it once a pod and its volumes have gone.
+    /// Lists the UIDs of the pods that have a directory. Kubelet removes it once a pod and its volumes have
+    /// gone.
     pub fn pod_directories(&self, root: &Text) -> Result<HashSet<String>, Unavailable> {
         self.in_kubelet_directory(root, "pods", |pods| {
             Ok(list(&pods, b".")?.into_iter().filter_map(|uid| String::from_utf8(uid).ok()).collect())
         })
     }
 
-    /// When kubelet last began to set a volume up at a path. It removes the file once the tear-down is over.
+    /// Returns when kubelet last began to set up a volume at a path. Kubelet removes the file after the
+    /// teardown.
     pub fn set_up_at(&self, path: &VolumePath) -> Option<SystemTime> {
         let (top, file) = path.data_file()?;
         self.in_kubelet_directory(&path.root, top, move |top| {
@@ -287,7 +290,7 @@ fn read_volume_data(file: File) -> io::Result<VolumeData> {
     )?)
 }
 
-/// `NAMESPACE_NAME_UID`. None of the three can hold an underscore.
+/// Parses `NAMESPACE_NAME_UID`. None of the three parts can contain an underscore.
 fn pod_of_log_directory(entry: &[u8]) -> Option<Pod> {
     let [namespace, name, uid] = entry.split(|byte| *byte == b'_').collect::<Vec<_>>()[..] else {
         return None;

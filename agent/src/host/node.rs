@@ -1,4 +1,4 @@
-//! Sees the node through one of its processes, so that the agent's own container need not mount it.
+//! Reads the node's files through one of its processes, so that the agent's container need not mount them.
 
 use super::{
     files,
@@ -24,13 +24,13 @@ use std::{
 const UNUSED_AFTER: Duration = Duration::from_secs(20);
 const MOUNT_TABLE_PATIENCE: Duration = Duration::from_secs(5);
 
-/// The node's table, and until when it is fresh enough.
+/// The node's table, and the time when it expires.
 type Latest = Mutex<Option<(Arc<MountTable>, Instant)>>;
 
 pub struct Node {
-    /// Set by `--node-pid`.
+    /// `--node-pid` sets this.
     fixed: Option<u32>,
-    /// 0 if there is none.
+    /// Kubelet's PID, or 0 if none is known.
     kubelet: AtomicU32,
     mounts: Arc<Latest>,
     catalog: &'static Catalog,
@@ -43,7 +43,7 @@ impl Node {
     }
 
     pub fn set_kubelet(&self, pid: u32) {
-        // `kubelet --version` must not displace the one that runs.
+        // A run of `kubelet --version` must not replace the real kubelet.
         if self.running_kubelet().is_none() {
             self.kubelet.store(pid, Ordering::Relaxed);
         }
@@ -54,19 +54,19 @@ impl Node {
         living_status(pid)?.starts_with(b"Name:\tkubelet\n").then_some(pid)
     }
 
-    /// The process whose mount namespace is the node's.
+    /// Returns a process that is in the node's mount namespace.
     pub fn pid(&self) -> u32 {
         self.fixed.or_else(|| self.running_kubelet()).unwrap_or(1)
     }
 
-    /// The node's table. A large one is read seldom, and can be a little old.
+    /// Returns the node's table. A large table is read less often, so it can be slightly out of date.
     pub fn mounts(&self) -> Result<Arc<MountTable>, Unavailable> {
         let known = lock(&self.mounts).clone();
         if let Some((table, _)) = known.as_ref().filter(|(_, until)| Instant::now() < *until) {
             return Ok(Arc::clone(table));
         }
         let (pid, latest, catalog) = (self.pid(), Arc::clone(&self.mounts), self.catalog);
-        // The worker stores it, so that even one that takes longer than the deadline serves the next caller.
+        // The worker stores the table, so that a read which misses its deadline still serves the next caller.
         let read = on_worker("node-mounts", b"", move || {
             let start = Instant::now();
             let table = Arc::new(MountTable::read(mountinfo::open(pid)?, catalog)?);
@@ -76,12 +76,12 @@ impl Node {
         read.or_else(|why| known.map(|(table, _)| table).ok_or(why))
     }
 
-    /// The table as it was last read.
+    /// Returns the cached table, without reading it again.
     pub fn known_mounts(&self) -> Option<Arc<MountTable>> {
         lock(&self.mounts).as_ref().map(|(table, _)| Arc::clone(table))
     }
 
-    /// Waits longer than one read may, for a command that has only one look at a huge table.
+    /// Waits beyond the deadline of one read, so that a command that scans only once can get a huge table.
     pub fn await_mounts(&self) -> Result<Arc<MountTable>, Unavailable> {
         let start = Instant::now();
         loop {
@@ -94,7 +94,7 @@ impl Node {
         }
     }
 
-    /// The same for a table that is read from now on, whatever that costs.
+    /// Drops the cached table and waits for a new read, whatever that costs.
     pub fn read_mounts_anew(&self) -> Result<(), Unavailable> {
         lock(&self.mounts).take();
         self.await_mounts().map(drop)
@@ -105,7 +105,7 @@ impl Node {
         lock(&self.mounts).take_if(|(_, until)| until.elapsed() >= UNUSED_AFTER);
     }
 
-    /// Closing the file can be left with a dead namespace's teardown, so that too happens on the worker.
+    /// Closing the file can trigger the teardown of a dead namespace, so the worker closes it too.
     pub fn mounts_of(&self, pid: u32) -> Result<MountTable, Unavailable> {
         let catalog = self.catalog;
         on_worker("mountinfo", &pid.to_ne_bytes(), move || MountTable::read(mountinfo::open(pid)?, catalog))
@@ -124,19 +124,19 @@ impl Node {
         Path::new(&format!("/proc/{pid}")).exists()
     }
 
-    /// Whether a process or a thread is there, and is no zombie.
+    /// Says whether a process or thread exists and is not a zombie.
     pub fn is_running(&self, id: u32) -> bool {
         living_status(id).is_some()
     }
 
-    /// Whether the node's files can be read.
+    /// Checks that the node's files can be read.
     pub fn check(&self) -> Result<(), Unavailable> {
         let pid = self.pid();
         on_worker("root", b"", move || files::open_root(pid).map(drop))
     }
 }
 
-/// `None` for a zombie too, which has no namespace and does nothing. Reading `status` never blocks.
+/// Also returns `None` for a zombie, which has no namespace and does nothing. Reading `status` never blocks.
 fn living_status(id: u32) -> Option<Vec<u8>> {
     let status = fs::read(format!("/proc/{id}/status")).ok()?;
     (!status.windows(8).any(|part| part == b"State:\tZ")).then_some(status)
