@@ -1,16 +1,16 @@
-//! The mount-family calls in flight, each from its entry to the end of its teardown.
+//! Tracks each mount-family call from its entry to the end of its teardown.
 
 use super::sequences::Sequences;
 use crate::model::{FileId, Moment, Operation, Return, TeardownTicket};
 use std::{collections::HashMap, time::Duration};
 
-/// By thread. The probes' own table bounds it.
+/// The keys are thread IDs. The size of the probes' own table limits the number of entries.
 #[derive(Default)]
 pub struct Calls {
     running: HashMap<u32, (Operation, Option<FileId>)>,
     tearing_down: HashMap<u32, TearingDown>,
     sequences: Sequences,
-    /// When the teardowns were last seen to go on.
+    /// The time when the teardowns were last polled.
     polled: Moment,
 }
 
@@ -18,23 +18,24 @@ struct TearingDown {
     operation: Operation,
     ticket: TeardownTicket,
     returned: Moment,
-    /// Whether a look has found it unfinished.
+    /// A poll has found the teardown unfinished.
     lingered: bool,
 }
 
 impl TearingDown {
-    /// It ended by `noticed`. If it was never seen to last, the syscall's return is the better estimate.
+    /// The teardown ended before `noticed`. If no poll saw it running, the syscall's return is a better
+    /// estimate.
     fn finish(self, noticed: Moment) -> Operation {
         Operation { ended: Some(if self.lingered { noticed } else { self.returned }), ..self.operation }
     }
 }
 
 impl Calls {
-    /// Returns the thread's previous unmount, which this proves to be over.
+    /// Returns the thread's previous unmount, which must be over now that a new call starts.
     pub fn start(&mut self, mut operation: Operation, continues: Option<FileId>) -> Option<Operation> {
         self.sequences.inherit(&mut operation, continues);
         let previous = self.thread_moved_on(operation.tid, operation.started);
-        // A call is told again when its strings could only be read at its end.
+        // A call is reported twice if its strings could be read only at its exit.
         if let Some((earlier, _)) =
             self.running.remove(&operation.tid).filter(|(call, _)| call.started == operation.started)
         {
@@ -62,7 +63,7 @@ impl Calls {
         None
     }
 
-    /// The call that a thread is in, or whose teardown it is doing.
+    /// Returns the call that a thread is in, or whose teardown the thread is running.
     pub fn of_thread(&mut self, tid: u32) -> Option<&mut Operation> {
         let running = self.running.get_mut(&tid).map(|(operation, _)| operation);
         running.or_else(|| self.tearing_down.get_mut(&tid).map(|teardown| &mut teardown.operation))
@@ -80,7 +81,7 @@ impl Calls {
         self.tearing_down.remove(&tid).map(|teardown| teardown.finish(time))
     }
 
-    /// Returns those that are over, and the age of the youngest that is not.
+    /// Returns the unmounts whose teardown is over, and the age of the newest unfinished teardown.
     pub fn poll_teardowns(
         &mut self,
         now: Moment,
@@ -103,7 +104,8 @@ impl Calls {
             .filter(move |call| call.started <= cutoff)
     }
 
-    /// Whether it is known to have lasted that long. Only polling tells of a teardown, and that can be behind.
+    /// Says whether a call is known to have lasted for `age`. Only polling shows a teardown, and polling can
+    /// lag.
     pub fn has_lasted(&self, call: &Operation, age: Duration) -> bool {
         call.device.is_none() || self.polled - call.started >= age
     }

@@ -1,4 +1,4 @@
-//! The latest change to each mount point since the last look, for whoever keeps the history of mounts.
+//! Collects the latest change to each mount point since the last scan, for the history of mounts.
 
 use crate::model::{
     Operation, Syscall, Text,
@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 const MAX_CHANGES: usize = 4096;
 
-/// By namespace, target and whether it was an unmount. Those on volumes are apart, as for failures.
+/// The key is the namespace, the target and whether the call was an unmount. Calls on volumes have their own
+/// cache, so that a flood elsewhere cannot evict them.
 pub struct Changes([FairCache<(u32, Text, bool), Arc<Operation>>; 2]);
 
 impl Default for Changes {
@@ -18,7 +19,7 @@ impl Default for Changes {
 }
 
 impl Changes {
-    /// A mount that fails counts too: it shows that its target was meant to get a filesystem.
+    /// A failed mount counts too, because it shows that the target was meant to get a filesystem.
     pub fn note(&mut self, call: &Operation) {
         let is_unmount = call.syscall == Syscall::Umount2;
         let is_change = if call.errno.is_some() {
@@ -36,7 +37,7 @@ impl Changes {
         }
     }
 
-    /// Oldest first.
+    /// Takes the changes, oldest first.
     pub fn take(&mut self) -> Vec<Arc<Operation>> {
         let mut changes: Vec<_> = std::mem::take(self)
             .0

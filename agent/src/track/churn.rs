@@ -5,7 +5,7 @@ use std::{collections::HashMap, time::Duration};
 
 const WINDOW: Duration = Duration::from_secs(2);
 const MAX_CALLERS: usize = 1024;
-/// Fewer calls in a window are ordinary life.
+/// Fewer calls than this in one window are normal.
 const FLOOD: u64 = 200;
 
 #[derive(Default)]
@@ -13,7 +13,7 @@ pub struct Counter {
     opened: Moment,
     by_process: HashMap<u32, u64>,
     total: u64,
-    /// The verdict on the last full window.
+    /// The result for the last full window.
     last: Option<Churn>,
 }
 
@@ -26,7 +26,7 @@ impl Counter {
         }
     }
 
-    /// The process that made most of the recent calls, if they were a flood.
+    /// Returns the process that made most of the recent calls, if they were a flood.
     pub fn busiest(&mut self, now: Moment) -> Option<Churn> {
         self.roll(now);
         self.verdict(now).or(self.last.clone())

@@ -1,4 +1,4 @@
-//! Mount-family calls that fail in the same way again and again.
+//! Tracks mount-family calls that keep failing in the same way.
 
 use super::retries::Retries;
 use crate::model::{
@@ -17,7 +17,7 @@ enum Aim {
 
 #[derive(Default)]
 pub struct Failures {
-    /// Those on volumes are apart, so that a flood elsewhere cannot push them out.
+    /// Failures on volumes have their own table, so that a flood elsewhere cannot evict them.
     loops: [Retries<(Aim, Text, Errno), Arc<Operation>>; 2],
     errnos: HashSet<Errno>,
 }
@@ -43,7 +43,7 @@ impl Failures {
 
     fn succeeded(&mut self, call: &Operation, aim: Aim) {
         for loops in self.loops.iter_mut().filter(|loops| !loops.is_empty() && !call.is_step()) {
-            // A step that failed was known by its source or its helper, having no target yet.
+            // A failed step had no target yet, so it was recorded under its source or its helper's path.
             for (path, errno) in
                 call.paths().flat_map(|path| self.errnos.iter().map(move |errno| (path, *errno)))
             {
@@ -51,7 +51,7 @@ impl Failures {
                 if is_target || call.sequence.is_some() {
                     loops.succeeded(&(aim, path.clone(), errno));
                 }
-                // There is something to unmount again.
+                // The target is mounted again, which ends a loop of unmounts that found nothing there.
                 if is_target && aim == Aim::Attach && matches!(errno.0, libc::EINVAL | libc::ENOENT) {
                     loops.succeeded(&(Aim::Unmount, path.clone(), errno));
                 }
@@ -59,7 +59,7 @@ impl Failures {
         }
     }
 
-    /// Those on volumes first, with the tenants taking turns.
+    /// Lists the loops on volumes first. The tenants take turns.
     pub fn ongoing(&mut self, now: Moment) -> Vec<(Arc<Operation>, Tries)> {
         let all = self.loops.iter_mut().rev().flat_map(|loops| loops.ongoing(now, |_| false));
         in_turns(all.map(|each| (Tenant::of(&each.0.caller), each)))

@@ -12,21 +12,21 @@ use std::{
 
 const MAX_HELPERS: usize = 8192;
 const MAX_NESTING: usize = 6;
-/// A helper whose mount has appeared has this long to exit. After that it is a daemon.
+/// A helper has this long to exit after its mount appears. After that, it counts as a daemon.
 const EXIT_GRACE: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct Helpers {
     running: HashMap<u32, Arc<Helper>>,
-    /// Those whose mount has appeared, and when.
+    /// The helpers whose mount has appeared, each with the time.
     mounted: HashMap<u32, Moment>,
-    /// Those whose last call failed. That call says more than their exit code will.
+    /// The helpers whose last call failed. That call explains more than the exit code will.
     explained: HashSet<u32>,
     fuse_replies: HashMap<u32, Vec<Reply>>,
     failures: Retries<Job, (Arc<Helper>, Ending)>,
 }
 
-/// `None` for a helper that another of its kind runs, since the two are one try.
+/// Returns `None` for a helper whose parent is a helper of the same kind, because the two are one try.
 fn job(helper: &Helper) -> Option<Job> {
     helper.job().filter(|_| helper.parent.as_ref().is_none_or(|parent| parent.kind != helper.kind))
 }
@@ -40,12 +40,12 @@ impl Helpers {
         self.running.values()
     }
 
-    /// Those whose job is not done.
+    /// Lists the helpers whose job is not done.
     pub fn running(&self) -> impl Iterator<Item = &Arc<Helper>> {
         self.all().filter(|helper| !self.mounted.contains_key(&helper.process.pid))
     }
 
-    /// False if there is no room.
+    /// Returns false if the table is full.
     pub fn start(&mut self, helper: Helper, ended: &mut Vec<Ended>) -> bool {
         let pid = helper.process.pid;
         // One helper can exec another.
@@ -64,7 +64,7 @@ impl Helpers {
         }
     }
 
-    /// Notes whose job a finished call completes.
+    /// Records which helpers' jobs a finished call completes.
     pub fn note(&mut self, operation: &Operation) {
         for pid in
             operation.helper.iter().flat_map(|helper| helper.lineage()).map(|helper| helper.process.pid)

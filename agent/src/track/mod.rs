@@ -1,6 +1,6 @@
-//! Turns observations into finished operations, and into the symptoms of those that do not finish.
+//! Turns observations into finished operations, and into symptoms of operations that do not finish.
 //!
-//! It is pure: time is an argument.
+//! This module does no I/O, and gets the time as an argument.
 
 mod calls;
 mod changes;
@@ -28,11 +28,11 @@ pub use walks::Walk;
 
 const MAX_DEATHS: usize = 4096;
 
-/// Something that is over.
+/// A call or a helper that has ended.
 #[derive(Debug)]
 pub enum Ended {
     Operation(Box<Operation>),
-    /// `ending` is `None` if its job is done and the process lives on.
+    /// `ending` is `None` if the helper's job is done but its process still runs.
     Helper {
         helper: Arc<Helper>,
         time: Moment,
@@ -41,7 +41,7 @@ pub enum Ended {
     },
 }
 
-/// What is going on at one moment.
+/// The calls, helpers and retry loops that are in progress at one moment.
 #[derive(Default)]
 pub struct Symptoms {
     /// An unmount with a `device` has returned, and is tearing that filesystem down.
@@ -49,13 +49,13 @@ pub struct Symptoms {
     pub helpers: Vec<Arc<Helper>>,
     pub helper_failures: Vec<(Arc<Helper>, Ending, Tries)>,
     pub failures: Vec<(Arc<Operation>, Tries)>,
-    /// The calls that changed, or tried to change, a mount since the last time that symptoms were taken.
+    /// The calls that changed, or tried to change, a mount since the last scan.
     pub changes: Vec<Arc<Operation>>,
     pub walks: Vec<Walk>,
-    /// Since the last time that symptoms were taken.
+    /// The followed processes that have exited since the last scan.
     pub deaths: Vec<Death>,
     pub churn: Option<Churn>,
-    /// How many mount-family calls have ended so far.
+    /// The number of mount-family calls that have ended so far.
     pub calls_ended: u64,
 }
 
@@ -126,8 +126,8 @@ impl Tracker {
         self.ended.push(Ended::Operation(Box::new(operation)));
     }
 
-    /// Ends the unmounts whose teardown is over, and the helpers that outlive their job.
-    /// Returns how soon there is reason to look again.
+    /// Ends the unmounts whose teardown is over, and the helpers that outlive their job. Returns how soon to
+    /// poll again.
     pub fn settle(&mut self, now: Moment, is_over: impl Fn(TeardownTicket) -> bool) -> Option<Duration> {
         let (finished, youngest) = self.calls.poll_teardowns(now, is_over);
         finished.into_iter().for_each(|operation| self.finish(Some(operation)));
@@ -140,7 +140,7 @@ impl Tracker {
         self.helpers.dismiss(helper, now, &mut self.ended);
     }
 
-    /// The calls that began at or before `cutoff` and have not returned.
+    /// Lists the calls that began at or before `cutoff` and have not returned.
     pub fn unreturned(&self, cutoff: Moment) -> Vec<(u32, Moment)> {
         self.calls
             .in_flight(cutoff)
@@ -149,17 +149,17 @@ impl Tracker {
             .collect()
     }
 
-    /// Drops a call whose return was lost. The probes have counted that.
+    /// Drops a call whose exit record was lost. The probes have already counted the loss.
     pub fn forget_call(&mut self, tid: u32, started: Moment) {
         self.calls.forget(tid, started);
     }
 
-    /// The calls that began at or before `cutoff` and are not over.
+    /// Lists the calls that began at or before `cutoff` and are still running or tearing down.
     pub fn calls(&self, cutoff: Moment) -> impl Iterator<Item = &Operation> {
         self.calls.in_flight(cutoff)
     }
 
-    /// Everything that is still going on, for an agent that stops.
+    /// Lists everything that is still in progress, for use when the agent stops.
     pub fn unfinished(&self, now: Moment) -> Vec<Ended> {
         let calls = self.calls(now).map(|call| Ended::Operation(Box::new(call.clone())));
         calls
@@ -172,7 +172,7 @@ impl Tracker {
             .collect()
     }
 
-    /// How the latest try of a job has ended, if the job has shown a symptom.
+    /// Returns the result of a job's latest try, if the job has shown a symptom.
     pub fn result_of(&self, job: &Job) -> Option<TryResult> {
         self.results.latest(job)
     }
@@ -182,7 +182,7 @@ impl Tracker {
         std::mem::take(&mut self.ended)
     }
 
-    /// Process events that found no room since the last call.
+    /// Returns the number of process events that were dropped since the last call.
     pub fn take_lost(&mut self) -> u64 {
         std::mem::take(&mut self.lost)
     }

@@ -1,4 +1,4 @@
-//! How the latest try of each troubled job has ended.
+//! Remembers the result of the latest try of each job that has shown a symptom.
 
 use super::{Ended, Symptoms};
 use crate::model::{HelperKind, Job, Moment, bounded::Cache};
@@ -12,7 +12,7 @@ pub struct TryResult {
     pub failure: Option<String>,
 }
 
-/// It has only the jobs that have shown a symptom, so that a flood of healthy calls cannot push them out.
+/// Only jobs with a symptom are kept, so that a flood of healthy calls cannot evict them.
 pub struct Results(Cache<Job, Option<TryResult>>);
 
 impl Default for Results {

@@ -7,7 +7,7 @@ use crate::model::{
 };
 use std::{hash::Hash, time::Duration};
 
-/// Kubelet waits up to 2 min 2 s between tries. After this long, they have stopped.
+/// Kubelet waits up to 2 min 2 s between tries. After a longer pause, the retries have stopped.
 pub const GIVEN_UP_AFTER: Duration = Duration::from_secs(150);
 pub const MIN_TRIES: u32 = 3;
 const MAX_SUBJECTS: usize = 2048;
@@ -42,8 +42,8 @@ impl<K: Hash + Eq, T: Clone> Retries<K, T> {
         self.0.remove(subject);
     }
 
-    /// The loops that go on, oldest first, with the tenants taking turns.
-    /// `is_being_tried` keeps one alive through a long try.
+    /// Lists the active loops, oldest first, with the tenants taking turns. `is_being_tried` keeps a loop
+    /// active during a long try.
     pub fn ongoing(
         &mut self,
         now: Moment,

@@ -1,11 +1,12 @@
-//! Joins the calls of the new mount API through their descriptors, so that the last one reads as a whole mount.
+//! Links the calls of the new mount API by their descriptors, so that the last call describes the whole
+//! mount.
 
 use crate::model::{FileId, Operation, Sequence, Syscall, Text, bounded::Cache};
 
 const MAX_SEQUENCES: usize = 2048;
 const MAX_ITEMS: usize = 128;
 
-/// What has been done to a filesystem context or a detached mount so far.
+/// The steps so far on a filesystem context or a detached mount.
 #[derive(Clone)]
 struct Prepared {
     sequence: Sequence,
@@ -24,7 +25,7 @@ impl Default for Sequences {
     }
 }
 
-/// Flags that describe the mount, and not how one call finds its path.
+/// Says whether a flag describes the mount, rather than how one call finds its path.
 fn outlives_its_call(flag: &Text) -> bool {
     ["MOUNT_ATTR_", "-MOUNT_ATTR_", "MS_", "OPEN_TREE_CLONE", "AT_RECURSIVE"]
         .iter()
@@ -32,7 +33,7 @@ fn outlives_its_call(flag: &Text) -> bool {
 }
 
 impl Sequences {
-    /// Gives a starting call what its descriptor stands for.
+    /// Copies the history of a descriptor into a call that starts on that descriptor.
     pub fn inherit(&self, operation: &mut Operation, continues: Option<FileId>) {
         let Some(prepared) = continues.and_then(|file| self.0.get(&file)) else { return };
         // A path names an attached mount, which the descriptor's history does not describe any more.
@@ -63,7 +64,7 @@ impl Sequences {
         let file = match operation.syscall {
             Syscall::Fsconfig | Syscall::MountSetattr => continued,
             Syscall::Fsopen | Syscall::Fspick | Syscall::Fsmount => returned,
-            // Without a clone it is an ordinary descriptor, whose path the probes can name.
+            // Without a clone, the result is an ordinary descriptor, and the probes can find its path.
             Syscall::OpenTree | Syscall::OpenTreeAttr if operation.is_bind() => returned,
             _ => None,
         };

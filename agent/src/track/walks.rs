@@ -24,7 +24,7 @@ impl Default for Walks {
 }
 
 impl Walks {
-    /// `directory` is the volume's, if the sampled call was in one.
+    /// `directory` is the volume's directory, or `None` if the sampled call was outside any volume.
     pub fn sample(&mut self, pid: u32, time: Moment, directory: Option<Text>, calls: u64) {
         let Some(directory) = directory else { return };
         let key = (pid, directory.clone());
