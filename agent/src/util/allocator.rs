@@ -2,17 +2,18 @@
 
 pub fn tune_allocator() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: it only tunes the allocator. Left alone, that raises this threshold after the first large buffer, and then
-    // grows the next by copying.
+    // SAFETY: the call only tunes the allocator. By default, glibc raises this threshold after the first
+    // large buffer, and then grows later buffers by copying.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
     }
 }
 
-/// Returns the megabytes that parsing BTF, or a burst of work, took. The allocator would keep them.
+/// Returns free memory to the kernel. The allocator would keep the megabytes from parsing BTF or a burst of
+/// work.
 pub fn release_memory() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: it only frees pages that hold no allocation.
+    // SAFETY: the call only frees pages that hold no allocation.
     unsafe {
         libc::malloc_trim(0);
     }

@@ -1,10 +1,10 @@
-//! A value that is read again on demand, but never so often that reading it becomes a cost.
+//! Caches a value and reads it again on demand, but limits the share of time that the reads take.
 
 use std::time::{Duration, Instant};
 
-/// Reading takes at most one part in this many of the time.
+/// Reads take at most 1/`COST_RATIO` of the time.
 const COST_RATIO: u32 = 20;
-/// Eager reads may run this far ahead of that share.
+/// Eager reads may exceed that budget by this much.
 const BURST: Duration = Duration::from_secs(2);
 const OLDEST: Duration = Duration::from_secs(30);
 
@@ -23,7 +23,7 @@ impl<T: Clone> Fresh<T> {
         self.0.get_or_insert_with(|| (read(), until(start))).0.clone()
     }
 
-    /// For what may have changed a moment ago: reads again at once, unless that has been done a lot lately.
+    /// Reads again at once, unless the budget is used up. Use this for a value that may have just changed.
     pub fn get_eagerly(&mut self, read: impl FnOnce() -> T) -> T {
         let start = Instant::now();
         let debt =
@@ -33,7 +33,7 @@ impl<T: Clone> Fresh<T> {
     }
 }
 
-/// Until when a value serves, whose reading began at `start` and has just ended.
+/// Returns the expiry time of a value whose read began at `start` and has just ended.
 pub fn until(start: Instant) -> Instant {
     Instant::now() + (start.elapsed() * COST_RATIO).min(OLDEST)
 }

@@ -1,4 +1,4 @@
-//! Small tools that any module may import: the clock, a bounded queue, a lock and worker threads.
+//! Holds small tools that any module may import, such as the clock, a bounded queue and worker threads.
 
 mod allocator;
 mod clock;
@@ -17,7 +17,7 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
-/// A release build aborts on a panic, so a poisoned lock is no reason for another.
+/// Ignores poisoning. A release build aborts on a panic, so a second panic would add nothing.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

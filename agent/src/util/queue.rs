@@ -1,4 +1,4 @@
-//! A bounded queue whose producers never wait, and in which routine items cannot crowd out urgent ones.
+//! Provides a bounded queue. Producers never wait, and routine items cannot crowd out urgent items.
 
 use crate::util::lock;
 use std::{
@@ -37,7 +37,7 @@ impl<T> Queue<T> {
         }
     }
 
-    /// Returns those that had no room, which the caller must count.
+    /// Returns the items that did not fit. The caller must count them as lost.
     #[must_use]
     pub fn push(&self, items: impl IntoIterator<Item = T>, urgent: bool) -> Vec<T> {
         let mut items = items.into_iter().peekable();
@@ -52,7 +52,8 @@ impl<T> Queue<T> {
             if urgent { (&mut lanes.urgent, URGENT_CAPACITY) } else { (&mut lanes.routine, self.capacity) };
         let before = lane.len();
         lane.extend(items.by_ref().take(capacity.saturating_sub(before)));
-        // A wake-up costs more than an item does, and a reader that lingers would only go back to sleep.
+        // A wake-up costs more than an item, and a consumer that is filling a batch would only go back to
+        // sleep.
         let is_worth_waking = urgent || before == 0 || before / WAKE_EVERY != lane.len() / WAKE_EVERY;
         drop(lanes);
         if is_worth_waking {
@@ -61,8 +62,8 @@ impl<T> Queue<T> {
         items.collect()
     }
 
-    /// Waits up to `limit` for anything, and takes up to `most` items, urgent ones first.
-    /// `None` once the queue is closed and empty.
+    /// Waits up to `limit` for an item, then takes up to `most` items, urgent items first. Returns `None`
+    /// once the queue is closed and empty.
     pub fn take(&self, most: usize, limit: Duration) -> Option<Vec<T>> {
         let is_idle =
             |lanes: &mut Lanes<T>| lanes.urgent.is_empty() && lanes.routine.is_empty() && !lanes.closed;
@@ -80,8 +81,8 @@ impl<T> Queue<T> {
         (!items.is_empty() || !lanes.closed).then_some(items)
     }
 
-    /// Takes up to `most` urgent items and as many routine ones, without waiting.
-    /// `None` once the queue is closed and empty.
+    /// Takes up to `most` urgent items and up to `most` routine items, without waiting. Returns `None` once
+    /// the queue is closed and empty.
     pub fn take_by_lane(&self, most: usize) -> Option<(Vec<T>, Vec<T>)> {
         let mut lanes = lock(&self.lanes);
         let take = |lane: &mut VecDeque<T>| {
@@ -106,7 +107,7 @@ impl<T> Queue<T> {
         lock(&self.lanes).urgent.len()
     }
 
-    /// For a consumer that gives up: from now on nothing has room. Returns what was waiting.
+    /// Rejects all later items, and returns the queued items. A consumer calls this when it gives up.
     #[must_use]
     pub fn abandon(&self) -> Vec<T> {
         let lanes = &mut *lock(&self.lanes);

@@ -1,4 +1,5 @@
-//! Runs reads that can block on detached threads, with a deadline and a cap on how many can be stranded.
+//! Runs reads that can block on detached threads, with a deadline and a limit on the number of blocked
+//! threads.
 
 use crate::util::lock;
 use std::{
@@ -9,10 +10,10 @@ use std::{
 };
 
 const DEADLINE: Duration = Duration::from_millis(500);
-/// For each kind of read, so that one hung kind leaves the others working.
+/// The limit applies to each kind of read, so that one hung kind leaves the others working.
 const MAX_STRANDED: usize = 4;
 
-/// The reads whose callers gave up on them: their kind and subject.
+/// The kind and subject of each read that timed out and is still blocked.
 static STRANDED: Mutex<Vec<(&str, Vec<u8>)>> = Mutex::new(Vec::new());
 
 #[derive(Clone, Debug, PartialEq)]
