@@ -1,4 +1,5 @@
-//! Names pods and volumes from kubelet's files and from what the API server has said so far. It waits for neither.
+//! Names pods and volumes from kubelet's files and from the API server's cached answers. It never waits for
+//! the API server.
 
 use crate::{
     cluster::{Cluster, Csi, Fact, KnownPod, Migrated, PersistentVolume, PodFacts, SOON, Source, Stage},
@@ -27,7 +28,7 @@ pub struct Names {
     pub cluster: Option<Arc<Cluster>>,
 }
 
-/// Fills in what a PersistentVolume says. What the node has said stands.
+/// Fills in missing fields from a PersistentVolume. Values that came from the node are kept.
 pub fn describe(volume: &mut Volume, object: &PersistentVolume) {
     let name = object.name.as_str();
     let (csi, claim, known) = (object.csi.as_ref(), object.claim.as_ref(), std::mem::take(volume));
@@ -62,18 +63,18 @@ impl Names {
         self.facts(uid).map_or_else(|| self.files.pod(uid), |facts| facts.pod.clone())
     }
 
-    /// Whether the API server has said that a pod is being deleted, or has been.
+    /// Says whether the API server reports a pod as deleted, or as being deleted.
     pub fn is_deleted(&self, uid: &str) -> bool {
         let is_live = || self.cluster.as_ref().is_some_and(|cluster| cluster.pods.is_live(uid));
         self.facts(uid).is_some_and(|facts| facts.is_deleted || !is_live())
     }
 
-    /// `None` for a pod that is deleted or not known.
+    /// Returns `None` for a pod that is deleted or unknown.
     pub fn stage(&self, uid: &str) -> Option<Stage> {
         self.facts(uid).filter(|_| !self.is_deleted(uid)).map(|facts| facts.stage)
     }
 
-    /// The pod and the container that a cgroup is of.
+    /// Names the pod and the container that own a cgroup.
     pub fn of_cgroup(&self, path: &Text) -> (Option<Pod>, Option<Text>) {
         let Some(uid) = cgroup::pod_uid(path) else { return (None, None) };
         let container = self.facts(&uid).and_then(|facts| {
@@ -88,7 +89,7 @@ impl Names {
         in_api.map(|known| known.facts.pod.clone()).chain(self.files.named_pods()).collect()
     }
 
-    /// The pods on this node that have a claim.
+    /// Lists the pods on this node that use a claim.
     fn claimants(&self, namespace: Option<&str>, name: &str) -> Vec<KnownPod> {
         let has_it = |pod: &PodFacts| {
             namespace.is_none_or(|namespace| namespace == pod.namespace())
@@ -97,34 +98,34 @@ impl Names {
         self.cluster.as_ref().map(|cluster| cluster.pods.select(has_it)).unwrap_or_default()
     }
 
-    /// Whether a pod on this node has it.
+    /// Says whether a pod on this node uses the claim.
     pub fn has_claim(&self, namespace: Option<&str>, name: &str) -> bool {
         !self.claimants(namespace, name).is_empty()
     }
 
-    /// `None` until it has been fetched, which this sets off.
+    /// Returns `None` until the object has been fetched. The first call starts the fetch.
     pub fn persistent_volume(&self, name: &str) -> Option<Arc<PersistentVolume>> {
         self.cluster.as_ref()?.lookups.volume(name).known()
     }
 
-    /// Whether a pod runs with it here. Some drivers provide a volume with no mount.
+    /// Says whether a running pod on this node uses the volume. Some drivers provide a volume with no mount.
     pub fn is_in_use(&self, volume: &PersistentVolume) -> bool {
         let mut pods =
             volume.claim.iter().flat_map(|claim| self.claimants(Some(&claim.namespace), &claim.name));
         pods.any(|pod| matches!(pod.facts.stage, Stage::Running | Stage::Stopping))
     }
 
-    /// Whether a starting pod has this volume.
+    /// Says whether a starting pod uses this volume.
     pub fn is_awaited(&self, subject: &Subject) -> bool {
         !self.starting_with(|name, _| *subject == Subject::Volume(name.to_owned())).is_empty()
     }
 
-    /// The volume at a path, and the pod that owns the path.
+    /// Names the volume at a path, and the pod that owns the path.
     pub fn of_path(&self, path: &VolumePath) -> VolumeMount {
         self.complete(self.files.of_path(path))
     }
 
-    /// The same, followed for a staging path by every pod that uses the volume or is about to.
+    /// Works like `of_path`. For a staging path, it also lists every pod that uses the volume or is about to.
     pub fn all_of_path(&self, path: &VolumePath) -> Vec<VolumeMount> {
         let mut uses: Vec<_> =
             self.files.all_of_path(path).into_iter().map(|each| self.complete(each)).collect();
@@ -157,7 +158,7 @@ impl Names {
         uses
     }
 
-    /// The starting pods' volumes that pass a test.
+    /// Lists the volumes of starting pods that pass `test`.
     fn starting_with(&self, test: impl Fn(&str, Option<&Csi>) -> bool) -> Vec<(Pod, Volume)> {
         let Some(cluster) = &self.cluster else { return Vec::new() };
         let mut found = Vec::new();
@@ -187,7 +188,8 @@ impl Names {
         place.pod = facts.as_ref().map(|facts| facts.pod.clone()).or(place.pod);
         let volume = &mut place.volume;
         let Some(name) = volume.name.clone() else {
-            // A staging directory has no name, and after its last pod only the API can give it one.
+            // A staging path does not name its volume. Once the last pod has gone, only the API knows the
+            // name.
             let staged = VolumePath::parse(&place.path)
                 .and_then(|path| cluster.lookups.staged_at(&path.driver?, &path.handle_hash?));
             if let Some(object) = staged.and_then(|name| cluster.lookups.volume(&name).known()) {
