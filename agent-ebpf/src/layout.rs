@@ -1,20 +1,20 @@
-//! The kernel structure members that the probes read. The agent finds their offsets in BTF.
+//! Lists the kernel structure members that the probes read. The agent finds their offsets in BTF.
 
-/// The offset of a member that this kernel lacks.
+/// This offset marks a member that the running kernel lacks.
 pub const MISSING: u32 = u32::MAX;
 
 /// A member of a kernel structure, or another number that BTF gives.
 pub trait Member: Copy {
-    /// Gives its description in BTF terms.
+    /// Returns the member's description, in the syntax of `members!`.
     fn spec(self) -> &'static str;
 }
 
 /// Declares an enum of kernel members, each with its description in BTF terms.
 ///
-/// `a.b.c` is the offset of member `b.c` in `struct a`, `@a.b` that of a bit field in bits, `#a` the size
-/// of `struct a`, and `a::B` the value of `B` in `enum a`. `f(a)` is the position of the parameter of function
-/// `f` that points to `struct a`, and `=a` is 1 if there is a type `a`. Alternatives are separated by `|`, and the
-/// first that exists wins. A leading `?` marks a member that some kernels lack.
+/// `a.b.c` is the offset of member `b.c` in `struct a`, `@a.b` that of a bit field in bits, `#a` the size of
+/// `struct a`, and `a::B` the value of `B` in `enum a`. `f(a)` is the position of the parameter of function
+/// `f` that points to `struct a`, and `=a` is 1 if there is a type `a`. Alternatives are separated by `|`,
+/// and the first that exists wins. A leading `?` marks a member that some kernels lack.
 #[macro_export]
 macro_rules! members {
     ($(#[$doc:meta])* $name:ident { $($variant:ident = $spec:literal,)* }) => {
@@ -36,7 +36,7 @@ macro_rules! members {
 }
 
 members! {
-    /// Members of the core kernel, fixed when the probes are loaded.
+    /// The probes read these members of the core kernel. Their offsets are fixed when the probes are loaded.
     ProbeField {
         TaskState = "task_struct.__state|task_struct.state",
         TaskExitState = "task_struct.exit_state",
@@ -132,6 +132,6 @@ members! {
 /// The offsets of [`ProbeField`], indexed by its variants.
 pub type ProbeOffsets = [u32; ProbeField::SPECS.len()];
 
-/// The names that the first release gave to these types.
+/// The first release used these names for the same types.
 #[doc(hidden)]
 pub use {ProbeField as Core, ProbeOffsets as CoreOffsets};

@@ -1,8 +1,8 @@
-//! What the probes and the agent must agree on: record formats, map values and kernel offsets.
+//! Defines what the probes and the agent share: record formats, map values and kernel offsets.
 
 #![no_std]
 
-/// Declares C structs that cross between kernel and agent as plain bytes.
+/// Declares C structs that the probes and the agent exchange as plain bytes.
 macro_rules! plain {
     ($($(#[$doc:meta])* pub struct $name:ident $body:tt)*) => {$(
         $(#[$doc])*

@@ -1,7 +1,7 @@
-//! The records that the probes send to the agent.
+//! Defines the records that the probes send to the agent.
 //!
-//! A ring record is one of the structs below, followed by any number of strings. Each string is a
-//! [`Tag`] byte, the bytes, and a NUL.
+//! A ring record is one of the structs below, followed by any number of strings. Each string is a [`Tag`]
+//! byte, the bytes, and a NUL.
 
 /// Declares a byte-sized enum that can be read back from a record.
 macro_rules! byte_enum {
@@ -22,12 +22,12 @@ macro_rules! byte_enum {
 }
 
 byte_enum! {
-    /// Which struct a ring record starts with.
+    /// Says which struct a ring record starts with.
     Kind { Enter, Exit, TeardownEnd, Exec, ProcessExit, Ownership, FuseReply, }
 }
 
 byte_enum! {
-    /// The mount family.
+    /// The syscalls of the mount family.
     Call {
         Mount, Umount2, Fsopen, Fsconfig, Fsmount, Fspick, MoveMount, OpenTree, OpenTreeAttr, MountSetattr,
         PivotRoot,
@@ -35,7 +35,7 @@ byte_enum! {
 }
 
 byte_enum! {
-    /// What a string in a record is. Path components come leaf first.
+    /// Says what a string in a record is. Path components come leaf first.
     Tag {
         Source,
         Target,
@@ -53,7 +53,7 @@ byte_enum! {
     }
 }
 
-/// How many string arguments a call can have: the first tags, in their order.
+/// A call has at most this many string arguments. They have the first tags, in order.
 pub const STRING_ARGUMENTS: usize = 4;
 
 /// Values of [`Base::state`].
@@ -64,7 +64,7 @@ pub mod base {
     pub const RELATIVE: u32 = 1;
     /// The components stand for the path's `/proc/…/fd/N` prefix.
     pub const PROC_LINK: u32 = 2;
-    /// The base has no name: a detached mount, a bad descriptor, or one that is too deep.
+    /// The base has no name: it is a detached mount or a bad descriptor, or its path is too deep.
     pub const NAMELESS: u32 = 3;
 }
 
@@ -74,13 +74,13 @@ pub const MAX_ARGUMENT_BYTES: usize = 4096;
 pub const MAX_FRAMES: usize = 48;
 
 plain! {
-    /// Starts every ring record.
+    /// Every ring record starts with this header.
     pub struct Head {
         pub kind: u8,
         pub call: u8,
         /// Bit `n` is set if the string tagged `n` could not be read from the caller's memory.
         pub unreadable: u8,
-        /// Set if strings were left out for lack of room.
+        /// Nonzero if strings were left out for lack of room.
         pub truncated: u8,
         pub tid: u32,
         pub time_ns: u64,
@@ -95,9 +95,9 @@ plain! {
         pub comm: [u8; 16],
     }
 
-    /// What a path argument is relative to.
+    /// Describes the directory or file that a path argument is relative to.
     pub struct Base {
-        /// The open file, which identifies a descriptor across `dup`, `fork` and passing.
+        /// The address of the open file, which stays the same across `dup`, `fork` and descriptor passing.
         pub file: u64,
         pub state: u32,
         pub device: u32,
@@ -110,7 +110,7 @@ plain! {
         pub args: [u64; 5],
         /// `attr_set`, `attr_clr` and `propagation` of a `struct mount_attr`.
         pub attributes: [u64; 3],
-        /// For the source and the target.
+        /// The bases of the source and of the target.
         pub bases: [Base; 2],
         /// The open file of a filesystem context argument.
         pub context: u64,
@@ -123,17 +123,17 @@ plain! {
         pub result: i64,
         /// The open file of a returned descriptor.
         pub file: u64,
-        /// The task work that will tear the mount down, or 0. It is done once its function changes.
+        /// The task work that will tear the mount down, or 0. The work is done once its function changes.
         pub work: u64,
         pub work_function: u64,
         /// The superblock that is being unmounted, or 0.
         pub superblock: u64,
         pub device: u64,
-        /// Set if the call was not permitted: the effective capabilities, and how deep the caller's user
-        /// namespace and the owner of its mount namespace are.
+        /// These fields are set only if the call was not permitted. They hold the effective capabilities, and
+        /// the depths of the caller's user namespace and of the owner of its mount namespace.
         pub capabilities: u64,
         pub user_namespace_depths: [u32; 2],
-        /// How often the thread slept during the call.
+        /// The number of times that the thread slept during the call.
         pub sleeps: u64,
     }
 
@@ -143,7 +143,7 @@ plain! {
         pub started_ns: u64,
     }
 
-    /// A program whose name may be a mount helper's starts. Its cgroup follows, then its raw arguments.
+    /// A program starts whose name may be that of a mount helper. Its cgroup follows, then its raw arguments.
     pub struct Exec {
         pub head: Head,
         pub caller: Caller,
@@ -154,7 +154,7 @@ plain! {
     pub struct ProcessExit {
         pub head: Head,
         pub caller: Caller,
-        /// As `wait(2)` reports it.
+        /// The exit status, as `wait(2)` reports it.
         pub status: u32,
         pub oom_killed: u32,
     }
@@ -168,7 +168,7 @@ plain! {
         pub calls: u64,
     }
 
-    /// A FUSE request has ended that kept a mount-family call, or a helper, waiting. The head has the waiter.
+    /// A FUSE request that kept a mount-family call or a helper waiting has ended. The head names the waiter.
     pub struct FuseReply {
         pub head: Head,
         pub sent_ns: u64,
@@ -178,7 +178,7 @@ plain! {
         pub errno: u32,
     }
 
-    /// One thread, from the task iterator. `frames` return addresses follow.
+    /// The task iterator writes this record for each thread, followed by `frames` return addresses.
     pub struct Thread {
         pub task: u64,
         pub stack: u64,
@@ -186,10 +186,10 @@ plain! {
         pub first_argument: u64,
         /// Voluntary context switches.
         pub sleeps: u64,
-        /// A lower bound on how long it has slept, or 0 where the kernel keeps no such record.
+        /// A lower bound on how long the thread has slept, or 0 if the kernel does not record that.
         pub asleep_ns: u64,
         pub started_ns: u64,
-        /// The `struct cgroup`.
+        /// The address of the thread's `struct cgroup`.
         pub cgroup: u64,
         pub pid: u32,
         pub tid: u32,
@@ -202,22 +202,22 @@ plain! {
         pub comm: [u8; 16],
     }
 
-    /// One open file, from the file iterator.
+    /// The file iterator writes this record for each open file.
     pub struct Descriptor {
         pub file: u64,
         pub private: u64,
-        /// Its `struct vfsmount`.
+        /// The address of the file's `struct vfsmount`.
         pub mount: u64,
         pub pid: u32,
         pub fd: u32,
         pub mode: u32,
-        /// The device that it stands for, if any.
+        /// The device number, if this is a device file.
         pub device: u32,
-        /// Nonzero for what is in no directory, such as a socket or an io_uring.
+        /// Nonzero if the file is in no directory, like a socket or an io_uring.
         pub is_unlinked: u64,
     }
 
-    /// One mapping of a file, from the memory area iterator.
+    /// The memory area iterator writes this record for each mapping of a file.
     pub struct Mapping {
         pub mount: u64,
         pub pid: u64,

@@ -1,4 +1,4 @@
-//! The keys, values and sizes of the maps that probes and agent share.
+//! Defines the keys, values and sizes of the maps that the probes and the agent share.
 
 use crate::records::STRING_ARGUMENTS;
 
@@ -40,12 +40,12 @@ pub mod peek {
 }
 
 plain! {
-    /// What the agent learns about itself after the probes are loaded and before they are attached.
+    /// The agent fills in these settings after it loads the probes and before it attaches them.
     pub struct Settings {
         /// The PID namespace whose processes are reported, and its depth.
         pub pid_namespace: u64,
         pub pid_level: u32,
-        /// Where a thread's user registers are in its kernel stack, or 0 if unknown.
+        /// The offset of a thread's user registers in its kernel stack, or 0 if unknown.
         pub registers: u32,
         /// Nonzero if a probe reports the end of teardowns.
         pub teardown_probe: u64,
@@ -55,7 +55,8 @@ plain! {
 
     /// Offsets in the FUSE code, which may be a module that is loaded after the agent starts.
     pub struct FuseLayout {
-        /// From a request to its mount or channel, from there to the connection, then its number.
+        /// These three offsets lead from a request to its mount or channel, then to the connection, then to
+        /// its number.
         pub request_owner: u32,
         pub owner_connection: u32,
         pub connection_device: u32,
@@ -64,17 +65,18 @@ plain! {
         pub request_error: u32,
         pub request_length: u32,
         pub reply_length: u32,
-        /// Which argument of the kprobed functions is the request.
+        /// The position of the request among the arguments of each kprobed function.
         pub send_argument: u32,
         pub end_argument: u32,
     }
 
-    /// A mount-family call in flight, by thread.
+    /// A mount-family call in flight. The map's key is the thread.
     pub struct CallInFlight {
         pub started_ns: u64,
-        /// The string arguments, to read again at exit if their pages were not mapped in.
+        /// The addresses of the string arguments. They are read again at exit if their pages were not mapped
+        /// at entry.
         pub strings: [u64; STRING_ARGUMENTS],
-        /// The last teardown work that the call queued, once it has returned.
+        /// The last teardown work that the call queued. This is set when the call returns.
         pub work: u64,
         pub work_function: u64,
         /// The thread's voluntary context switches when the call began.
@@ -83,32 +85,35 @@ plain! {
         pub unreadable: u32,
     }
 
-    /// A FUSE request, by the address of its `struct fuse_req`. The kernel uses the same few again and again, and
-    /// adding and removing an entry each take locks. So one that has ended stays, until the agent removes it.
+    /// A FUSE request. The map's key is the address of its `struct fuse_req`.
+    ///
+    /// The kernel reuses a few addresses all the time, and adding or removing an entry takes a lock. So the
+    /// entry of an ended request stays until the agent removes it.
     pub struct Request {
         pub started_ns: u64,
-        /// 0 once it has ended.
+        /// The request's mount or channel, or 0 once the request has ended.
         pub owner: u64,
-        /// The `struct task_struct` that sent it.
+        /// The `struct task_struct` that sent the request.
         pub sender: u64,
         pub device: u32,
         pub opcode: u32,
     }
 
-    /// What the replies on a FUSE connection have shown, by device number.
+    /// Summarises the replies on a FUSE connection. The map's key is the device number.
     pub struct Connection {
-        /// When it was first seen. Device numbers are reused.
+        /// The time when the connection was first seen. It tells apart connections that reuse a device
+        /// number.
         pub born_ns: u64,
         pub answered: u64,
-        /// The size of those requests and their replies.
+        /// The total size of the answered requests and their replies.
         pub bytes: u64,
-        /// When the first and the youngest of those requests were sent.
+        /// The send times of the first and the newest answered request.
         pub first_sent_ns: u64,
         pub youngest_sent_ns: u64,
         /// The process that answered last: its ID in the first PID namespace, then in the node's.
         pub server_global: u32,
         pub server: u32,
-        /// Since when every request about the root has failed as if the filesystem were gone, or 0.
+        /// The time since when every request about the root has failed as if the filesystem were gone, or 0.
         pub failing_since_ns: u64,
         pub failures: u32,
         pub failure_errno: u32,
@@ -120,16 +125,17 @@ plain! {
     }
 
     pub struct Histogram {
-        /// That of the [`Connection`] which the counts belong to.
+        /// The `born_ns` of the [`Connection`] that the counts belong to.
         pub born_ns: u64,
         pub sum_ns: u64,
         pub buckets: [u64; LATENCY_BUCKETS],
-        /// When the latest request ended, and its errno.
+        /// The end time and the errno of the latest request.
         pub latest_ns: u64,
         pub latest_errno: u64,
     }
 
-    /// How the syscall of a waiting thread ended, by thread. It is all zeros until then.
+    /// Says how the syscall of a waiting thread ended, and is all zeros until then. The map's key is the
+    /// thread.
     pub struct WaitEnd {
         pub time_ns: u64,
         pub syscall: i64,

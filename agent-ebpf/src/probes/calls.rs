@@ -1,4 +1,4 @@
-//! Entry, exit and teardown of the mount family, by tracepoint or by fentry and fexit.
+//! Records the entry, exit and teardown of mount-family calls, by tracepoint or by fentry and fexit.
 
 use crate::{
     kernel::{context_word, int, now, offset, program, syscall_entry, word},
@@ -59,6 +59,7 @@ fn enter(call: Call, args: [u64; 5]) -> Option<()> {
         return None;
     }
     // The kernel skips fexit for calls that are in flight while another tracer attaches to the same function.
+    //
     // SAFETY: only this thread writes its own entry.
     if unsafe { CALLS.get(tid) }.is_some_and(|earlier| earlier.work == 0) {
         lose(Loss::Operations);
@@ -124,7 +125,7 @@ fn arguments(call: Call, args: [u64; 5], writer: &mut Writer, record: &mut Enter
     [source.map_or(0, |source| source.1), target.map_or(0, |target| target.1), name, data]
 }
 
-/// `known` is the call, where the program serves only one.
+/// `known` is set if the calling program serves only one syscall.
 #[inline(always)]
 fn exit(known: Option<Call>, result: i64) -> Option<()> {
     let tid = task::current_tid();
@@ -163,7 +164,7 @@ fn exit(known: Option<Call>, result: i64) -> Option<()> {
     Some(())
 }
 
-/// An unmount drops its last reference as task work, after the syscall has returned. Finds that work.
+/// Finds the task work in which an unmount drops its last reference, after the syscall has returned.
 #[inline(always)]
 fn pending_teardown(writer: &mut Writer, record: &mut Exit) {
     let mut work = word(task::current(), ProbeField::TaskWorks);
@@ -200,7 +201,7 @@ fn teardown_end() -> Option<()> {
     }
     let (writer, record) = Writer::start::<TeardownEnd>(Kind::TeardownEnd, tid, now())?;
     record.started_ns = entry.started_ns;
-    // Nothing is lost if this is dropped: the agent also looks at the work itself.
+    // This record may be dropped safely, because the agent also polls the task work.
     let _ = writer.send();
     CALLS.remove(tid).ok()
 }

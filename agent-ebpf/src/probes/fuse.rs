@@ -1,5 +1,5 @@
-//! FUSE requests in flight, their latencies and who answers them. It stays in maps, but for the slow
-//! requests of mount calls and helpers.
+//! Tracks FUSE requests in flight, their latencies and the daemons that answer them. The data stays in maps.
+//! Only slow requests of mount calls and helpers are sent as records.
 
 use crate::{
     calls::CALLS,
@@ -35,7 +35,8 @@ const ESTALE: i32 = 116;
 #[map]
 static FUSE_LAYOUT: Array<FuseLayout> = Array::with_max_entries(1, 0);
 
-/// By address, because `unique` is still 0 when a request is sent on 6.12 to 6.17.
+/// The key is the request's address, because on Linux 6.12 to 6.17 `unique` is still 0 when a request is
+/// sent.
 #[map]
 static REQUESTS: HashMap<u64, Request> = HashMap::with_max_entries(MAX_REQUESTS, 0);
 
@@ -71,7 +72,7 @@ fn kprobe_fuse_end(context: ProbeContext) -> u32 {
 
 #[inline(always)]
 fn argument(context: &ProbeContext, index: u32) -> u64 {
-    // All are read first: the verifier refuses a variable offset into the context.
+    // The verifier refuses a variable offset into the context, so all three arguments are read first.
     let get = |n| black_box(context.arg::<u64>(n).unwrap_or(0));
     let (first, second, third) = (get(0), get(1), get(2));
     match index {
@@ -93,7 +94,7 @@ fn send(context: &impl EbpfContext, layout: &FuseLayout, address: u64) -> Option
         device,
         opcode: read(address + u64::from(layout.request_opcode)),
     };
-    // CUSE speaks the protocol too, with no filesystem.
+    // CUSE uses the same protocol, but has no filesystem.
     if device == 0 {
         return None;
     }
@@ -101,8 +102,8 @@ fn send(context: &impl EbpfContext, layout: &FuseLayout, address: u64) -> Option
         let _ = CONNECTIONS.remove(device);
     }
     if let Some(entry) = REQUESTS.get_ptr_mut(address) {
-        // SAFETY: the map is preallocated, and only this request writes its entry. The owner goes last, so that the
-        // agent never sees a request in flight with an earlier one's start.
+        // SAFETY: the map is preallocated, and only this request writes its entry. The owner is written last,
+        // so that the agent never sees a request in flight with the start time of an earlier request.
         unsafe {
             entry.write_volatile(Request { owner: 0, ..request });
             (&raw mut (*entry).owner).write_volatile(owner);
@@ -232,7 +233,7 @@ fn count_reply(request: &Request, born_ns: u64, time: u64, errno: i32) -> Option
     Some(())
 }
 
-/// The value under `key`, made if need be. Counts a loss if the map is full.
+/// Returns the value under `key`, and creates it if needed. Counts a loss if the map is full.
 #[inline(always)]
 fn entry<K: Copy, V>(map: &HashMap<K, V>, key: K, fresh: impl Fn() -> V) -> Option<&'static mut V> {
     let value = map.get_ptr_mut(key).or_else(|| {

@@ -9,11 +9,12 @@ static OFFSETS: ProbeOffsets = [0; ProbeField::SPECS.len()];
 
 #[inline(always)]
 pub fn offset(member: ProbeField) -> u64 {
-    // SAFETY: a plain static. The read is volatile because the agent sets it before loading.
+    // SAFETY: this is a plain static. The read is volatile because the agent sets the value before loading.
     u64::from(unsafe { (&raw const OFFSETS[member as usize]).read_volatile() })
 }
 
-/// Reads an integer, or zero if the address is bad. Zero reads on as zero, so chains need no branches.
+/// Reads an integer, or zero if the address is bad. A read through zero gives zero again, so a chain of reads
+/// needs no branches.
 #[inline(always)]
 pub fn read<T: Default + Copy>(address: u64) -> T {
     let mut value = core::mem::MaybeUninit::<T>::uninit();
@@ -51,14 +52,14 @@ pub fn now() -> u64 {
     unsafe { generated::bpf_ktime_get_ns() }
 }
 
-/// Word `index` of a program's context. The verifier refuses the program if there is none.
+/// Reads word `index` of a program's context. The verifier refuses the program if there is no such word.
 #[inline(always)]
 pub fn context_word(context: *mut c_void, index: usize) -> u64 {
     // SAFETY: the verifier checks every access to the context.
     unsafe { context.cast::<u64>().add(index).read_volatile() }
 }
 
-/// Argument `index` of a syscall, from the registers that its wrapper was given.
+/// Reads argument `index` of a syscall from the registers that were passed to the syscall's wrapper.
 #[inline(always)]
 pub fn syscall_argument(registers: u64, index: usize) -> u64 {
     // `struct pt_regs` starts with the user ABI's register block on both architectures.
@@ -80,7 +81,7 @@ macro_rules! program {
 }
 pub(crate) use program;
 
-/// Declares the two ways into a syscall, and hands `$body` its first `$count` arguments.
+/// Declares a tracepoint and an fentry program for a syscall. `$body` gets the first `$count` arguments.
 macro_rules! syscall_entry {
     ($tracepoint:ident, $fentry:ident, $count:literal, |$args:ident| $body:expr) => {
         $crate::kernel::program!("tracepoint", $tracepoint, |context| {

@@ -1,4 +1,4 @@
-//! The probes. They only read and record: every judgement is the agent's.
+//! The probes only read and record. The agent makes every decision.
 //!
 //! Nothing here needs a kernel newer than 5.14, and every loop has a constant bound.
 
@@ -21,7 +21,7 @@ mod task;
 mod waiters;
 mod writer;
 
-/// The kernel lends its tracing helpers only to programs with a GPL-compatible licence.
+/// The kernel allows its tracing helpers only in programs with a GPL-compatible licence.
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]
 static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

@@ -1,4 +1,4 @@
-//! The maps that more than one probe uses.
+//! Declares the maps that more than one probe uses.
 
 use aya_ebpf::{
     macros::map,
@@ -15,7 +15,7 @@ static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
 #[map]
 static LOSSES: Array<u64> = Array::with_max_entries(Loss::ALL.len() as u32, 0);
 
-/// Helpers and FUSE daemons, whose exits are reported.
+/// The probes report the exit of these processes, which are helpers and FUSE daemons.
 #[map]
 pub static FOLLOWED: HashMap<u32, u8> = HashMap::with_max_entries(MAX_FOLLOWED, 0);
 

@@ -15,7 +15,7 @@ use mountwatch_ebpf::{
 
 const SAMPLE_EVERY_NS: u64 = 100_000_000;
 
-/// By process: when it was last sampled, and its calls since.
+/// Maps a process to the time of its last sample and the number of its calls since then.
 #[map]
 static WALKERS: LruHashMap<u32, [u64; 2]> = LruHashMap::with_max_entries(1024, 0);
 
@@ -31,7 +31,7 @@ fn sample(directory: u64, path: u64) -> Option<()> {
         return None;
     }
     let Some(walker) = WALKERS.get_ptr_mut(pid) else { return WALKERS.insert(pid, [time, 1], 0).ok() };
-    // SAFETY: a map value. Threads may race on it, which costs the count some precision.
+    // SAFETY: the pointer is to a map value. Threads may race on it, which only makes the count less exact.
     let [sampled_ns, calls] = unsafe { &mut *walker };
     *calls += 1;
     if time.saturating_sub(*sampled_ns) < SAMPLE_EVERY_NS {

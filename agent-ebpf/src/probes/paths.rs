@@ -1,4 +1,5 @@
-//! Records a path argument with whatever it is relative to, while the caller still holds that.
+//! Records a path argument and the directory that it is relative to, while the caller still holds that
+//! directory.
 
 use crate::{
     kernel::{int, offset, word},
@@ -12,7 +13,7 @@ use mountwatch_ebpf::{
 };
 
 pub const CURRENT_DIRECTORY: u64 = -100_i64 as u64;
-/// Directories and mounts crossed. A volume's directory is about twelve deep.
+/// Limits the directories and mounts that one walk crosses. A volume's directory is about twelve levels deep.
 const WALK_STEPS: usize = 48;
 
 pub const NO_BASE: Base = Base { file: 0, state: base::UNUSED, device: 0 };
@@ -45,7 +46,8 @@ pub fn record(writer: &mut Writer, tag: Tag, directory: u64, address: u64, out: 
     }
 }
 
-/// Appends the names from `path` up to `root`, or up to the top of another namespace. False if it has no name.
+/// Appends the names from `path` up to `root`, or up to the top of another namespace. Returns false if the
+/// path has no name.
 #[inline(always)]
 fn walk(writer: &mut Writer, tag: Tag, path: u64, root: u64) -> bool {
     let mount_of = |path| word(path, ProbeField::PathMount).wrapping_sub(offset(ProbeField::MountPublic));
@@ -70,7 +72,7 @@ fn walk(writer: &mut Writer, tag: Tag, path: u64, root: u64) -> bool {
     false
 }
 
-/// The process (0 for the caller) and descriptor of `/proc/{self,thread-self,PID}/fd/N`.
+/// Parses `/proc/{self,thread-self,PID}/fd/N` into the process (0 for the caller) and the descriptor.
 #[inline(always)]
 fn proc_link(writer: &Writer, start: usize) -> Option<(u64, u64)> {
     let (process, next) = if has(writer, start, b"/proc/self/") {
@@ -99,7 +101,7 @@ fn has<const LENGTH: usize>(writer: &Writer, position: usize, text: &[u8; LENGTH
     difference == 0
 }
 
-/// The decimal number at `position`, and the position after it.
+/// Returns the decimal number at `position`, and the position after it.
 #[inline(always)]
 fn number(writer: &Writer, position: usize) -> Option<(u64, usize)> {
     let start = writer.at(position);
@@ -107,7 +109,7 @@ fn number(writer: &Writer, position: usize) -> Option<(u64, usize)> {
     for index in 0..8 {
         // SAFETY: `at` leaves room for 64 bytes.
         let digit = u64::from(unsafe { start.add(index).read_volatile() }.wrapping_sub(b'0'));
-        // Arithmetic in place of a branch, so that the verifier sees one path and not eight.
+        // Arithmetic replaces a branch here, so that the verifier checks one path and not eight.
         going &= black_box(digit.wrapping_sub(10)) >> 63;
         value += black_box(going) * (value * 9 + digit);
         digits += going;

@@ -1,7 +1,7 @@
-//! Reads kernel memory on the agent's request. It is never attached: the agent runs it directly.
+//! Reads kernel memory on the agent's request. This program is never attached: the agent runs it directly.
 //!
-//! Following a wait through the kernel's structures is ordinary code in the agent, with no verifier
-//! limits, and it takes no lock and no reference, so it cannot block.
+//! The agent can thus follow a wait through the kernel's structures in ordinary code, with no verifier
+//! limits. A read takes no lock and no reference, so it cannot block.
 
 use crate::{kernel::context_word, task};
 use aya_ebpf::{bindings::BPF_F_MMAPABLE, helpers::generated, macros::map, maps::Array};

@@ -1,4 +1,4 @@
-//! The start of mount helpers, and the end of helpers and FUSE daemons.
+//! Reports the start of mount helpers, and the exit of helpers and FUSE daemons.
 
 use crate::{
     kernel::{self, int, now, word},
@@ -14,7 +14,8 @@ use mountwatch_ebpf::{
     tables::Loss,
 };
 
-/// The first four letters of the helpers' names. The agent fills them in, and checks the rest itself.
+/// Holds the first four letters of each helper's name. The agent fills these in, and checks the full name
+/// itself.
 #[unsafe(no_mangle)]
 static HELPER_PREFIXES: [u32; 32] = [0; 32];
 
@@ -22,7 +23,7 @@ static HELPER_PREFIXES: [u32; 32] = [0; 32];
 fn process_exec(context: RawTracePointContext) -> u32 {
     let current = task::current();
     let prefix: u32 = kernel::read(current + kernel::offset(ProbeField::TaskComm));
-    // SAFETY: a plain static. The reads are volatile because the agent sets it before loading.
+    // SAFETY: this is a plain static. The reads are volatile because the agent sets the value before loading.
     let is_helper = HELPER_PREFIXES.iter().any(|known| unsafe { core::ptr::read_volatile(known) } == prefix);
     let pid = task::current_pid();
     if is_helper && prefix != 0 && pid != 0 {
@@ -58,7 +59,8 @@ fn report_exit() -> Option<()> {
     FOLLOWED.get_ptr(pid)?;
     let current = task::current();
     let signal = word(current, ProbeField::TaskSignal);
-    // Two threads can both see no one left. Only one of them removes the entry.
+    // Two exiting threads can both see that no thread is left. Only one of them succeeds in removing the
+    // entry.
     if int(signal, ProbeField::SignalLive) != 0 || FOLLOWED.remove(pid).is_err() {
         return None;
     }

@@ -1,4 +1,4 @@
-//! Iterators over the node's threads, open files and file mappings.
+//! Defines the iterators over the node's threads, open files and file mappings.
 
 use crate::{
     kernel::{self, context_word, int, offset, program, read, word},
@@ -21,7 +21,7 @@ struct Output {
     frames: [u64; MAX_FRAMES],
 }
 
-/// Too large for the stack. The agent runs one thread iterator at a time.
+/// The record is too large for the BPF stack. The agent runs only one thread iterator at a time.
 #[map]
 static THREAD: PerCpuArray<Output> = PerCpuArray::with_max_entries(1, 0);
 
@@ -36,7 +36,7 @@ fn thread(context: *mut c_void, everyone: bool) -> Option<()> {
     if typed_task == 0 {
         return None;
     }
-    // SAFETY: this CPU's value, which no other program uses at the same time.
+    // SAFETY: the value belongs to this CPU, and no other program uses it at the same time.
     let output = unsafe { &mut *THREAD.get_ptr_mut(0)? };
     let record = &mut output.thread;
     let task = as_number(typed_task, &mut record.task);
@@ -88,13 +88,14 @@ fn describe(task: u64, record: &mut Thread) {
 #[inline(always)]
 fn asleep_ns(task: u64) -> u64 {
     let last_ran = word(task, ProbeField::TaskLastRan);
-    // A migration clears it.
+    // The kernel clears this time when the task migrates to another CPU.
     if last_ran == 0 || offset(ProbeField::TaskFairQueue) == u64::from(MISSING) {
         return 0;
     }
     let run_queue = |task| word(word(task, ProbeField::TaskFairQueue), ProbeField::FairQueueRunQueue);
     let (theirs, ours) = (run_queue(task), run_queue(task::current()));
-    // It is on their queue's task clock, which drifts from every other, and stands still while that CPU is idle.
+    // `last_ran` is on the task clock of the task's run queue. That clock drifts from all others, and stops
+    // while its CPU is idle.
     let stood_still =
         word(ours, ProbeField::RunQueueClock).saturating_sub(word(theirs, ProbeField::RunQueueClock));
     if theirs == 0 {
@@ -155,10 +156,11 @@ fn mapping(context: *mut c_void) -> Option<()> {
     Some(())
 }
 
-/// The address in a pointer that the verifier knows the type of, and would allow little arithmetic on.
+/// Turns a typed pointer into a plain number, because the verifier allows little arithmetic on typed
+/// pointers.
 #[inline(always)]
 fn as_number(pointer: u64, slot: &mut u64) -> u64 {
-    // SAFETY: a live reference.
+    // SAFETY: `slot` is a live reference.
     unsafe { core::ptr::write_volatile(slot, pointer) };
     read(core::ptr::from_mut(slot) as u64)
 }

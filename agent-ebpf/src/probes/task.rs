@@ -1,4 +1,4 @@
-//! Facts about a task: its IDs on the node, its descriptors, namespaces and cgroup.
+//! Reads a task's IDs on the node, its descriptors, its namespaces and its cgroup.
 
 use crate::{
     kernel::{int, offset, read, word},
@@ -15,7 +15,7 @@ pub fn current() -> u64 {
     unsafe { generated::bpf_get_current_task() }
 }
 
-/// The task's thread ID in the node's PID namespace, or 0 if it lives outside it.
+/// Returns the task's thread ID in the node's PID namespace, or 0 if the task is outside that namespace.
 #[inline(always)]
 pub fn tid(task: u64) -> u32 {
     let Some(settings) = settings() else { return 0 };
@@ -48,7 +48,7 @@ fn in_first_namespace() -> bool {
     settings().is_some_and(|settings| settings.pid_level == 0)
 }
 
-/// The task that `viewer` knows by `number`, or 0.
+/// Returns the task that has the ID `number` in the PID namespace of `viewer`, or 0.
 #[inline(always)]
 pub fn find(viewer: u64, number: u64) -> u64 {
     let own = word(viewer, ProbeField::TaskPid);
@@ -71,7 +71,7 @@ pub fn find(viewer: u64, number: u64) -> u64 {
     word(entry, ProbeField::PidTasks).saturating_sub(offset(ProbeField::TaskPidLinks))
 }
 
-/// The open file behind a descriptor, or 0.
+/// Returns the open file behind a descriptor, or 0.
 #[inline(always)]
 pub fn file(task: u64, fd: u32) -> u64 {
     let table = word(word(task, ProbeField::TaskFiles), ProbeField::FilesTable);
@@ -98,7 +98,8 @@ pub fn net_namespace(task: u64) -> u32 {
     )
 }
 
-/// Its effective capabilities, and the depths of its user namespace and of the one that owns its mount namespace.
+/// Returns the task's effective capabilities and two depths: that of its user namespace, and that of the user
+/// namespace which owns its mount namespace.
 #[inline(always)]
 pub fn credentials(task: u64) -> (u64, [u32; 2]) {
     let credentials = word(task, ProbeField::TaskCredentials);
@@ -113,7 +114,8 @@ pub fn credentials(task: u64) -> (u64, [u32; 2]) {
     )
 }
 
-/// The cgroup that names the task's pod: under cgroups v1 the memory or the freezer one, else the unified one.
+/// Returns the cgroup that names the task's pod: the memory or freezer cgroup under cgroups v1, or else the
+/// unified cgroup.
 #[inline(always)]
 pub fn cgroup(task: u64) -> u64 {
     let set = word(task, ProbeField::TaskCgroups);

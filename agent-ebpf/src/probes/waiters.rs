@@ -1,4 +1,4 @@
-//! How the syscalls of stuck threads end. The agent attaches this only while it has such threads.
+//! Records how the syscalls of stuck threads end. The agent attaches this probe only while threads are stuck.
 
 use crate::{
     kernel::{int, now},
@@ -20,8 +20,8 @@ static WAITERS: HashMap<u32, WaitEnd> = HashMap::with_max_entries(MAX_WAITERS, 0
 #[raw_tracepoint]
 fn waiter_returned(context: RawTracePointContext) -> u32 {
     if let Some(entry) = WAITERS.get_ptr_mut(task::current_tid()) {
-        // SAFETY: the map is preallocated, and only this thread writes to its entry. The time goes last, so that the
-        // agent never sees half a result.
+        // SAFETY: the map is preallocated, and only this thread writes to its entry. The time is written
+        // last, so that the agent never sees half a result.
         unsafe {
             if (*entry).time_ns == 0 {
                 let syscall = i64::from(int(context.arg(0), ProbeField::RegsSyscall) as i32);

@@ -24,9 +24,11 @@ const CGROUP_DEPTH: usize = 12;
 
 #[repr(C)]
 pub struct Writer {
-    /// A preemptible probe can be overtaken on its CPU. The record is then dropped, not sent garbled.
+    /// Another task can preempt a probe and use the same buffer. The owner reveals that, and the record is
+    /// dropped.
     owner: u64,
-    /// Kept in memory, where the verifier forgets its value and so checks each loop step only once.
+    /// The length is kept in memory, where the verifier forgets its value and so checks each loop step only
+    /// once.
     length: u64,
     bytes: [u8; CAPACITY],
 }
@@ -57,30 +59,30 @@ impl Writer {
 
     #[inline(always)]
     pub fn length(&self) -> usize {
-        // SAFETY: a field of `self`.
+        // SAFETY: the pointer is to a field of `self`.
         unsafe { (&raw const self.length).read_volatile() as usize }
     }
 
     #[inline(always)]
     fn set_length(&mut self, length: usize) {
-        // SAFETY: a field of `self`.
+        // SAFETY: the pointer is to a field of `self`.
         unsafe { (&raw mut self.length).write_volatile(length as u64) }
     }
 
-    /// The bits of [`Head::unreadable`] so far.
+    /// Returns the bits of [`Head::unreadable`] that are set so far.
     #[inline(always)]
     pub fn unreadable(&mut self) -> u8 {
         // SAFETY: `start` wrote the head.
         unsafe { (&raw const (*self.head()).unreadable).read_volatile() }
     }
 
-    /// The record's bytes from `position` on. At least 64 can be read.
+    /// Points to the record's bytes from `position` on. At least 64 bytes can be read there.
     #[inline(always)]
     pub fn at(&self, position: usize) -> *const u8 {
         self.bytes.as_ptr().wrapping_add(position & LAST_START)
     }
 
-    /// Where the next string goes, if there is room for one.
+    /// Returns the place for the next string, if there is room for one.
     #[inline(always)]
     fn room(&mut self) -> Option<*mut u8> {
         let length = self.length();
@@ -101,12 +103,13 @@ impl Writer {
             start.write(tag as u8);
             generated::bpf_probe_read_kernel_str(start.add(1).cast(), NAME_MAX, address as *const _)
         };
-        // No branch on the result: each would double the verifier's work in the walks.
+        // A branch on the result would double the verifier's work at each step of a path walk.
         let failed = read >> 63;
         self.set_length(self.length() + ((read + 1) & !failed) as usize);
     }
 
-    /// Appends a string from the caller's memory, or notes that it is unreadable. True if it was read.
+    /// Appends a string from the caller's memory, or notes that it is unreadable. Returns true if it was
+    /// read.
     #[inline(always)]
     pub fn user_string(&mut self, tag: Tag, address: u64) -> bool {
         if address == 0 {
@@ -161,13 +164,13 @@ impl Writer {
         }
     }
 
-    /// Sends the record. False if it was dropped, which the caller must count.
+    /// Sends the record. Returns false if the record was dropped, and the caller must then count the loss.
     #[inline(always)]
     #[must_use]
     pub fn send(&mut self) -> bool {
-        // SAFETY: a field of `self`.
+        // SAFETY: the pointer is to a field of `self`.
         let owner = unsafe { (&raw const self.owner).read_volatile() };
-        // Whoever overtook this probe, and is itself unfinished, must not trust the bytes either.
+        // An unfinished probe that shared the buffer with this one must drop its record too.
         self.owner = 0;
         let length = self.length();
         owner == bpf_get_current_pid_tgid()
