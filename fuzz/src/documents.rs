@@ -1,4 +1,4 @@
-//! The targets for journals and bundles: as bytes, and as well-formed documents with impossible contents.
+//! Fuzzes journals and bundles, both as raw bytes and as well-formed documents with impossible contents.
 
 use crate::assert_plain;
 use mountwatch::{model::Subject, parsers};
@@ -22,7 +22,7 @@ fn files(directory: &str) -> Vec<Vec<u8>> {
 }
 
 pub fn journal(bytes: &[u8]) {
-    // Damage before a record never costs that record.
+    // Damage before a record must not make that record unreadable.
     let last = json!({"lost": {"time": "9999", "count": 4242}});
     let frames = [bytes, &parsers::journal_frame(&last)].concat();
     for subject in [None, Some(Subject::Path("/run".into()))] {
@@ -43,7 +43,8 @@ pub fn bundle(bytes: &[u8]) {
     }
 }
 
-/// Packed, and not: no change gets past the first's checksum.
+/// Returns a compressed and an uncompressed bundle, because the checksum rejects any change to the compressed
+/// one.
 pub fn bundle_seeds() -> Vec<Vec<u8>> {
     let (packed, mut plain) = (files("stored/v1").concat(), Vec::new());
     assert!(flate2::read::GzDecoder::new(packed.as_slice()).read_to_end(&mut plain).is_ok());
@@ -67,7 +68,7 @@ static CONTENTS: LazyLock<Vec<Value>> = LazyLock::new(|| {
     files("snapshots").iter().map(|snapshot| json!([first[0], first[1], parse(snapshot), records])).collect()
 });
 
-/// Counts `index` down over a document's values, and changes the one at which it runs out.
+/// Counts `index` down over a document's values, and changes the value at which it reaches zero.
 fn edit(value: &mut Value, index: &mut isize, how: u8) {
     *index -= 1;
     if *index == -1 {
@@ -100,7 +101,7 @@ fn edit(value: &mut Value, index: &mut isize, how: u8) {
     }
 }
 
-/// The first byte chooses the contents, and each three after it an edit.
+/// The first byte chooses the contents. Each following group of three bytes describes an edit.
 pub fn edited(bytes: &[u8]) {
     let Some((choice, edits)) = bytes.split_first() else { return };
     let mut contents = CONTENTS[usize::from(*choice) % CONTENTS.len()].clone();

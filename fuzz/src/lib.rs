@@ -1,4 +1,5 @@
-//! What must hold whatever bytes a pod, a file or a stranger's bundle brings. A target panics if it does not.
+//! Defines properties that must hold for any bytes from a pod, a file or an untrusted bundle. A target panics
+//! if its property fails.
 
 mod documents;
 #[cfg(test)]
@@ -11,7 +12,7 @@ use mountwatch::model::is_unprintable;
 pub struct Target {
     pub name: &'static str,
     pub check: fn(&[u8]),
-    /// Valid inputs to start from.
+    /// Returns valid inputs to start from.
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
@@ -27,7 +28,7 @@ pub const TARGETS: [Target; 9] = [
     Target { name: "documents", check: documents::edited, seeds: documents::edit_seeds },
 ];
 
-/// Nothing in it can start a line or move the cursor.
+/// Asserts that nothing in `line` can start a new line or move the cursor.
 #[track_caller]
 fn assert_plain(line: &str) {
     assert!(!line.contains(is_unprintable), "{line:?}");

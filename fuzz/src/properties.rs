@@ -35,7 +35,7 @@ fn holds(name: &str, cases: u32) {
         Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
     let outcome = TestRunner::new(config).run(&(any::<Index>(), changes), |(seed, changes)| {
         let mut bytes = seed.get(&seeds).clone();
-        // With no count, as many go as come, which keeps a record's layout.
+        // With no count, the new bytes replace as many old bytes, which keeps a record's layout.
         for (place, removed, inserted) in changes {
             let start = place.index(bytes.len() + 1);
             bytes.splice(start..bytes.len().min(start + removed.unwrap_or(inserted.len())), inserted);

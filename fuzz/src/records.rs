@@ -1,4 +1,4 @@
-//! The target for the ring's records. The input is several, each after its length in two bytes.
+//! Fuzzes the ring's records. The input has several records, each after its two-byte length.
 
 use crate::assert_plain;
 use bytemuck::{Zeroable, bytes_of};

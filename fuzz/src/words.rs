@@ -1,4 +1,4 @@
-//! The targets whose input is a line, a path or a list of options.
+//! Fuzzes the parsers of lines, paths and option lists.
 
 use crate::assert_plain;
 use mountwatch::{
@@ -15,7 +15,7 @@ fn seeds(all: &[&str]) -> Vec<Vec<u8>> {
 }
 
 pub fn mountinfo(bytes: &[u8]) {
-    // One bad line costs no other.
+    // A bad line must not affect other lines.
     let lines = parsers::mount_table(&[bytes, b"\n9 8 0:7 / /last rw - tmpfs own rw\n"].concat());
     assert!(lines.last().is_some_and(|line| line.starts_with("/last own")), "{lines:?}");
     lines.iter().for_each(|line| assert_plain(line));
@@ -30,7 +30,7 @@ pub fn mountinfo_seeds() -> Vec<Vec<u8>> {
 
 pub fn cgroup(bytes: &[u8]) {
     assert!(cgroup::pod_uid(&bytes.into()).is_none_or(|uid| is_pod_uid(uid.as_bytes())));
-    // Whatever is above it, the innermost pod is the one.
+    // The innermost pod wins, whatever is above it.
     assert_eq!(cgroup::pod_uid(&[bytes, b"/kubepods/podu-1/c"].concat().into()).as_deref(), Some("u-1"));
 }
 
@@ -47,7 +47,7 @@ pub fn path(bytes: &[u8]) {
     [raw.to_string(), raw.quoted()].iter().for_each(|line| assert_plain(line));
     if let Some(volume) = VolumePath::parse(&path) {
         assert!(path.is_within(&volume.mount_point) && volume.mount_point.is_within(&volume.root));
-        // Nothing inside a volume can pass for another.
+        // No path inside a volume can be mistaken for another volume.
         let inside = Text::path([volume.mount_point.as_bytes(), b"x/y/z/pods/other/volumes/a~b/c"]);
         assert_eq!(VolumePath::parse(&inside).map(|found| found.pod_uid), Some(volume.pod_uid));
     }
@@ -65,7 +65,7 @@ pub fn path_seeds() -> Vec<Vec<u8>> {
     ])
 }
 
-/// The input is what a user might have in or around a password.
+/// The input is text that a user might have in or around a password.
 pub fn redaction(bytes: &[u8]) {
     const SECRET: &[u8] = b"S3cr3tMarker";
     let with = |parts: &[&[u8]]| parts.concat();
