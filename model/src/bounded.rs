@@ -1,4 +1,4 @@
-//! A cache that forgets what has gone unused longest, so that no input can grow it without bound.
+//! Provides a cache that forgets its oldest entries, so that no input can grow it without bound.
 
 use std::{collections::HashMap, hash::Hash, mem};
 

@@ -1,4 +1,4 @@
-//! The table of causes. Each has one row here, one rule in the agent, one section of the runbook and a golden file.
+//! Lists the causes. Each cause has one row here, one rule in the agent, a runbook section and a golden file.
 
 use super::NewerName;
 use serde::{Deserialize, Serialize};
@@ -89,7 +89,7 @@ impl Cause {
         self.kind() == Kind::Fault
     }
 
-    /// When two symptoms of one root give different causes, the cause with the higher rank wins.
+    /// When two symptoms of one root cause give different causes, the cause with the higher rank wins.
     pub fn rank(self) -> u8 {
         match self.kind() {
             Kind::Unexplained => 0,

@@ -2,9 +2,9 @@
 
 use super::{Text, kubelet::is_pod_uid};
 
-/// The UID of the pod that owns a cgroup, under the cgroupfs or the systemd driver.
+/// Returns the UID of the pod that owns a cgroup, under the cgroupfs or the systemd driver.
 ///
-/// Where nodes are containers in pods, the innermost pod is the node's own.
+/// If the node itself runs in a pod, the path names several pods. The innermost pod is on this node.
 pub fn pod_uid(cgroup: &Text) -> Option<String> {
     let mut below_kubepods = false;
     let mut found = None;

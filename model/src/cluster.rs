@@ -1,4 +1,5 @@
-//! The part of a snapshot in which no call is made: what the cluster wants of the node and does not get.
+//! Defines the snapshot's facts about volumes that the cluster wants mounted or unmounted, but that get no
+//! call.
 
 use super::{Moment, Operation, Pod, Text, ThreadState, VolumeMount, snapshot::Age};
 use serde::{Deserialize, Serialize};
@@ -9,40 +10,42 @@ pub struct ClusterFacts {
     pub awaited: Vec<AwaitedVolume>,
     pub lingering: Vec<LingeringVolume>,
     pub orphans: Vec<Orphan>,
-    /// `None` if no process was ever called so, as where kubelet is part of another program.
+    /// This is `None` if no process named kubelet was seen, for example when kubelet is part of another
+    /// program.
     pub kubelet: Option<Kubelet>,
-    /// Why the API server's part of these facts may be out of date.
+    /// The reason why the facts from the API server may be out of date.
     pub trouble: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Kubelet {
     pub pid: u32,
-    /// `None` if it has exited.
+    /// This is `None` if kubelet has exited.
     pub state: Option<ThreadState>,
 }
 
 /// A pod's volume that is not in the mount table, while the pod has no sandbox.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AwaitedVolume {
-    /// Its path is where the volume would be.
+    /// The path is where the volume would be mounted.
     pub place: VolumeMount,
-    /// From the pod's arrival.
+    /// The age counts from the pod's arrival.
     pub age: Age,
-    /// When a call, a helper or an attach was last seen at work on it, or else when the watching began.
+    /// The last time that a call, a helper or an attach worked on the volume, or else the time when watching
+    /// began.
     pub last_activity: Option<Moment>,
-    /// Whether mount calls are being watched, without which their absence says nothing.
+    /// The probes see mount calls. Otherwise a lack of calls proves nothing.
     pub sees_calls: bool,
-    /// Its claim is missing, or has no volume.
+    /// The claim is missing, or is bound to no volume.
     pub is_unbound: bool,
     pub is_staged: bool,
     pub message: Option<Message>,
-    /// Set while it is not attached to this node, and has to be.
+    /// This is set while the volume needs attaching to this node.
     pub attach: Option<AttachWait>,
     pub overlap: Option<Overlap>,
 }
 
-/// The latest Warning about a pod's volume, from kubelet or the attach controller. It is redacted.
+/// The latest Warning about a pod's volume, from kubelet or the attach controller, with secrets redacted.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Message {
     pub reason: Text,
@@ -51,12 +54,12 @@ pub struct Message {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct AttachWait {
-    /// The API does not show whether it is attached.
+    /// The API does not show whether the volume is attached.
     #[serde(default)]
     pub is_unverified: bool,
     /// The name of this node's VolumeAttachment, if there is one.
     pub attachment: Option<Text>,
-    /// Redacted.
+    /// The attach error, with secrets redacted.
     pub error: Option<Text>,
     pub elsewhere: Option<Elsewhere>,
 }
@@ -64,17 +67,17 @@ pub struct AttachWait {
 /// The other node that has the volume.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Elsewhere {
-    /// `None` if the error says only that there is one.
+    /// This is `None` if the error does not name the node.
     pub node: Option<Text>,
-    /// `None` if only the attach error tells of it.
+    /// This is `None` if only the attach error mentions the other node.
     pub attachment: Option<Text>,
     pub is_detaching: bool,
-    /// Redacted.
+    /// Secrets in the error are redacted.
     pub detach_error: Option<Text>,
     pub usage: Usage,
 }
 
-/// What the other node's status says about the volume.
+/// The volume's use according to the other node's status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Usage {
@@ -85,7 +88,7 @@ pub enum Usage {
     Unreadable,
 }
 
-/// The end of a volume's last use, which was not over when the next pod arrived.
+/// The teardown of a volume's previous use, which was not over when the next pod arrived.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Overlap {
     pub earlier_pod: Pod,
@@ -108,7 +111,7 @@ pub struct LingeringVolume {
 pub struct Orphan {
     pub place: VolumeMount,
     pub age: Age,
-    /// The type of what is mounted at or in it.
+    /// The type of the filesystem that is mounted at or in the directory.
     pub mounted: Option<Text>,
 }
 

@@ -1,4 +1,4 @@
-//! Device numbers, which identify both block devices and filesystems.
+//! Defines device numbers, which identify both block devices and filesystems.
 
 use serde::{Deserialize, Serialize};
 use std::{fmt, str::FromStr};

@@ -1,4 +1,4 @@
-//! Error numbers and their names.
+//! Names error numbers.
 
 use serde::{Deserialize, Serialize};
 use std::fmt;

@@ -1,4 +1,4 @@
-//! Shares limited room out, so that one pod's flood cannot push out what concerns the others.
+//! Shares limited space fairly, so that one pod's flood cannot evict the entries of other pods.
 
 use super::Caller;
 use std::{
@@ -7,7 +7,7 @@ use std::{
     hash::{DefaultHasher, Hash, Hasher},
 };
 
-/// Whoever gets one share.
+/// A tenant gets one share. It is a pod, or a mount namespace outside any pod.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Tenant(u64);
 
@@ -24,7 +24,7 @@ impl Tenant {
     }
 }
 
-/// Each tenant's first item, then each one's second, and so on; otherwise in the given order.
+/// Orders items round-robin: each tenant's first item, then each tenant's second item, and so on.
 pub fn in_turns<T>(items: impl IntoIterator<Item = (Tenant, T)>) -> Vec<T> {
     let mut counts = HashMap::<_, usize>::new();
     let with_turn = |(tenant, item)| (*counts.entry(tenant).and_modify(|turn| *turn += 1).or_default(), item);
@@ -33,7 +33,7 @@ pub fn in_turns<T>(items: impl IntoIterator<Item = (Tenant, T)>) -> Vec<T> {
     items.into_iter().map(|(_, item)| item).collect()
 }
 
-/// When full, it forgets half: the oldest entries of the tenants that have most.
+/// A full cache forgets half its entries: the oldest entries of the tenants that have the most.
 pub struct FairCache<K, V> {
     entries: HashMap<K, Entry<V>>,
     inserted: u64,

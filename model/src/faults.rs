@@ -1,4 +1,5 @@
-//! The part of a snapshot in which nothing waits: calls that keep failing, and mounts that are wrong.
+//! Defines the snapshot's facts about faults with no waiter: calls that keep failing, and mounts that are
+//! wrong.
 
 use super::{
     Device, Operation, Text, VolumeMount,
@@ -17,19 +18,19 @@ pub struct FailingCall {
     pub facts: CallFacts,
 }
 
-/// What was looked up about a failure. Which facts depends on its errno.
+/// The facts that were looked up about a failure. The errno decides which facts are looked up.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct CallFacts {
-    /// Those that hold its target and its source.
+    /// The filesystems that hold the call's target and source.
     pub filesystems: Vec<Device>,
-    /// Whether something is mounted on its target.
+    /// Says whether something is mounted on the call's target.
     pub is_mounted: Option<bool>,
     pub last_unmount: Option<Arc<Operation>>,
     /// The path that did not exist when the call was made.
     pub missing: Option<Text>,
-    /// The name of the block device that is its source.
+    /// The name of the block device that is the call's source.
     pub device: Option<Text>,
-    /// The likeliest culprit first.
+    /// The holds on the mount or device, with the most likely culprit first.
     pub holds: Vec<Hold>,
     /// The holds that have ended since the latest try, sorted.
     #[serde(default)]
@@ -37,16 +38,16 @@ pub struct CallFacts {
     pub kernel_log: Vec<Text>,
 }
 
-/// One way in which a mount or a device is kept busy.
+/// A hold keeps a mount or a device busy.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Hold {
     pub how: How,
     pub pid: Option<u32>,
-    /// It is on a copy that the unmount would propagate to.
+    /// The hold is on a copy of the mount, which the unmount would propagate to.
     pub on_copy: bool,
 }
 
-/// In the order of how likely each is to be the forgotten one.
+/// The kinds of hold are ordered with the most likely culprit first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum How {
@@ -77,16 +78,16 @@ pub struct AbandonedWaits {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BadState {
-    /// Tells it from the other states of its kind.
+    /// The subject identifies the state between scans.
     pub subject: Text,
     pub age: Age,
     pub uses: Vec<VolumeMount>,
     pub kind: StateKind,
-    /// The call that brought it about, if that was seen.
+    /// The call that caused the state, if the agent saw it.
     pub call: Option<Arc<Operation>>,
     /// The processes of the mount namespaces involved, oldest first.
     pub pids: Vec<u32>,
-    /// The processes outside those namespaces that keep one alive through a descriptor.
+    /// The processes outside those namespaces that keep a namespace alive through a descriptor.
     #[serde(default)]
     pub pinned_by: Vec<u32>,
 }
@@ -117,7 +118,7 @@ pub enum StateKind {
         most_copied: Text,
         copies: usize,
     },
-    /// `point` shows `directory`, on which the volume's own filesystem should have been.
+    /// `point` shows the bare `directory`, where the volume's own filesystem should have been mounted.
     Bare {
         point: Text,
         directory: Text,
@@ -126,12 +127,12 @@ pub enum StateKind {
     },
 }
 
-/// What is wrong with the mount through which a volume should reach the node.
+/// Says what is wrong with the mount through which a volume should reach the node.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Propagation {
     Private,
     Slave,
-    /// It is shared, but not with the node.
+    /// The mount is shared, but not with the node.
     OtherGroup,
 }

@@ -1,4 +1,4 @@
-//! FUSE opcodes, and what the probes count per connection.
+//! Defines FUSE opcodes, and the statistics that the probes keep for each connection.
 
 use super::{Device, Moment};
 use serde::{Deserialize, Serialize};
@@ -14,15 +14,15 @@ const NAMES: &str = "- LOOKUP FORGET GETATTR SETATTR READLINK SYMLINK - MKNOD MK
 
 impl Opcode {
     pub const INIT: Self = Self(26);
-    /// Waits for a file lock, for as long as its holder likes.
+    /// This request waits for a file lock, which can be held for any length of time.
     pub const SETLKW: Self = Self(33);
 
-    /// WRITE, RELEASE, FSYNC, FLUSH and SYNCFS: those that can wait for an upload.
+    /// WRITE, RELEASE, FSYNC, FLUSH and SYNCFS can wait for an upload.
     pub fn writes_data(self) -> bool {
         self.moves_data() && self.0 != 15
     }
 
-    /// RELEASE, INIT, RELEASEDIR and DESTROY: the kernel sends them by itself, and nobody learns the result.
+    /// The kernel sends RELEASE, INIT, RELEASEDIR and DESTROY by itself, and no caller sees the result.
     pub fn is_housekeeping(self) -> bool {
         matches!(self.0, 18 | 26 | 29 | 38)
     }
@@ -31,7 +31,7 @@ impl Opcode {
         (1..NAMES.split(' ').count() as u32).map(Self)
     }
 
-    /// READ, WRITE, RELEASE, FSYNC, FLUSH and SYNCFS: those that can take as long as their data does.
+    /// READ, WRITE, RELEASE, FSYNC, FLUSH and SYNCFS take longer the more data there is.
     pub fn moves_data(self) -> bool {
         matches!(self.0, 15 | 16 | 18 | 20 | 25 | 50)
     }
@@ -67,7 +67,7 @@ pub struct Reply {
 impl Reply {
     const MAX_KEPT: usize = 16;
 
-    /// Adds it to a list that keeps the longest.
+    /// Adds this reply to a list that keeps only the slowest replies.
     pub fn keep_in(self, replies: &mut Vec<Self>) {
         replies.push(self);
         if replies.len() > Self::MAX_KEPT {
@@ -80,7 +80,7 @@ impl Reply {
 /// The traffic of one connection since the probes were attached.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Traffic {
-    /// Its name in fusectl.
+    /// The connection's name in fusectl.
     pub connection: u32,
     pub in_flight: Vec<InFlight>,
     pub latency: Vec<Latency>,
@@ -98,7 +98,7 @@ pub struct Latency {
     pub opcode: String,
     pub count: u64,
     pub sum_us: u64,
-    /// The upper bound in microseconds, if any, and the count of each bucket that is not empty.
+    /// Each bucket that is not empty, as its upper bound in microseconds (if any) and its count.
     pub buckets: Vec<(Option<u64>, u64)>,
 }
 

@@ -1,4 +1,4 @@
-//! The programs that mount, unmount, check and format on someone's behalf.
+//! Describes helpers: the programs that mount, unmount, check and format for another process.
 
 use super::{Caller, Ending, Moment, Text, kubelet::VolumePath, redact};
 use serde::{Deserialize, Serialize};
@@ -12,11 +12,11 @@ pub enum HelperKind {
     Check,
     /// Formats, resizes or otherwise prepares a device.
     Prepare,
-    /// Only looks at a device, and answers through its exit code.
+    /// Only inspects a device, and answers through its exit code.
     Probe,
 }
 
-/// A name that ends in `.` stands for all that start with it.
+/// A name that ends in `.` is a prefix.
 const NAMES: &[(&str, HelperKind)] = &[
     ("mount", HelperKind::Mount),
     ("mount.", HelperKind::Mount),
@@ -38,7 +38,7 @@ const NAMES: &[(&str, HelperKind)] = &[
     ("dumpe2fs", HelperKind::Probe),
 ];
 
-/// What makes two tries the same work: its kind, and the path that it is done on.
+/// Two tries are the same job if they have the same kind and the same path.
 pub type Job = (HelperKind, Text);
 
 impl HelperKind {
@@ -59,18 +59,18 @@ pub struct Helper {
     pub kind: HelperKind,
     pub process: Caller,
     pub started: Moment,
-    /// Redacted.
+    /// Secrets in the arguments are redacted.
     pub args: Vec<Text>,
-    /// The absolute paths among its arguments, last first, and then those of the helpers above it.
+    /// The absolute paths among the arguments, last first, followed by the paths of the parent helpers.
     pub paths: Vec<Text>,
-    /// The helper that started it.
+    /// The helper that started this helper.
     pub parent: Option<Arc<Helper>>,
 }
 
 impl Helper {
     const MAX_PATHS: usize = 8;
 
-    /// `None` if the program is no helper. `raw_args` is separated by NULs, as in `/proc/PID/cmdline`.
+    /// Returns `None` if the program is not a helper. NULs separate `raw_args`, as in `/proc/PID/cmdline`.
     pub fn new(process: Caller, started: Moment, raw_args: &[u8]) -> Option<Self> {
         let mut kind = HelperKind::of(&process.comm)?;
         let args = redact::arguments(raw_args);
@@ -92,12 +92,12 @@ impl Helper {
         Self { parent: Some(parent), ..self }
     }
 
-    /// Itself, then the helpers above it.
+    /// Lists this helper, then its parent helpers.
     pub fn lineage(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |helper| helper.parent.as_deref())
     }
 
-    /// The job of the outermost helper of its kind, since `fsck` fails when its `e2fsck` does.
+    /// Returns the job of the outermost helper of the same kind, because `fsck` fails when its `e2fsck` does.
     pub fn job(&self) -> Option<Job> {
         let outermost = self.lineage().take_while(|helper| helper.kind == self.kind).last()?;
         Some((self.kind, outermost.paths.first()?.clone()))

@@ -1,4 +1,4 @@
-//! A diagnosis, and the incident that it becomes.
+//! Defines a diagnosis, and the incident that it becomes.
 
 use super::{
     Cause, Device, Endpoint, Moment, NewerFields, NewerName, Operation, Pod, Stack, StuckWork, Text, Volume,
@@ -8,10 +8,11 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::Value;
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
-/// Findings come gravest first and in turns by tenant, so no flood hides a grave one, or another pod's.
+/// Findings are ordered by severity, with tenants taking turns. So a flood that reaches this limit hides
+/// neither a severe finding nor another pod's finding.
 pub const MAX_OPEN_INCIDENTS: usize = 1024;
 
-/// Declares enums of names. One that ends in `; Newer` also holds any name that a later release adds.
+/// Declares enums of names. An enum that ends in `; Newer` also holds any name that a later release adds.
 macro_rules! named {
     ($($(#[$doc:meta])* $name:ident { $($variant:ident),* $(,)? $(; $newer:ident)? })*) => {$(
         $(#[$doc])*
@@ -50,7 +51,7 @@ pub enum Root {
     Process(u32),
     /// A call that keeps failing on a path.
     Retry(Text, super::Syscall),
-    /// Something done, or tried, at a path.
+    /// A fault that is identified by its cause and a path.
     Path(Cause, Text),
 }
 
@@ -76,7 +77,7 @@ pub struct Holder {
     #[serde(default)]
     pub container: Option<Text>,
     pub device: Option<Text>,
-    /// In what way it holds the thing.
+    /// Says how the process holds the resource.
     pub how: String,
 }
 
@@ -90,12 +91,12 @@ pub struct Victim {
     pub container: Option<Text>,
     pub syscall: Option<String>,
     pub path: Option<Text>,
-    /// How many threads of its process wait in the same way. With none, the process is left with a dead mount.
+    /// The number of the process's threads that wait like this. Zero means that the process has a dead mount.
     pub threads: u32,
     pub stack: Stack,
 }
 
-/// A link of a chain, or a piece of evidence. The text is safe to print.
+/// A link of a wait chain, or a piece of evidence. The text is safe to print.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Note {
     pub kind: String,
@@ -108,18 +109,18 @@ impl Note {
     }
 }
 
-/// One step of what to do.
+/// One step towards fixing a fault.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Remedy {
     pub command: String,
     #[serde(rename = "where")]
     pub place: String,
-    /// What the step is for. It is empty in the records of the first release.
+    /// The purpose of the step. This is empty in records from the first release.
     #[serde(default)]
     pub advice: String,
-    /// What the step can lose.
+    /// The damage that the step can do.
     pub risk: String,
-    /// The process that the command acts on. The step is void once that process has exited.
+    /// The process that the command acts on. The step no longer applies once that process has exited.
     #[serde(default)]
     pub pid: Option<u32>,
 }
@@ -127,7 +128,7 @@ pub struct Remedy {
 impl Remedy {
     pub const NO_RISK: &str = "None.";
 
-    /// A harmless step.
+    /// Creates a step that has no risk.
     pub fn new(command: impl Into<String>, place: impl fmt::Display, advice: impl Into<String>) -> Self {
         let (command, advice, risk) = (command.into(), advice.into(), Self::NO_RISK.to_owned());
         Self { command, place: place.to_string(), advice, risk, pid: None }
@@ -146,7 +147,7 @@ impl Remedy {
     }
 }
 
-/// The part of an incident that a snapshot alone decides.
+/// The part of an incident that depends only on one snapshot.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Diagnosis {
     pub severity: Severity,
@@ -173,17 +174,17 @@ pub struct Finding {
     pub diagnosis: Diagnosis,
     /// Every thread and process that is involved, not only the sample.
     pub ids: BTreeSet<u32>,
-    /// Every path that is involved, the most telling first.
+    /// Every path that is involved, the most relevant first.
     pub paths: Vec<Text>,
     pub uses: Vec<super::VolumeMount>,
-    /// A sample of the mount-family calls that are stuck on it.
+    /// A sample of the mount-family calls that the fault blocks.
     pub calls: Vec<Operation>,
-    /// A sample of the helpers that are.
+    /// A sample of the helpers that the fault blocks.
     pub helpers: Vec<Arc<super::Helper>>,
-    /// The latest try of a sample of its retry loops.
+    /// The latest tries from a sample of the fault's retry loops.
     pub failed_calls: Vec<Arc<Operation>>,
     pub failed_helpers: Vec<Arc<super::Helper>>,
-    /// The other faults that it follows from, or may.
+    /// The other faults that may have caused this fault.
     pub related: Vec<Root>,
     pub stuck: StuckWork,
 }
@@ -196,7 +197,7 @@ pub struct Change {
     pub closed_reason: Option<ClosedReason>,
     pub merged_into: Option<String>,
     pub time: Moment,
-    /// The cause, culprit or severity is new, and not only who is affected.
+    /// The cause, culprit or severity has changed, not only the list of victims.
     pub is_news: bool,
     /// The IDs of the finding's related incidents.
     pub related: Vec<String>,
@@ -223,7 +224,7 @@ pub struct Incident {
     #[serde(default)]
     pub related: Vec<String>,
     pub trace_ids: Vec<String>,
-    /// How often the fault has come back under this ID.
+    /// The number of times that the fault has come back under this ID.
     #[serde(default)]
     pub recurrences: u32,
     /// The fault does not show at the moment, and is not yet known to be over.

@@ -1,10 +1,11 @@
-//! What the journal keeps, and the timeline that is made of it. Times are RFC 3339 in UTC, and sort as text.
+//! Defines the journal's records and the timeline built from them. Times are RFC 3339 in UTC, and sort as
+//! text.
 
 use super::{Incident, Pod, Snapshot, Text, Volume};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
-/// Later releases must read all that was ever written: add fields with defaults, and change none.
+/// Later releases must read every record ever written. Add fields with defaults, and never change a field.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Record {
@@ -23,7 +24,7 @@ pub enum Record {
         snapshot: Box<Snapshot>,
     },
     Work(Box<Work>),
-    /// Records that could not be written before this one.
+    /// Counts the records that could not be written before this record.
     Lost {
         time: String,
         count: u64,
@@ -33,7 +34,7 @@ pub enum Record {
 /// A call or a helper that has ended.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Work {
-    /// When it ended.
+    /// The time when the work ended.
     pub time: String,
     pub duration_ms: f64,
     /// The syscall, or the helper's program.
@@ -59,21 +60,21 @@ pub struct Work {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FuseRequest {
     pub opcode: String,
-    /// From the start of the work that waited for it.
+    /// The offset counts from the start of the work that waited for the request.
     pub offset_ms: f64,
     pub duration_ms: f64,
 }
 
-/// What happened to a subject.
+/// The history of one subject.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Timeline {
-    /// Oldest first.
+    /// The entries, oldest first.
     pub entries: Vec<Entry>,
     /// The last record of each incident, oldest first.
     pub incidents: Vec<Incident>,
-    /// Records of the subject from before the period, or that had no room.
+    /// The number of the subject's records that are older than the period, or did not fit.
     pub earlier: u64,
-    /// Records that could not be read, and files of a later format.
+    /// The numbers of unreadable records, and of files in a later format.
     pub damaged: u64,
     pub newer_files: u64,
 }
@@ -81,9 +82,9 @@ pub struct Timeline {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "kebab-case")]
 pub enum Entry {
-    /// It opened, closed, or changed its verdict.
+    /// An incident opened, closed, or changed its diagnosis.
     Incident(Box<Incident>),
-    /// The first of `count` tries that ended alike, the last of them at `until`.
+    /// The first of `count` tries with the same result. The last try was at `until`.
     Work {
         #[serde(flatten)]
         work: Box<Work>,
@@ -110,7 +111,7 @@ impl Record {
 }
 
 impl Timeline {
-    /// Whether it has anything but the agent's own starts and losses.
+    /// Says whether the timeline has anything besides the agent's own starts and losses.
     pub fn has_news(&self) -> bool {
         self.entries.iter().any(|entry| matches!(entry, Entry::Incident(_) | Entry::Work { .. }))
     }

@@ -2,13 +2,13 @@
 
 use super::Text;
 
-/// What kubelet uses a directory for.
+/// Says what kubelet uses a directory for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
-    /// Where a pod's containers get the volume from.
+    /// A pod's containers get the volume from this directory.
     Publish,
     SubPath,
-    /// Where a volume is mounted once for all its pods.
+    /// The volume is mounted here once for all its pods.
     Staging,
     RawBlock,
 }
@@ -28,13 +28,13 @@ pub struct VolumePath {
     pub handle_hash: Option<Text>,
 }
 
-/// A UUID, or a static pod's hash. Kubelet takes whatever the API gives, so the test is loose.
+/// Accepts a UUID or a static pod's hash. Kubelet takes whatever the API gives, so the test is loose.
 pub fn is_pod_uid(name: &[u8]) -> bool {
     (1..=64).contains(&name.len()) && name.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'-')
 }
 
 impl VolumePath {
-    /// The outermost match wins, so that a volume's content cannot pass for another volume.
+    /// The outermost match wins, so that a path inside a volume cannot be mistaken for another volume.
     pub fn parse(path: &Text) -> Option<Self> {
         let parts: Vec<&[u8]> = path.as_bytes().strip_prefix(b"/")?.split(|byte| *byte == b'/').collect();
         (0..parts.len()).find_map(|start| Self::at(&parts, start))
@@ -95,20 +95,21 @@ impl VolumePath {
         })
     }
 
-    /// Where kubelet gives a pod a volume.
+    /// Returns the path at which kubelet publishes a volume to a pod.
     pub fn publishing(root: &Text, pod_uid: &str, plugin: &str, name: &Text) -> Text {
         let (directory, end) = (format!("pods/{pod_uid}/volumes/kubernetes.io~{plugin}"), b"mount");
         let end = if plugin == "csi" { end.as_slice() } else { b"" };
         Text::path([root.as_bytes(), directory.as_bytes(), name.as_bytes(), end])
     }
 
-    /// Whether a CSI driver is to put a filesystem on it.
+    /// Says whether a CSI driver should mount a filesystem on this directory.
     pub fn is_csi_directory(&self) -> bool {
         matches!(self.role, Role::Publish | Role::Staging)
             && self.plugin.as_ref().is_some_and(|plugin| plugin == "csi")
     }
 
-    /// The top directory (`pods` or `plugins`) and, below it, the place of this volume's `vol_data.json`.
+    /// Returns the top directory (`pods` or `plugins`), and the path of this volume's `vol_data.json` below
+    /// it.
     pub fn data_file(&self) -> Option<(&'static str, Vec<u8>)> {
         let name = self.name.as_ref().map(Text::as_bytes);
         let is_csi = self.plugin.as_ref().is_none_or(|plugin| plugin == "csi");
@@ -133,7 +134,7 @@ impl VolumePath {
 mod tests {
     use super::*;
 
-    /// Role, pod, name, plugin, and what the mount point leaves of the path.
+    /// Returns the role, pod, name, plugin, and the rest of the path after the mount point.
     fn describe(below_root: &str) -> Option<String> {
         let path = format!("/data/pods/k0s/{below_root}");
         let found = VolumePath::parse(&path.as_str().into())?;

@@ -1,4 +1,5 @@
-//! Plain data that the agent's modules and the kubectl plugin share. No I/O, and nothing that needs Linux.
+//! Holds the plain data that the agent and the kubectl plugin share. This crate does no I/O and does not need
+//! Linux.
 
 pub mod bounded;
 pub mod bulletin;
@@ -53,7 +54,7 @@ pub use time::{Clock, HumanDuration, Moment, plural};
 pub use timeouts::{TimeoutKind, Timeouts};
 pub use work::{Aftermath, StuckWork};
 
-/// The names that the first release gave to these types.
+/// The first release used these names for the same types.
 #[doc(hidden)]
 pub use {
     AttachMethod as Way, HumanDuration as Span, ReportInput as Dossier, VolumeMount as Use,

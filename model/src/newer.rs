@@ -48,7 +48,8 @@ struct Field {
 }
 
 impl NewerFields {
-    /// Finds what `whole` has and `known` lacks. `known` is `whole` after this release has read and written it.
+    /// Finds what `whole` has and `known` lacks. `known` is `whole` after this release has read and written
+    /// it.
     pub fn between(whole: Value, known: &Value) -> Self {
         let mut fields = Self::default();
         fields.collect("", whole, known);

@@ -1,4 +1,4 @@
-//! What the probes report, once decoded and redacted.
+//! Defines what the probes report, after decoding and redaction.
 
 use super::{Caller, Device, Errno, Helper, Moment, Operation, Text};
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use std::fmt;
 pub type FileId = u64;
 
 pub enum Observation {
-    /// A call begins, or is told again because its strings could only be read at its end.
+    /// A call begins, or is reported again because its strings could be read only at its exit.
     CallStarted {
         operation: Box<Operation>,
         continues: Option<FileId>,
@@ -44,7 +44,7 @@ pub struct Return {
     pub errno: Option<Errno>,
     pub credentials: Option<super::Credentials>,
     pub has_slept: bool,
-    /// The descriptor that it returned.
+    /// The open file behind the descriptor that the call returned.
     pub file: Option<FileId>,
     pub teardown: Option<Teardown>,
 }
@@ -57,7 +57,7 @@ pub struct Teardown {
     pub ticket: TeardownTicket,
 }
 
-/// Lets the kernel module tell whether a teardown is over.
+/// Lets the agent's `kernel` module check whether a teardown is over.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TeardownTicket {
     pub work: u64,
@@ -80,7 +80,7 @@ pub enum Ending {
 }
 
 impl Ending {
-    /// From a status as `wait(2)` reports it.
+    /// Decodes a status in the format of `wait(2)`.
     pub fn new(status: u32, oom_killed: bool) -> Self {
         match status & 0x7f {
             0 => Self::Exited((status >> 8) as u8),

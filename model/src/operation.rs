@@ -1,4 +1,4 @@
-//! A mount-family call, and the process that made it.
+//! Describes a mount-family call, and the process that made it.
 
 use super::{Device, Errno, Helper, HelperKind, Job, Moment, Text, cgroup, kubelet::VolumePath};
 use serde::{Deserialize, Serialize};
@@ -57,27 +57,27 @@ pub struct Sequence {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Credentials {
-    /// It has CAP_SYS_ADMIN in its own user namespace.
+    /// The caller has CAP_SYS_ADMIN in its own user namespace.
     pub may_administer: bool,
     pub user_namespace_depth: u32,
-    /// That of the user namespace which owns its mount namespace.
+    /// The depth of the user namespace that owns the caller's mount namespace.
     pub mount_namespace_depth: u32,
 }
 
-/// Strings in it are already redacted.
+/// A mount-family call. Its strings are already redacted.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Operation {
     pub syscall: Syscall,
     pub tid: u32,
     pub caller: Caller,
     pub started: Moment,
-    /// For an unmount, the end of its teardown.
+    /// An unmount ends when its teardown ends.
     pub ended: Option<Moment>,
     pub errno: Option<Errno>,
-    /// Known if it was not permitted.
+    /// The credentials are recorded only if the call was not permitted.
     #[serde(default)]
     pub credentials: Option<Credentials>,
-    /// Whether it slept before it returned. A mount that fails without a sleep has reached no server.
+    /// The thread slept during the call. A mount that fails without sleeping has not reached a server.
     #[serde(default)]
     pub has_slept: bool,
     pub source: Option<Text>,
@@ -120,12 +120,12 @@ impl Operation {
         self.flags.iter().any(|flag| flag == name)
     }
 
-    /// The paths that may name its volume, the most telling first.
+    /// Lists the paths that may name the call's volume, the most relevant first.
     pub fn paths(&self) -> impl Iterator<Item = &Text> {
         self.target.iter().chain(&self.source).chain(self.helper.iter().flat_map(|helper| &helper.paths))
     }
 
-    /// What it is about: its target, or for a step that has none yet, its helper's target or its source.
+    /// Returns the call's target. A step with no target yet uses its helper's target, or else its source.
     pub fn subject(&self) -> Option<&Text> {
         self.target.as_ref().or_else(|| self.helper.as_ref()?.paths.first()).or(self.source.as_ref())
     }
@@ -139,7 +139,7 @@ impl Operation {
         self.paths().find_map(VolumePath::parse)
     }
 
-    /// Whether it only prepares a mount that a later call of the new API attaches.
+    /// Says whether the call only prepares a mount, which a later call of the new API attaches.
     pub fn is_step(&self) -> bool {
         match self.syscall {
             Syscall::Mount | Syscall::Umount2 | Syscall::MoveMount | Syscall::PivotRoot => false,
@@ -149,7 +149,7 @@ impl Operation {
         }
     }
 
-    /// Whether it puts a mount on its target, as opposed to changing one that is there.
+    /// Says whether the call adds a mount on its target, rather than changing an existing mount.
     pub fn attaches(&self) -> bool {
         let changes =
             ["MS_REMOUNT", "MS_SHARED", "MS_PRIVATE", "MS_SLAVE", "MS_UNBINDABLE", "MOVE_MOUNT_SET_GROUP"];

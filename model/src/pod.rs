@@ -1,4 +1,4 @@
-//! Pods and volumes, as far as the node and the API server can name them.
+//! Describes pods and volumes, as far as the node and the API server can name them.
 
 use super::Text;
 use serde::{Deserialize, Serialize};
@@ -50,7 +50,7 @@ pub struct Volume {
 }
 
 impl Volume {
-    /// `NAMESPACE/NAME`.
+    /// Returns the claim as `NAMESPACE/NAME`.
     pub fn claim(&self) -> Option<String> {
         Some(format!("{}/{}", self.pvc_namespace.as_ref()?, self.pvc.as_ref()?))
     }
@@ -72,7 +72,7 @@ impl fmt::Display for Volume {
     }
 }
 
-/// A volume at one of kubelet's directories, and the pod that it is there for, if any.
+/// A volume at one of kubelet's directories, and the pod that the directory belongs to, if any.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct VolumeMount {
     pub path: Text,
@@ -81,7 +81,7 @@ pub struct VolumeMount {
 }
 
 impl VolumeMount {
-    /// Whether both are one pod's use of one volume, at whichever of its directories.
+    /// Says whether both mounts are for the same pod and volume, even at different directories.
     pub fn is_same(&self, other: &Self) -> bool {
         let agree = |one: &Option<Text>, other| one.is_some() && one == other;
         self.pod.as_ref().zip(other.pod.as_ref()).is_some_and(|(one, other)| one.uid == other.uid)

@@ -6,7 +6,7 @@ const REDACTED: &[u8] = b"<redacted>";
 const MAX_OPTIONS: usize = 128;
 const MAX_ARGUMENTS: usize = 64;
 
-/// Options whose values are settings or addresses.
+/// The values of these options are settings or addresses.
 const HARMLESS_KEYS: &str = "acdirmax acdirmin acregmax acregmin actimeo addr allocsize barrier blksize bsize cache \
     clientaddr commit compress context data defcontext dir_mode dirmode dmask echo_interval errors fd file_mode fmask \
     fscontext fsname fstype gid group_id hidepid huge index iocharset ip local_lock logbsize logbufs lookupcache \
@@ -15,7 +15,7 @@ const HARMLESS_KEYS: &str = "acdirmax acdirmin acregmax acregmin actimeo addr al
     rootcontext rootmode rsize sec size source stripe subtype subvol subvolid sunit swidth timeo trans uid umask unc \
     upperdir user_id vers version workdir wsize xino";
 
-/// Options without a value. Each is also known with `no` in front.
+/// These options have no value. Each is also accepted with `no` in front.
 const FLAGS: &str = "_netdev ac acl allow_other allow_root async atime attr2 auto auto_unmount barrier bg bind brl \
     cto debug default_permissions defaults delalloc dev diratime dirsync discard empty exec fail fg forcegid forceuid \
     fsc grpquota guest hard init_itable inode32 inode64 intr iversion largeio lazytime load lock loop mand mapposix \
@@ -24,12 +24,12 @@ const FLAGS: &str = "_netdev ac acl allow_other allow_root async atime attr2 aut
     softerr strictatime suid swap symfollow sync tcp udp unbindable unix user user_xattr users userxattr usrquota \
     uuid volatile wsync";
 
-/// Helpers' flags that take no value, or a path.
+/// These flags of helpers take no value, or take a path.
 const SWITCHES: &str = "-- -B -F -M -R -a -c -d -f -i -l -n -q -r -s -u -uz -v -w -y -z --auto-unmount --bind --force \
     --internal-only --lazy --make-private --make-rprivate --make-rshared --make-rslave --make-shared --make-slave --move \
     --no-canonicalize --no-mtab --rbind --read-only --source --target --unmount --verbose";
 
-/// Parts of key names that are recognisably keys, and so not the tail of a secret with a comma in it.
+/// Text with one of these words is a real key, and not the rest of a secret that contains a comma.
 const SENSITIVE_WORDS: [&str; 14] = [
     "access", "account", "auth", "cert", "cred", "domain", "endpoint", "key", "name", "pass", "secret",
     "token", "url", "user",
@@ -61,7 +61,7 @@ fn split_at_equals(option: &[u8]) -> (&[u8], Option<&[u8]>) {
     find(option, b"=").map_or((option, None), |at| (&option[..at], Some(&option[at + 1..])))
 }
 
-/// A device, a remote or a URL, without its credentials and parameters.
+/// Removes credentials and parameters from a device, a remote or a URL.
 pub fn source(source: &[u8]) -> Text {
     let scheme = find(source, b"://")
         .filter(|end| source[..*end].iter().all(|b| b.is_ascii_alphanumeric() || b"+-.#:".contains(b)));
@@ -79,7 +79,7 @@ pub fn source(source: &[u8]) -> Text {
     };
     if let Some(at) = rest.iter().rposition(|byte| *byte == b'@') {
         kept.extend(REDACTED);
-        // The `@` may be inside a parameter, and what follows it no host at all.
+        // The `@` may be inside a parameter. The text after it is then not a host.
         if parameters(&rest[..at]).is_some() {
             return kept.into();
         }
@@ -105,7 +105,7 @@ pub fn source(source: &[u8]) -> Text {
     kept.into()
 }
 
-/// One option whose key and value came apart, as in `fsconfig`.
+/// Redacts one option whose key and value are given separately, as in `fsconfig`.
 pub fn option(key: &[u8], value: Option<&[u8]>) -> Text {
     match value {
         None if is_flag(key) => key.into(),
@@ -115,7 +115,7 @@ pub fn option(key: &[u8], value: Option<&[u8]>) -> Text {
     }
 }
 
-/// A comma-separated list of options.
+/// Redacts a comma-separated list of options.
 pub fn options(list: &[u8]) -> Vec<Text> {
     let mut quoted = false;
     let ends_option = move |byte: &u8| {
@@ -137,7 +137,7 @@ pub fn options(list: &[u8]) -> Vec<Text> {
     kept
 }
 
-/// A line of the kernel's log, which may quote an option that it does not know.
+/// Redacts a line of the kernel log. The kernel may quote an option that it does not know.
 pub fn log_line(line: &[u8]) -> Text {
     let word = |word: &[u8]| match split_at_equals(word) {
         (key, Some(_)) if word.starts_with(b"'") || word.starts_with(b"\"") || is_sensitive(key) => {
@@ -149,7 +149,8 @@ pub fn log_line(line: &[u8]) -> Text {
     line.split(|byte| *byte == b' ').map(word).collect::<Vec<_>>().join(&b' ').into()
 }
 
-/// A message from kubelet or a driver, on one line. It may quote a whole command with its options.
+/// Redacts a message from kubelet or a driver, and puts it on one line. The message may quote a whole
+/// command.
 pub fn message(text: &str) -> Text {
     let (mut words, mut before) = (Vec::new(), "");
     for word in text.split_whitespace() {
@@ -179,7 +180,7 @@ pub fn message(text: &str) -> Text {
     words.join(&b' ').into()
 }
 
-/// A helper's arguments, which are separated by NULs.
+/// Redacts a helper's arguments, which are separated by NULs.
 pub fn arguments(raw: &[u8]) -> Vec<Text> {
     let list = |bytes| options(bytes).iter().map(Text::as_bytes).collect::<Vec<_>>().join(&b',');
     let mut previous: &[u8] = b"";
@@ -211,7 +212,7 @@ pub fn arguments(raw: &[u8]) -> Vec<Text> {
             [b'-', letters @ ..] if letters.len() <= 3 && letters.iter().all(u8::is_ascii_alphanumeric) => {
                 arg.into()
             }
-            // One key in 64 starts with a slash.
+            // A slash does not prove that this is a path: one base64 key in 64 starts with a slash.
             _ if may_be_value && !is_known_place() => REDACTED.into(),
             [b'/', ..] => source(arg),
             _ if !arg.starts_with(b"-") && find(arg, b":/").is_some() => source(arg),

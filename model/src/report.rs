@@ -1,4 +1,4 @@
-//! The question that a command asks, and the answer that it gets.
+//! Defines the question that a command asks the agent, and the agent's answer.
 
 use super::{
     Cause, ClosedReason, Culprit, Incident, Moment, Operation, Snapshot, Status, Subject, Text, VolumeMount,
@@ -23,17 +23,17 @@ pub struct Answer {
     pub report: Report,
     pub snapshot: Option<Snapshot>,
     pub activity: Option<Activity>,
-    /// The agent is still fetching Events, so asking again will tell more. `None` from an agent that is too
-    /// old to list waiting pods.
+    /// If true, the agent is still fetching Events, so asking again will tell more. An agent that is too old
+    /// to list waiting pods sends `None`.
     #[serde(default)]
     pub is_provisional: Option<bool>,
 }
 
-/// What is going on, fault or not.
+/// The node's current activity, faulty or not.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Activity {
     pub time: Moment,
-    /// The oldest, first.
+    /// Calls in flight, oldest first; at most 256.
     pub calls: Vec<RunningCall>,
     pub call_count: usize,
     pub connections: Vec<LiveConnection>,
@@ -51,29 +51,29 @@ pub struct LiveConnection {
     pub fstype: Text,
     pub mount_point: Option<Text>,
     pub daemon: Option<Culprit>,
-    /// Those of pods first.
+    /// The volumes that the connection backs, with pod mounts first.
     pub uses: Vec<VolumeMount>,
 }
 
-/// All that a report is made of.
+/// All the data that a report is built from.
 pub struct ReportInput {
     pub time: String,
     pub subject: Option<Subject>,
     pub kernel: Text,
     pub version: String,
-    /// `None` if only the journal could be read.
+    /// This is `None` if only the journal could be read.
     pub report: Option<Report>,
     pub snapshot: Option<Snapshot>,
     pub timeline: Timeline,
 }
 
-/// An incident that the journal has, and that is no longer open.
+/// An incident from the journal that is no longer open.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Past {
     pub id: String,
     pub cause: Cause,
     pub since: String,
-    /// The time of its last record.
+    /// The time of the incident's last record.
     pub until: String,
 }
 
@@ -98,25 +98,26 @@ pub struct Report {
     #[serde(flatten)]
     pub status: Status,
     pub looked_at: Scope,
-    /// False if the node knows nothing by the subject's name, so that no news is not good news.
+    /// This is false if the node does not know the subject. A lack of incidents then proves nothing.
     pub subject_known: bool,
-    /// If the subject is a volume and it can be told: whether it is staged or mounted for a pod.
+    /// Says whether the volume is staged or mounted for a pod. This is `None` if that is unknown, or if the
+    /// subject is not a volume.
     #[serde(default)]
     pub volume_mounted: Option<bool>,
-    /// Incidents that do not involve the subject.
+    /// The number of incidents that do not involve the subject.
     pub other_incidents: usize,
     pub incidents: Vec<Incident>,
     /// The subject's pods that Kubernetes says wait for a volume, longest wait first.
     #[serde(default)]
     pub waiting_pods: Vec<WaitingPod>,
-    /// Why there may be more of them.
+    /// The reason why `waiting_pods` may be incomplete.
     #[serde(default)]
     pub waiting_pods_unknown: Option<String>,
-    /// The latest that involve the subject, latest first.
+    /// The latest past incidents that involve the subject, newest first.
     #[serde(default)]
     pub past_incidents: Vec<Past>,
-    /// If the subject is the ID of an incident that is not open: the journal's last record of it, and of each
-    /// closed incident that it was merged into.
+    /// If the subject is the ID of a closed incident, this has the journal's last record of that incident,
+    /// and of each closed incident that it was merged into.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub recorded_incidents: Vec<Incident>,
     pub fuse: Vec<Traffic>,
@@ -128,7 +129,7 @@ impl Report {
         self.other_incidents += self.incidents.extract_if(.., |incident| incident.id != id).count();
     }
 
-    /// Whether the subject is an incident whose record stops while its fault still held.
+    /// Says whether the subject is an incident whose records stop before its fault was seen to end.
     pub fn has_unseen_end(&self) -> bool {
         let is_unended = |last: &Incident| {
             last.merged_into.is_some()

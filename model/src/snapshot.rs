@@ -1,4 +1,5 @@
-//! Everything that a diagnosis may use. It is serialisable, so a diagnosis can be repeated anywhere.
+//! Defines everything that a diagnosis may use. A snapshot is serialisable, so a diagnosis can be repeated
+//! anywhere.
 
 use super::{
     cluster::ClusterFacts,
@@ -17,7 +18,7 @@ pub struct Snapshot {
     pub node: Text,
     pub clock: Clock,
     pub timeouts: Timeouts,
-    /// Facts that could not be had, and why.
+    /// Each gap says which facts could not be read, and why.
     pub gaps: Vec<String>,
     pub waits: Vec<Wait>,
     pub helpers: Vec<RunningHelper>,
@@ -39,7 +40,7 @@ pub struct Snapshot {
     pub cluster: ClusterFacts,
 }
 
-/// When something began, and when it becomes an incident.
+/// The time when a symptom began, and the time when it becomes an incident.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Age {
     pub since: Moment,
@@ -68,7 +69,7 @@ impl Progress {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Wait {
     pub pid: u32,
-    /// The longest waiter first. There is at least one.
+    /// The waiting threads, longest waiter first. The list is never empty.
     #[serde(deserialize_with = "not_empty")]
     pub tids: Vec<u32>,
     pub age: Age,
@@ -79,7 +80,7 @@ pub struct Wait {
     /// The mount-family call that the first thread is in.
     pub call: Option<Box<Operation>>,
     pub helper: Option<Arc<Helper>>,
-    /// The volumes that its call, path or helper names.
+    /// The volumes that the wait's call, path or helper names.
     pub uses: Vec<VolumeMount>,
 }
 
@@ -90,7 +91,7 @@ pub struct RunningHelper {
     pub uses: Vec<VolumeMount>,
 }
 
-/// The same failure, again and again.
+/// Counts the repeats of one failure.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tries {
     pub count: u32,
@@ -107,7 +108,7 @@ pub struct FailingHelper {
     pub tries: Tries,
     pub age: Age,
     pub uses: Vec<VolumeMount>,
-    /// Those that hold its paths.
+    /// The filesystems that hold the helper's paths.
     #[serde(default)]
     pub filesystems: Vec<Device>,
 }
@@ -132,19 +133,19 @@ pub struct Churn {
 pub struct Filesystem {
     pub fstype: Text,
     pub source: Option<Text>,
-    /// Where it is the topmost mount on the node.
+    /// The points on the node where this filesystem is the topmost mount.
     pub mount_points: Vec<Text>,
-    /// The volumes that it backs.
+    /// The volumes that this filesystem backs.
     pub uses: Vec<VolumeMount>,
     pub freeze: Option<Freeze>,
-    /// Set if calls on it fail at once.
+    /// This is set if calls on the filesystem fail at once.
     pub broken: Option<Broken>,
     pub fuse: Option<FuseConnection>,
     pub server: Option<Endpoint>,
-    /// The calls of this filesystem alone that its server has answered with success.
+    /// The successful RPC calls of this filesystem, without those of other filesystems on the same server.
     #[serde(default)]
     pub rpc_calls: Option<RpcCalls>,
-    /// The processes that have it in their own mount namespace, now that the node has lost it.
+    /// The processes that still have the filesystem in their own mount namespace, after the node has lost it.
     #[serde(default)]
     pub left_with: Vec<u32>,
     #[serde(default, skip_serializing_if = "Facts::is_empty")]
@@ -178,7 +179,7 @@ impl RpcCalls {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Freeze {
-    /// It is still writing out dirty data.
+    /// The filesystem is still writing out dirty data.
     Starting,
     Complete,
 }
@@ -192,11 +193,11 @@ pub struct Broken {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Breakage {
-    /// Its FUSE connection is closed, or its daemon is dead and has no successor.
+    /// The FUSE connection is closed, or the daemon is dead and has no successor.
     DaemonGone,
-    /// Its FUSE daemon answers for the root with this error.
+    /// The FUSE daemon returns this error for the root directory.
     RootFails(Errno),
-    /// The NFS server no longer knows its root.
+    /// The NFS server no longer knows the mount's root directory.
     StaleHandle,
     ShutDown,
 }
@@ -205,7 +206,7 @@ pub enum Breakage {
 pub struct FuseConnection {
     pub connected: bool,
     pub initialized: bool,
-    /// Someone waits for requests, in `read` or `poll`.
+    /// A process waits for requests, in `read` or `poll`.
     #[serde(default)]
     pub has_reader: bool,
     /// Requests that the daemon has not read, and those that it has read and not answered.
@@ -214,17 +215,18 @@ pub struct FuseConnection {
     /// The oldest request that is not a lock wait, if the probes saw it sent.
     pub oldest: Option<(Opcode, Age)>,
     pub answers: Option<Progress>,
-    /// When the youngest request that has been answered was sent. An older one that still waits has been overtaken.
+    /// The send time of the newest answered request. If an older request still waits, the daemon has skipped
+    /// it.
     #[serde(default)]
     pub youngest_answered: Option<Moment>,
-    /// The live process that serves it.
+    /// The live process that serves the connection.
     pub daemon: Option<Daemon>,
-    /// The process that served it last, if there is no successor, and how it ended.
+    /// The last process that served the connection, if it has no successor, and how that process ended.
     pub last_server: Option<u32>,
     pub death: Option<Death>,
-    /// Every process with a descriptor of it.
+    /// The processes that have a descriptor of the connection.
     pub holders: Vec<u32>,
-    /// Whether the pod that its daemon ran in still has processes.
+    /// Says whether the pod of the dead daemon still has processes.
     pub daemon_pod_runs: Option<bool>,
     /// The server that the daemon depends on, if one is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -248,12 +250,12 @@ pub enum DaemonClue {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct BlockDevice {
     pub name: Text,
-    /// Its name in device-mapper.
+    /// The device's name in device-mapper.
     pub mapping: Option<Text>,
     pub suspended: bool,
     pub in_flight: u64,
     pub completions: Progress,
-    /// What it is made of: other devices, or the filesystem that holds a loop device's file.
+    /// The storage below this device: other devices, or the filesystem that holds a loop device's file.
     pub below: Vec<Resource>,
     pub kernel_log: Vec<Text>,
     /// The server that holds the device's data, if it has one.
@@ -263,10 +265,10 @@ pub struct BlockDevice {
     pub facts: Facts,
 }
 
-/// A server of any protocol. A filesystem, a block device or a daemon leads to it by its endpoint.
+/// A server of any protocol. Filesystems, block devices and daemons refer to a server by its endpoint.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Server {
-    /// The name of the back end that speaks to it.
+    /// The name of the back end that talks to this server.
     #[serde(default = "first_protocol")]
     pub protocol: Text,
     pub endpoint: Endpoint,
@@ -277,10 +279,10 @@ pub struct Server {
     pub replies: Progress,
     /// No process is left in the network namespace that the connection was made in.
     pub namespace_abandoned: bool,
-    /// A process in that namespace, if it is not the node's.
+    /// A process in that network namespace, unless the namespace is the node's.
     #[serde(default)]
     pub namespace_pid: Option<u32>,
-    /// `tcp`, `udp` or `rdma`.
+    /// The transport is `tcp`, `udp` or `rdma`.
     #[serde(default)]
     pub transport: Option<Text>,
     pub kernel_log: Vec<Text>,
@@ -288,7 +290,7 @@ pub struct Server {
     pub facts: Facts,
 }
 
-/// Snapshots of the first release have only NFS servers, and do not say so.
+/// Snapshots from the first release have no protocol field, and all their servers are NFS servers.
 fn first_protocol() -> Text {
     "nfs".into()
 }
@@ -301,18 +303,18 @@ pub struct Process {
     #[serde(default)]
     pub container: Option<Text>,
     pub role: Option<Role>,
-    /// `None` if it is gone.
+    /// This is `None` if the process has exited.
     pub state: Option<ThreadState>,
     pub threads: u32,
-    /// Children that have exited and that it has not reaped.
+    /// The number of children that have exited and are not yet reaped.
     pub zombies: u32,
-    /// Known for daemons, helpers, drivers and lock owners.
+    /// Details are gathered only for suspects, such as daemons, helpers, drivers and lock owners.
     pub detail: Option<Box<ProcessDetail>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ProcessDetail {
-    /// Its threads' distinct stacks, with how many threads have each.
+    /// The distinct stacks of the process's threads, each with its number of threads.
     pub stacks: Vec<(u32, Stack)>,
     /// Bytes through files, pipes and TCP sockets.
     pub io: Progress,
@@ -325,14 +327,15 @@ pub struct ProcessDetail {
     pub pids: Option<(u64, u64)>,
 }
 
-/// What a process sends out, and what its FUSE requests can account for.
+/// Compares the data that a process sends out with the data that its FUSE requests explain.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Output {
     /// Bytes written to any descriptor.
     pub written: Progress,
     /// Bytes that peers have acknowledged on TCP connections which send far more than they receive.
     pub uploaded: Progress,
-    /// The requests that it has answered on all its FUSE connections, and their size with the replies.
+    /// The requests that the process has answered on all its FUSE connections, and their size with the
+    /// replies.
     pub answers: Progress,
     pub answered_bytes: Progress,
 }
@@ -343,14 +346,14 @@ fn not_empty<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<u3
 }
 
 impl Tries {
-    /// With one more, which ended at `time`.
+    /// Adds a try that ended at `time`.
     pub fn again(self, time: Moment) -> Self {
         Self { count: self.count.saturating_add(1), last: time, last_gap: time - self.last, ..self }
     }
 }
 
 impl Filesystem {
-    /// Gives the age of the oldest request that its daemon has not answered.
+    /// Returns the age of the oldest request that the filesystem's daemon has not answered.
     pub fn oldest_request(&self) -> Option<Age> {
         self.fuse.as_ref()?.oldest.map(|(_, age)| age)
     }
@@ -363,7 +366,7 @@ impl FuseConnection {
 }
 
 impl ProcessDetail {
-    /// Whether it does more than poll.
+    /// Says whether the process does more than poll.
     pub fn is_working(&self) -> bool {
         self.io.gain() >= 16 << 10 || Duration::from_nanos(self.cpu_ns.gain()) >= Duration::from_millis(20)
     }
@@ -397,7 +400,7 @@ impl Snapshot {
         self.waits.is_empty() && self.helpers.is_empty() && self.filesystems.is_empty()
     }
 
-    /// Whether nothing in it is wrong, or about to be.
+    /// Says whether the snapshot has no symptom, not even one that is still before its deadline.
     pub fn is_calm(&self) -> bool {
         self.is_empty()
             && self.failures.is_empty()
@@ -415,7 +418,7 @@ impl Snapshot {
         age.deadline <= self.clock.now
     }
 
-    /// The next time at which something in it becomes an incident.
+    /// Returns the next time at which a symptom becomes an incident.
     pub fn next_deadline(&self) -> Option<Moment> {
         let of_filesystems = self.filesystems.values().flat_map(|filesystem| {
             filesystem.oldest_request().into_iter().chain(filesystem.broken.map(|broken| broken.age))

@@ -1,16 +1,16 @@
-//! Tells from a pod's status in the API where the pod is in its life.
+//! Derives a pod's lifecycle stage from its status in the API.
 
 use serde::{Deserialize, de::IgnoredAny};
 use std::time::SystemTime;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// It has never had a sandbox, as far as kubelet has said.
+    /// Kubelet has never reported a sandbox for the pod.
     New,
-    /// It has lost its sandbox, as after a reboot.
+    /// The pod has lost its sandbox, for example in a reboot.
     Restarting,
     Running,
-    /// Its containers have been told to stop, and `since` is when they must have.
+    /// The containers have been told to stop. The stage's time is their deadline.
     Stopping,
     Finished,
 }
@@ -73,7 +73,7 @@ impl PodStatus {
             .flatten()
     }
 
-    /// The stage and when it began, given the two timestamps of the pod's metadata.
+    /// Returns the stage and its start. `created` and `deleted` are the timestamps in the pod's metadata.
     pub fn stage(&self, created: &Option<String>, deleted: &Option<String>) -> (Stage, Option<SystemTime>) {
         let condition = |kind| self.conditions.iter().find(|each| each.kind == kind);
         let changed = |kind| time(&condition(kind)?.last_transition_time);

@@ -1,4 +1,4 @@
-//! How each sense is attached, and what is missing.
+//! Says how each probe is attached, and which data sources are missing.
 
 use serde::{Deserialize, Serialize};
 use std::fmt;

@@ -1,4 +1,4 @@
-//! What a person asks `why` about.
+//! Defines the subjects that a user can ask `why` about.
 
 use super::{Diagnosis, Finding, Pod, Text, Volume, kubelet::is_pod_uid};
 use serde::{Deserialize, Serialize};
@@ -19,18 +19,19 @@ pub enum Subject {
         name: String,
     },
     Volume(String),
-    /// By its ID. A command resolves this itself, since an older agent would not understand it.
+    /// The ID of an incident. The command resolves the ID itself, because an older agent would not understand
+    /// it.
     Incident(String),
 }
 
-/// Kinds of object that someone may ask about by mistake, and that would else pass for a namespace.
+/// A user may name these kinds of object by mistake. Without this list, they would be parsed as a namespace.
 const KINDS: &str = "cj cm configmap configmaps cronjob cronjobs daemonset daemonsets deploy deployment \
     deployments ds job jobs namespace namespaces no node nodes ns persistentvolume persistentvolumeclaim \
     persistentvolumeclaims persistentvolumes po pod pods pv pvc pvcs pvs replicaset replicasets rs sc secret \
     secrets service services statefulset statefulsets storageclass sts svc volume volumeattachment";
 
 impl Subject {
-    /// An incident's ID, or a pod as `NAMESPACE/NAME`: the forms in which mountwatch prints them.
+    /// Parses an incident's ID, or a pod as `NAMESPACE/NAME`. Mountwatch prints them in these forms.
     pub fn as_printed(text: &str) -> Option<Self> {
         if text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Some(Self::Incident(text.to_ascii_lowercase()));
@@ -48,7 +49,7 @@ impl Subject {
         if let Self::Incident(id) = self { Some(id) } else { None }
     }
 
-    /// A relative path is taken from `directory`, without asking the filesystem, which may hang.
+    /// A relative path is joined to `directory` without asking the filesystem, which may hang.
     pub fn parse(raw: &[u8], directory: &[u8]) -> Result<Self, String> {
         if raw.starts_with(b"/") || raw.starts_with(b".") {
             return Ok(Self::Path(Text::path([if raw.starts_with(b"/") { b"" } else { directory }, raw])));
@@ -98,7 +99,8 @@ impl Subject {
         }
     }
 
-    /// For a pod, a claim or a volume. Only a finding has every path and PID.
+    /// Matches a pod, a claim or a volume. Paths and PIDs need a finding, because a diagnosis lists only
+    /// some.
     pub fn is_involved(&self, diagnosis: &Diagnosis) -> bool {
         let culprit = diagnosis.culprit.iter().flat_map(|culprit| &culprit.pod);
         diagnosis.pods.iter().chain(culprit).any(|pod| self.is_pod(pod))
@@ -109,10 +111,10 @@ impl Subject {
         self.is_among(&finding.paths, &finding.ids) || self.is_involved(&finding.diagnosis)
     }
 
-    /// For a path or a PID.
+    /// Matches a path or a PID.
     pub fn is_among(&self, paths: &[Text], ids: &BTreeSet<u32>) -> bool {
         match self {
-            // Everything is within the root, so a fault there would answer every question.
+            // Every path is within `/`, so a fault there would match every question.
             Self::Path(wanted) => {
                 paths.iter().any(|path| path.is_within(wanted) || (path != "/" && wanted.is_within(path)))
             }

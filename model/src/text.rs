@@ -1,4 +1,4 @@
-//! Bytes chosen by someone on the node, and the ways to show them safely.
+//! Holds untrusted bytes from the node, and shows them safely.
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::{
@@ -10,14 +10,14 @@ use std::{
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Text(Arc<[u8]>);
 
-/// Whether a character could move the cursor, start a line or reorder what a person reads.
+/// Says whether a character could move the cursor, start a line or reorder the text on screen.
 pub fn is_unprintable(character: char) -> bool {
     character.is_control()
         || matches!(character, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 impl Text {
-    /// The bytes before the first NUL.
+    /// Takes the bytes before the first NUL.
     pub fn until_nul(bytes: &[u8]) -> Self {
         bytes.split(|byte| *byte == 0).next().unwrap_or_default().into()
     }
@@ -26,18 +26,18 @@ impl Text {
         &self.0
     }
 
-    /// The text if it is UTF-8, else an empty string. For comparing with known names.
+    /// Returns the text if it is UTF-8, or else an empty string. Use this to compare with known names.
     pub fn as_str(&self) -> &str {
         str::from_utf8(&self.0).unwrap_or_default()
     }
 
-    /// Whether this path is `directory` or lies below it.
+    /// Says whether this path is `directory` or lies below it.
     pub fn is_within(&self, directory: &Text) -> bool {
         let directory = directory.0.strip_suffix(b"/").unwrap_or(&directory.0);
         self.0.strip_prefix(directory).is_some_and(|rest| rest.is_empty() || rest.starts_with(b"/"))
     }
 
-    /// An absolute path from components, with `.`, `..` and repeated slashes folded.
+    /// Joins parts into an absolute path, and resolves `.`, `..` and repeated slashes.
     pub fn path<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
         let mut path = Vec::new();
         for component in parts.into_iter().flat_map(|part| part.split(|byte| *byte == b'/')) {
@@ -53,7 +53,7 @@ impl Text {
         if path.is_empty() { "/".into() } else { path.into() }
     }
 
-    /// One printable shell word that stands for exactly these bytes.
+    /// Returns one printable shell word that stands for exactly these bytes.
     pub fn quoted(&self) -> String {
         let printable = str::from_utf8(&self.0).ok().filter(|text| !text.contains(is_unprintable));
         if let Some(Ok(word)) = printable.map(shlex::try_quote) {

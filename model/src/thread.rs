@@ -1,4 +1,4 @@
-//! Kernel stacks, thread states, and the things that a thread can wait on.
+//! Defines kernel stacks, thread states, and the things that a thread can wait on.
 
 use super::{Device, Moment, Text, fuse::Opcode};
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,8 @@ impl Stack {
         self.0.iter().map(|frame| &**frame)
     }
 
-    /// The innermost frame that starts with one of `prefixes`. Leading underscores come and go, and are ignored.
+    /// Finds the innermost frame that starts with one of `prefixes`. Leading underscores differ between
+    /// kernels, and are ignored.
     pub fn find(&self, prefixes: &[&str]) -> Option<&str> {
         self.frames()
             .find(|frame| prefixes.iter().any(|prefix| frame.trim_start_matches('_').starts_with(prefix)))
@@ -27,7 +28,7 @@ impl Stack {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ThreadState {
-    // In the order in which one thread's state speaks for its process.
+    // The order matters: a process gets the greatest state among its threads.
     Zombie,
     Sleeping,
     Uninterruptible,
@@ -47,9 +48,9 @@ pub enum Resource {
 /// A kernel semaphore or mutex.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Lock {
-    /// The same for the same lock during one run. Not its address.
+    /// The ID stays the same during one run of the agent. It does not reveal the lock's address.
     pub id: u32,
-    /// The process and the thread that hold it, if that is certain.
+    /// The process and the thread that hold the lock, if that is certain.
     pub owner: Option<(u32, u32)>,
 }
 
@@ -57,13 +58,13 @@ pub struct Lock {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Endpoint {
     pub address: Text,
-    /// Mounts through local TLS proxies differ only in this.
+    /// Mounts through local TLS proxies differ only in their port.
     #[serde(default)]
     pub port: Text,
     pub net_ns: u32,
 }
 
-/// What the kernel's own structures say that a thread is waiting for.
+/// The thing that a thread waits for, according to the kernel's own structures.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct WaitTarget {
     pub resource: Option<Resource>,
@@ -79,7 +80,7 @@ pub struct WaitTarget {
 #[derive(Clone, Debug)]
 pub struct Sleeper {
     pub obstacle: WaitTarget,
-    /// When the wait began, or a time at which it already had.
+    /// The wait began at this time, or earlier if `since_is_exact` is false.
     pub since: Moment,
     pub since_is_exact: bool,
 }

@@ -1,4 +1,4 @@
-//! Monotonic time, its conversion to the wall clock, and durations as people read them.
+//! Defines monotonic time, converts it to wall-clock time, and formats durations for people.
 
 use serde::{Deserialize, Serialize};
 use std::{
@@ -7,7 +7,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-/// The end of the year 9999. A bundle can have any time.
+/// RFC 3339 ends with the year 9999, but a bundle can hold any time.
 const LAST_OF_RFC_3339: Duration = Duration::from_secs(253_402_300_799);
 
 /// Nanoseconds on `CLOCK_MONOTONIC`, which the probes use too.
@@ -23,13 +23,14 @@ impl Add<Duration> for Moment {
 
 impl Sub for Moment {
     type Output = Duration;
-    /// Zero if `earlier` is in fact later.
+    /// Returns zero if `earlier` is in fact later.
     fn sub(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 }
 
-/// One instant on both clocks. Converting with a fresh one keeps times right after a clock step.
+/// One instant on both clocks. Convert with a recent `Clock`, so that times stay right after the wall clock
+/// is set.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Clock {
     pub now: Moment,
@@ -45,7 +46,7 @@ impl Clock {
             .clamp(SystemTime::UNIX_EPOCH, SystemTime::UNIX_EPOCH + LAST_OF_RFC_3339)
     }
 
-    /// A time before the node booted becomes the boot.
+    /// A time before the node booted becomes the time of the boot.
     pub fn moment(&self, time: SystemTime) -> Moment {
         match self.wall.duration_since(time) {
             Ok(ago) => Moment(self.now.0.saturating_sub(ago.as_nanos().try_into().unwrap_or(u64::MAX))),
@@ -74,7 +75,7 @@ impl fmt::Display for HumanDuration {
     }
 }
 
-/// `1 thread`, `2 threads`, `2 processes`.
+/// Formats a count, such as `1 thread`, `2 threads` or `2 processes`.
 pub fn plural(count: impl TryInto<u64>, noun: &str) -> String {
     match count.try_into().unwrap_or(u64::MAX) {
         1 => format!("1 {noun}"),

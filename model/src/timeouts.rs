@@ -1,4 +1,4 @@
-//! How long something may last before it is an incident.
+//! Defines how long a symptom may last before it becomes an incident.
 
 use super::Text;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ pub enum TimeoutKind {
     State,
     /// A wait in which no call is made.
     Cluster,
-    /// How long a wait for an attach stays `info`.
+    /// A wait for an attach has the severity `info` for this long.
     Attach,
 }
 
@@ -32,7 +32,7 @@ pub struct Timeouts {
 }
 
 impl Timeouts {
-    /// The most specific wins: driver, then `fuse.rclone`, then `fuse`, then kind.
+    /// The most specific timeout wins: driver, then subtype (`fuse.rclone`), then type (`fuse`), then kind.
     pub fn of(&self, kind: TimeoutKind, fstype: Option<&Text>, driver: Option<&Text>) -> Duration {
         let fstype = fstype.map(Text::as_str).unwrap_or_default();
         let family = fstype.split('.').next().unwrap_or_default();
@@ -43,7 +43,7 @@ impl Timeouts {
             .unwrap_or(&self.default)
     }
 
-    /// A driver's own timeout is meant for its calls, so it can lengthen this one but not shorten it.
+    /// A driver's timeout is meant for its calls, so it can lengthen the cluster timeout but not shorten it.
     pub fn of_cluster(&self, driver: Option<&Text>) -> Duration {
         let own = self.kinds.get(&TimeoutKind::Cluster).copied().unwrap_or(CLUSTER);
         driver.and_then(|driver| self.drivers.get(driver.as_str())).map_or(own, |drivers| own.max(*drivers))
@@ -53,7 +53,7 @@ impl Timeouts {
         self.kinds.get(&TimeoutKind::Attach).copied().unwrap_or(ATTACH)
     }
 
-    /// Those that apply to what the kernel shows.
+    /// Lists the overrides that apply to symptoms in the kernel.
     fn overrides(&self) -> impl Iterator<Item = Duration> {
         let kinds = self.kinds.range(..TimeoutKind::Cluster).map(|(_, timeout)| timeout);
         kinds.chain(self.fstypes.values()).chain(self.drivers.values()).copied()

@@ -1,6 +1,6 @@
-//! Tells from a starting pod's Events whether it waits for a volume, and quotes what Kubernetes says about it.
+//! Decides from a starting pod's Events whether it waits for a volume, and quotes what Kubernetes says.
 //!
-//! The pod's status cannot tell: it looks the same while the image is pulled.
+//! The pod's status is not enough, because it looks the same while an image is pulled.
 
 use crate::{HumanDuration, Pod, Text, redact, stage::time, view::time_of_day};
 use serde::{Deserialize, Serialize};
@@ -26,11 +26,11 @@ const LATER_STEPS: [&str; 9] = [
     "Started",
 ];
 const ATTACHED: &str = "SuccessfulAttachVolume";
-/// How kubelet begins its summary of all the volumes that a pod lacks.
+/// Kubelet's summary of all the volumes that a pod lacks starts with this text.
 const SUMMARY: &str = "Unable to attach or mount volumes";
 const MAX_WARNINGS: usize = 3;
 const MAX_MESSAGE_BYTES: usize = 1024;
-/// Beyond these, pods are only counted in text.
+/// Text output shows this many pods, and only counts the rest.
 const SHOWN_PODS: usize = 10;
 
 /// An Event as the core API shows it.
@@ -59,24 +59,24 @@ struct Series {
     last_observed_time: Option<String>,
 }
 
-/// A pod that has not started, with a Warning about a volume that still holds. It need not have an incident.
+/// A pod that has not started, and has a current Warning about a volume. The pod may have no incident.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WaitingPod {
     pub pod: Pod,
     pub node: Text,
-    /// When it came to the node, or lost its sandbox.
+    /// The time when the pod came to the node, or lost its sandbox.
     pub since: String,
     pub age_ms: u64,
-    /// The latest about each volume, latest first.
+    /// The latest Warning about each volume, newest first.
     pub warnings: Vec<VolumeWarning>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct VolumeWarning {
     pub reason: Text,
-    /// Redacted, and on one line.
+    /// The message is redacted, and on one line.
     pub message: Text,
-    /// When it was last repeated, and how long ago that is.
+    /// The time when the Warning was last repeated, and how long ago that was.
     pub time: String,
     pub silent_ms: u64,
 }
@@ -91,7 +91,8 @@ impl PodEvent {
         self.message.split_once(" for volume \"")?.1.split('"').next()
     }
 
-    /// Times are in whole seconds, and a Warning that still holds comes again, so a tie goes to the success.
+    /// Times are in whole seconds. On a tie the success wins, because a Warning that still applies will be
+    /// repeated.
     fn ends(&self, warning: &Self) -> bool {
         let is_attached =
             self.reason == ATTACHED && warning.reason == FAILED_ATTACH && self.volume() == warning.volume();
@@ -129,7 +130,8 @@ fn span(milliseconds: u64) -> String {
 }
 
 impl WaitingPod {
-    /// For a pod that has been starting since `since`. Events outlive a pod, so only those with its UID count.
+    /// Checks a pod that has been starting since `since`. Events outlive a pod, so only those with its UID
+    /// count.
     pub fn find(
         pod: &Pod,
         node: &Text,
@@ -171,7 +173,7 @@ impl WaitingPod {
     }
 }
 
-/// The pods as lines of text that are safe for a terminal.
+/// Formats the pods as lines that are safe for a terminal.
 pub fn lines(pods: &[WaitingPod]) -> Vec<String> {
     let more = pods.len().saturating_sub(SHOWN_PODS);
     let rest = (more > 0).then(|| format!("and {more} more, which --output json lists"));
@@ -179,7 +181,7 @@ pub fn lines(pods: &[WaitingPod]) -> Vec<String> {
     lines.map(|line| Text::from(line).to_string()).collect()
 }
 
-/// `1 pod is waiting for a volume`, with no full stop.
+/// Returns text such as `1 pod is waiting for a volume`, with no full stop.
 pub fn count(pods: &[WaitingPod]) -> String {
     match pods.len() {
         1 => "1 pod is waiting for a volume".to_owned(),
@@ -194,7 +196,7 @@ mod tests {
 
     const NO_SECRET: &str = r#"MountVolume.SetUp failed for volume "keys" : secret "db" not found"#;
 
-    /// Each Event is its second, its reason and its message.
+    /// Each Event is given as its time in seconds, its reason and its message.
     fn quotes(events: &[(u32, &str, &str)]) -> Vec<String> {
         let event = |(second, reason, message): &(u32, &str, &str)| {
             let time = format!("2030-01-01T12:00:{second:02}Z");
