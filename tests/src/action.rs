@@ -1,4 +1,5 @@
-//! What an actor can be told to do. Actions travel as JSON lines on its stdin, and outcomes on its stdout.
+//! Defines what an actor can be told to do. It reads actions as JSON lines on stdin, and writes outcomes to
+//! stdout.
 
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
@@ -11,35 +12,35 @@ pub type Outcome = Result<i64, i32>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Action {
-    /// A raw system call; [`crate::call`] builds them.
+    /// Makes a raw system call. [`crate::call`] builds these actions.
     Call(libc::c_long, Vec<Argument>),
-    /// Stops at the first failure, and gives the last outcome.
+    /// Stops at the first failure, and returns the last outcome.
     Sequence(Vec<Action>),
-    /// Carries on through failures, and gives the number of successes.
+    /// Continues after failures, and returns the number of successes.
     Repeat(u64, Box<Action>),
-    /// Tries again after each pause, until it succeeds.
+    /// Tries again after each pause, until the action succeeds.
     Retry(Duration, Box<Action>),
     /// Starts that many threads on the action, and does not wait for them.
     Threads(usize, Box<Action>),
     Sleep(Duration),
     /// Reads the byte at an address, which can block outside any system call.
     Touch(i64),
-    /// Starts a child that is never reaped, and gives its PID.
+    /// Starts a child that is never reaped, and returns its PID.
     Spawn(Vec<OsString>),
-    /// Runs a child to its end, and gives its exit code as a shell would.
+    /// Runs a child to its end, and returns its exit code as a shell would.
     Run(Vec<OsString>),
     /// Makes PID 1 end its node when stdin closes or the time is up.
     GuardNode(Duration),
-    /// Has PID 1 do this before it ends the node.
+    /// Makes PID 1 perform the action before it ends the node.
     Defer(Box<Action>),
     /// Starts a thread that serves the files of `backing` on an open `/dev/fuse`.
     ServeFuse {
         descriptor: i64,
         backing: PathBuf,
     },
-    /// Changes how an opcode is served, also for the requests that hang already.
+    /// Changes how an opcode is served. The change also applies to requests that already hang.
     React(Opcode, Reaction),
-    /// Gives the number of FUSE requests read so far, of one opcode or of all.
+    /// Returns the number of FUSE requests read so far, for one opcode or for all.
     CountRequests(Option<Opcode>),
 }
 
@@ -75,7 +76,7 @@ pub enum Argument {
     Number(i64),
     /// A pointer to this text, NUL-terminated.
     Text(OsString),
-    /// The same, in a page that is not mapped in until the kernel reads it.
+    /// A pointer to this text, in a page that is not mapped in until the kernel reads it.
     UntouchedText(OsString),
     /// A pointer to a writable copy of these bytes.
     Bytes(Vec<u8>),
@@ -108,7 +109,8 @@ pub enum Reaction {
     Fail(i32),
     /// Keeps writing data out for this long on another thread, then answers.
     Upload(Duration),
-    /// Does this on the serving thread first: a sleep makes it slow, a call on its own mount deadlocks it.
+    /// Performs the action on the serving thread first. A sleep makes the daemon slow, and a call on its own
+    /// mount deadlocks it.
     After(Box<Action>),
 }
 

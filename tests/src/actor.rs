@@ -1,4 +1,4 @@
-//! The remote control of an `actor` process.
+//! Controls an `actor` process from a test.
 
 use std::io::{self, Write};
 use std::ops::Deref;
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::action::{Action, Outcome};
 use crate::{Process, call, settings, syscall};
 
-/// Performs actions one after another on its main thread, so its TID is its PID.
+/// An actor performs actions one after another on its main thread, so its TID is its PID.
 pub struct Actor {
     pub name: String,
     pub(crate) process: Process,
@@ -43,7 +43,7 @@ impl Actor {
         Ok(())
     }
 
-    /// The same, and then keeps trying until it succeeds, which [`Actor::finish`] waits for.
+    /// Works like [`Actor::fail`], then retries until the action succeeds. [`Actor::finish`] waits for that.
     pub fn keep_failing(&self, action: Action, errno: i32) -> Result<()> {
         self.fail(action.clone(), errno)?;
         self.start(Action::Retry(settings::retry_pause(), Box::new(action)))
@@ -79,7 +79,7 @@ impl Actor {
         self.run(syscall!(libc::SYS_pidfd_getfd, pidfd, descriptor, 0))
     }
 
-    /// Maps a page whose first use, even by the kernel, blocks for good in [`Actor::PAGE_WAIT`].
+    /// Maps a page whose first use, even by the kernel, blocks for ever in [`Actor::PAGE_WAIT`].
     pub fn map_stuck_page(&self) -> Result<i64> {
         const UFFDIO_API: u32 = 0xc018_aa3f;
         const UFFDIO_REGISTER: u32 = 0xc020_aa00;
@@ -92,7 +92,7 @@ impl Actor {
         Ok(page)
     }
 
-    /// How the agent names this process.
+    /// Returns the JSON with which the agent names this process.
     pub fn json(&self) -> Value {
         json!({"pid": self.pid, "comm": self.name})
     }

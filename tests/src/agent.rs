@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 use crate::pattern::{matches, with};
 use crate::{Finished, Node, Process, Signal, settings};
 
-/// How to start the agent. The defaults are JSON output, [`settings::timeout`] and a new state directory.
+/// Configures how the agent starts. The defaults are JSON output, [`settings::timeout`] and a new state
+/// directory.
 pub struct Launch<'a> {
     node: &'a Node,
     wrapper: Vec<OsString>,
@@ -64,7 +65,7 @@ impl<'a> Launch<'a> {
         Launch { state_dir: Some(directory.to_owned()), ..self }
     }
 
-    /// Has `why` save its snapshot where it outlives the run, under a name that says which kernel it is from.
+    /// Makes `why` save its snapshot in a place that outlives the run, with the kernel in the file's name.
     pub fn saving_snapshot(self, name: &str) -> Result<Self> {
         let directory = settings::output_directory().map_or_else(|| self.node.directory("snapshots"), Ok)?;
         let kernel = settings::guest().unwrap_or_else(|_| "host".to_owned());
@@ -93,7 +94,7 @@ impl<'a> Launch<'a> {
         serde_json::from_str(&stdout).with_context(|| format!("not JSON: {stdout}\n{stderr}"))
     }
 
-    /// Runs a command that must give up with exit code 2 and a one-line reason, and gives the reason.
+    /// Runs a command that must fail with exit code 2 and a one-line reason, and returns the reason.
     pub fn refusal(self) -> Result<String> {
         let finished = self.finish()?;
         let one_line = finished.stdout.is_empty() && finished.stderr.lines().count() == 1;
@@ -112,7 +113,7 @@ impl<'a> Launch<'a> {
     }
 }
 
-/// A running agent. Expectations look at all its output since [`Agent::skip_seen`], in any order.
+/// A running agent. Expectations search all its output since [`Agent::skip_seen`], in any order.
 pub struct Agent {
     pub state_dir: PathBuf,
     process: Process,
@@ -150,7 +151,7 @@ impl Agent {
         self.expect_incident(json!({"id": incident["id"], "state": "closed", "closed_reason": "recovered"}))
     }
 
-    /// Waits for the incident to close with nothing to show that its volume works.
+    /// Waits for the incident to close without evidence that its volume works.
     pub fn expect_abandonment(&self, incident: &Value) -> Result<Value> {
         let closing = self.expect_incident(json!({"id": incident["id"], "state": "closed"}))?;
         ensure!(closing["closed_reason"] == "abandoned", "it was not abandoned: {closing:#}");
@@ -170,7 +171,7 @@ impl Agent {
         Ok(self.expect_timed(pattern)?.1)
     }
 
-    /// The same, with the time at which the event was read.
+    /// Works like [`Agent::expect`], and also returns the time at which the event was read.
     pub fn expect_timed(&self, pattern: Value) -> Result<(Instant, Value)> {
         self.expect_event(&pattern.to_string(), |event| matches(event, &pattern))
     }
@@ -206,7 +207,7 @@ impl Agent {
         Ok(())
     }
 
-    /// The events so far that match the pattern.
+    /// Returns the events so far that match the pattern.
     pub fn events(&self, pattern: Value) -> Result<Vec<Value>> {
         let events = self.lines_for(Duration::ZERO).map(|(_, line)| self.parse(&line));
         events.filter(|event| event.as_ref().map_or(true, |event| matches(event, &pattern))).collect()
@@ -225,7 +226,7 @@ impl Agent {
         Ok(finished)
     }
 
-    /// The end of everything that the agent printed, for a failure message.
+    /// Returns the last part of the agent's output, for a failure message.
     pub fn transcript(&self) -> String {
         let lines = self.stdout.so_far();
         let shown = &lines[lines.len().saturating_sub(200)..];

@@ -28,7 +28,7 @@ arguments_from!(i32, u32 => |number| Argument::Number(number.into()));
 arguments_from!(u64, usize => |number| Argument::Number(number as i64));
 arguments_from!(&str, &String, &OsStr, &Path, &PathBuf => |text| Argument::Text(text.into()));
 
-/// A pointer to a C structure made of 64-bit fields.
+/// Builds a pointer to a C structure of 64-bit fields.
 pub fn structure(fields: &[u64]) -> Argument {
     Argument::Bytes(fields.iter().flat_map(|field| field.to_ne_bytes()).collect())
 }

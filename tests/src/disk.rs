@@ -1,4 +1,4 @@
-//! Loop devices with ext4 on them, which the kernel frees when their node ends.
+//! Creates loop devices with ext4 on them. The kernel frees the devices when their node ends.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -16,7 +16,7 @@ const FITHAW: u32 = 0xc004_5878;
 const IMAGE_BYTES: u64 = 64 << 20;
 
 pub struct Disk {
-    /// Such as `loop3`.
+    /// The kernel's name for the device, such as `loop3`.
     pub name: String,
     pub device: PathBuf,
 }
@@ -31,7 +31,7 @@ impl Disk {
         Disk::attach(node, &directory.join("image"))
     }
 
-    /// A disk that is as slow or as stuck as the FUSE daemon behind it.
+    /// Creates a disk that is as slow or as stuck as the FUSE daemon behind it.
     pub fn on_fuse(node: &Node, fuse: &Fuse) -> Result<Disk> {
         format(node, &fuse.backing.join("image"))?;
         Disk::attach(node, &fuse.path.join("image"))
@@ -45,9 +45,9 @@ impl Disk {
         call::mount(&self.device, target, "ext4", 0, "")
     }
 
-    /// Freezes this disk's filesystem, mounted on `path`, and gives the action with which PID 1 thaws it.
+    /// Freezes this disk's filesystem, mounted on `path`, and returns the action with which PID 1 thaws it.
     pub fn freeze(&self, node: &Node, path: &Path) -> Result<Action> {
-        // Without this check, a mount that had failed would have us freeze whatever lies beneath it.
+        // Without this check, a failed mount would make the test freeze the filesystem beneath it.
         let minor = node.mounted_minor(path)?.context("nothing is mounted there")?;
         ensure!(self.name == format!("loop{minor}"), "{} is not mounted there", self.name);
         let root = node.init().run(call::open(path, libc::O_RDONLY))?;
@@ -57,7 +57,7 @@ impl Disk {
         Ok(thaw)
     }
 
-    /// A disk with whatever the image holds.
+    /// Attaches an image as it is, without formatting it.
     pub fn attach(node: &Node, image: &Path) -> Result<Disk> {
         let init = node.init();
         let control = init.run(call::open(Path::new("/dev/loop-control"), libc::O_RDWR))?;
@@ -70,7 +70,7 @@ impl Disk {
             init.start(syscall!(libc::SYS_ioctl, descriptor, LOOP_CONFIGURE, loop_config(image)))?;
             match init.outcome()? {
                 Ok(_) => Ok(Some(Disk { name, device })),
-                // Another test took it first.
+                // Another test took the device first.
                 Err(libc::EBUSY) => init.run(call::close(descriptor)).map(|_| None),
                 Err(errno) => Err(std::io::Error::from_raw_os_error(errno)).context("LOOP_CONFIGURE"),
             }
@@ -80,7 +80,7 @@ impl Disk {
     }
 }
 
-/// `struct loop_config`, with only `fd` and `info.lo_flags` set.
+/// Builds a `struct loop_config` with only `fd` and `info.lo_flags` set.
 fn loop_config(image: i64) -> Argument {
     let mut config = vec![0; 304];
     config[..4].copy_from_slice(&(image as u32).to_ne_bytes());

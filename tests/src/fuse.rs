@@ -1,4 +1,4 @@
-//! FUSE mounts whose daemon is an actor, and so misbehaves on request.
+//! Creates FUSE mounts whose daemon is an actor, and so misbehaves on request.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,10 +10,11 @@ use crate::{Action, Actor, Node, Opcode, Reaction, call, names, syscall};
 
 const FUSECTL: &str = "/sys/fs/fuse/connections";
 
-/// Shows the files of a backing directory, at first `file` and `dir`. The kernel caches no name or attribute.
+/// The mount shows a backing directory, which starts with `file` and `dir`. The kernel caches no name or
+/// attribute.
 pub struct Fuse {
     pub path: PathBuf,
-    /// Serves the connection, or after [`Fuse::mount_unserved`] only holds it.
+    /// This actor serves the connection. After [`Fuse::mount_unserved`], it only holds the connection open.
     pub daemon: Actor,
     /// The connection's name in fusectl.
     pub connection: u32,
@@ -35,7 +36,7 @@ impl Fuse {
         Ok(fuse)
     }
 
-    /// Mounts, and leaves even INIT unread.
+    /// Mounts the filesystem, but reads no request, not even INIT.
     pub fn mount_unserved(node: &Node, mounter: Actor, path: &Path) -> Result<Fuse> {
         let backing = node.directory("backing")?;
         node.mkdir(backing.join("dir"))?;
@@ -47,7 +48,7 @@ impl Fuse {
         Ok(Fuse { path: path.to_owned(), daemon: mounter, connection, backing, descriptor })
     }
 
-    /// Has the node abort the connection mounted on `path` when it ends, and gives the connection's number.
+    /// Makes the node abort the connection on `path` when the node ends, and returns the connection's number.
     pub fn abort_at_end(node: &Node, path: &Path) -> Result<u32> {
         Fuse::abort_mount_at_end(node, node.init(), path)
     }
@@ -56,13 +57,13 @@ impl Fuse {
         let connection = viewer.mounts_on(path)?.pop().context("nothing is mounted there")?;
         let fusectl = Path::new(FUSECTL);
         let mount = || node.init().run(call::mount("fusectl", fusectl, "fusectl", 0, ""));
-        // Another thread of the test may mount it first.
+        // Another thread of the test may mount fusectl first.
         if node.mounted_minor(fusectl)?.is_none()
             && let Err(error) = mount()
         {
             node.mounted_minor(fusectl)?.ok_or(error)?;
         }
-        // Opened now, it stays tied to this connection even if another takes over the number.
+        // The file is opened now, so that it stays tied to this connection even if the number is reused.
         let abort = node.init().run(call::open(&control_file(connection, "abort"), libc::O_WRONLY))?;
         node.defer(call::write(abort, 1))?;
         Ok(connection)
@@ -80,8 +81,8 @@ impl Fuse {
             .map(drop)
     }
 
-    /// Gives `successor` a copy of the descriptor and makes it the daemon, though not yet a serving one.
-    /// Gives back its predecessor, which still holds its own copy.
+    /// Gives `successor` a copy of the descriptor and makes it the daemon, but does not start serving.
+    /// Returns the previous daemon, which still holds its own copy.
     pub fn pass_to(&mut self, successor: Actor) -> Result<Actor> {
         self.descriptor = self.share_with(&successor)?;
         Ok(std::mem::replace(&mut self.daemon, successor))
@@ -96,17 +97,18 @@ impl Fuse {
         self.daemon.run(Action::React(opcode, reaction)).map(drop)
     }
 
-    /// How many requests the daemon has read, of one opcode or of all.
+    /// Returns the number of requests that the daemon has read, for one opcode or for all.
     pub fn requests(&self, opcode: Option<Opcode>) -> Result<i64> {
         self.daemon.run(Action::CountRequests(opcode))
     }
 
-    /// How many requests the kernel counts as waiting.
+    /// Returns the number of requests that the kernel counts as waiting.
     pub fn waiting(&self, node: &Node) -> Result<usize> {
         Ok(node.read(control_file(self.connection, "waiting"))?.trim().parse()?)
     }
 
-    /// What the daemon does to have the kernel forget a name in the root, which takes the root's lock.
+    /// Returns the action with which the daemon makes the kernel forget a name in the root. That takes the
+    /// root's lock.
     pub fn invalidation(&self) -> Action {
         const NOTIFY_INVAL_ENTRY: u32 = 3;
         const ROOT: u64 = 1;
@@ -118,7 +120,7 @@ impl Fuse {
         syscall!(libc::SYS_write, self.descriptor, Argument::Bytes(message), length)
     }
 
-    /// A regular file on the mount.
+    /// Returns the path of a regular file on the mount.
     pub fn file(&self) -> PathBuf {
         self.path.join("file")
     }

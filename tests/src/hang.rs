@@ -1,4 +1,4 @@
-//! The everyday fault, ready made: a process hangs on a pod's FUSE volume.
+//! Stages the most common fault: a process hangs on a pod's FUSE volume.
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -8,19 +8,19 @@ use crate::{Actor, Fuse, Node, Opcode, PodVolume, Reaction, call, names};
 pub struct Hang {
     pub site: PodVolume,
     pub fuse: Fuse,
-    /// Blocked in `statfs`.
+    /// This actor is blocked in `statfs`.
     pub victim: Actor,
     cause: &'static str,
 }
 
 impl Hang {
-    /// The daemon is stopped, so the request lies unread.
+    /// The daemon is stopped, so the request stays unread.
     pub fn stopped(node: &Node) -> Result<Hang> {
         let (site, fuse) = PodVolume::on_fuse(node)?;
         Hang::stopped_on(node, site, fuse)
     }
 
-    /// The same, on a volume of the caller's.
+    /// Works like [`Hang::stopped`], on a volume that the caller provides.
     pub fn stopped_on(node: &Node, site: PodVolume, fuse: Fuse) -> Result<Hang> {
         fuse.daemon.stop()?;
         Hang::begin(node, "fuse-daemon-stopped", site, fuse)
@@ -43,14 +43,14 @@ impl Hang {
         Ok(Hang { site, fuse, victim, cause })
     }
 
-    /// Has the daemon serve again, and waits for the victim's call to succeed.
+    /// Makes the daemon serve again, and waits for the victim's call to succeed.
     pub fn release(&self) -> Result<()> {
         self.fuse.daemon.resume()?;
         self.fuse.react(Opcode::Statfs, Reaction::Serve)?;
         self.victim.finish().map(drop)
     }
 
-    /// What the agent should say about it.
+    /// Returns the diagnosis that the agent should give.
     pub fn diagnosis(&self) -> Value {
         json!({
             "cause": self.cause,

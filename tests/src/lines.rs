@@ -14,7 +14,7 @@ struct Collected {
     ended: bool,
 }
 
-/// Stands for a line that was not UTF-8, which no JSON parser or text check will then accept.
+/// This prefix marks a line that was not UTF-8, so that no JSON parser or text check accepts the line.
 const NOT_TEXT: &str = "\0not UTF-8: ";
 
 impl Lines {
@@ -32,7 +32,7 @@ impl Lines {
         lines
     }
 
-    /// The line at `index` and when it arrived, unless the stream ends or the deadline passes first.
+    /// Returns the line at `index` and its arrival time, unless the stream ends or the deadline passes first.
     pub fn wait_for(&self, index: usize, deadline: Instant) -> Option<(Instant, String)> {
         let patience = deadline.saturating_duration_since(Instant::now());
         self.wait_while(patience, |collected| collected.lines.len() <= index).lines.get(index).cloned()

@@ -1,8 +1,8 @@
-//! Random names, so that no test can pass by the agent knowing the answer.
+//! Generates random names, so that the agent cannot pass a test by knowing the answer.
 
 use std::iter::repeat_with;
 
-/// `prefix` and five random letters: short enough for a process name.
+/// Returns `prefix` and five random letters. The result is short enough for a process name.
 pub fn random(prefix: &str) -> String {
     format!("{prefix}-{}", repeat_with(fastrand::lowercase).take(5).collect::<String>())
 }

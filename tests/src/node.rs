@@ -1,6 +1,6 @@
-//! A throwaway Kubernetes node: PID and mount namespaces whose end undoes everything staged in them.
+//! Provides a throwaway Kubernetes node: PID and mount namespaces whose end undoes everything staged in them.
 //!
-//! The node's PID 1 does the clean-up when its stdin closes or its time is up, so it also happens when the
+//! The node's PID 1 cleans up when its stdin closes or its time is up, so the clean-up also happens when the
 //! test panics or is killed. The node has its own `/proc`, `/run` and `/var/log`, and shares the network.
 
 use std::ffi::OsStr;
@@ -22,7 +22,7 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space,
 use crate::{Action, Actor, Process, call, names, settings, wait};
 
 pub struct Node {
-    /// The kubelet root. Like every path here, it is as the node sees it: see [`Node::outside`].
+    /// Like every path here, this path is as the node sees it. See [`Node::outside`].
     pub kubelet_root: PathBuf,
     scratch: PathBuf,
     init: Actor,
@@ -55,7 +55,8 @@ impl Node {
         Ok(node)
     }
 
-    /// A command that inherits no setting, so that nothing is exported to the developer's own backend.
+    /// Creates a command with a clean environment, so that nothing is exported to the developer's own
+    /// backend.
     pub fn command(program: impl AsRef<OsStr>) -> Command {
         let path = env::var("PATH").unwrap_or_default() + ":/usr/sbin:/usr/bin:/sbin:/bin";
         let mut command = Command::new(program);
@@ -73,7 +74,7 @@ impl Node {
         Ok(process)
     }
 
-    /// Starts a program, given first, with its arguments.
+    /// Starts a program. The first word is the program, and the rest are its arguments.
     pub fn exec(&self, words: &[impl AsRef<OsStr>]) -> Result<Process> {
         let (program, arguments) = words.split_first().context("the command is empty")?;
         let mut command = Node::command(program);
@@ -81,7 +82,7 @@ impl Node {
         self.spawn(command)
     }
 
-    /// Runs a program that must succeed, and gives its output.
+    /// Runs a program that must succeed, and returns its output.
     pub fn run(&self, words: &[impl AsRef<OsStr>]) -> Result<String> {
         self.exec(words)?.succeed()
     }
@@ -113,14 +114,14 @@ impl Node {
         self.init.run(call::set_propagation(&self.kubelet_root, libc::MS_SHARED)).map(drop)
     }
 
-    /// Makes the mount table so large that it takes long to read, and so is read seldom.
+    /// Makes the mount table so large that reading it is slow, and the agent reads it less often.
     pub fn crowd_mount_table(&self) -> Result<()> {
         let (crowd, doublings) = (self.directory("crowd")?, if settings::slowdown() > 1 { 10 } else { 14 });
         self.init.run(call::mount_tmpfs(&crowd))?;
         self.double_mounts(&self.init, &crowd, doublings)
     }
 
-    /// Has `copier` bind a mount into itself, which doubles its copies each time.
+    /// Makes `copier` bind a mount into itself, which doubles the number of copies each time.
     pub fn double_mounts(&self, copier: &Actor, mount: &Path, times: u32) -> Result<()> {
         for round in 0..times {
             copier.run(call::bind_recursively(mount, &self.mkdir(mount.join(round.to_string()))?))?;
@@ -128,23 +129,24 @@ impl Node {
         Ok(())
     }
 
-    /// PID 1, for the steps that only set the scene. Never give it anything that can hang.
+    /// Returns PID 1, for set-up steps. Never give it an action that can hang.
     pub fn init(&self) -> &Actor {
         &self.init
     }
 
-    /// Has the action performed when the node ends, before its processes are killed.
+    /// Schedules an action for the end of the node, before its processes are killed.
     pub fn defer(&self, action: Action) -> Result<()> {
         self.init.run(Action::Defer(Box::new(action))).map(drop)
     }
 
-    /// Where the test itself finds one of the node's paths. Not for paths inside a volume that can hang.
+    /// Translates a node's path into a path that the test can open. Do not use it inside a volume that can
+    /// hang.
     pub fn outside(&self, path: impl AsRef<Path>) -> PathBuf {
         let path = path.as_ref();
         self.init.proc("root").join(path.strip_prefix("/").unwrap_or(path))
     }
 
-    /// Makes a directory with its parents, and gives it back.
+    /// Creates a directory with its parents, and returns its path.
     pub fn mkdir(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
         let path = path.as_ref();
         fs::create_dir_all(self.outside(path)).with_context(|| format!("cannot make {}", path.display()))?;
@@ -162,7 +164,7 @@ impl Node {
         fs::read_to_string(self.outside(path)).with_context(|| format!("cannot read {}", path.display()))
     }
 
-    /// The numbers in a directory such as `/proc` or `/proc/PID/task`.
+    /// Lists the numbers in a directory such as `/proc` or `/proc/PID/task`.
     pub fn ids_in(&self, directory: &str) -> Result<Vec<u32>> {
         let entries = fs::read_dir(self.outside(directory))?.flatten();
         Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
@@ -174,7 +176,7 @@ impl Node {
         wait::until(&format!("{path} has {text}"), || Ok(self.read(&path)?.contains(text)))
     }
 
-    /// The minor device number of the topmost mount on `path`, learnt without touching the mount.
+    /// Returns the minor device number of the topmost mount on `path`, without touching the mount.
     pub fn mounted_minor(&self, path: &Path) -> Result<Option<u32>> {
         Ok(self.init.mounts_on(path)?.pop())
     }
@@ -183,7 +185,8 @@ impl Node {
 impl Drop for Node {
     fn drop(&mut self) {
         self.init.process.stdin = None;
-        // PID 1 cannot finish dying until its namespace's other processes, our children, are reaped.
+        // PID 1 cannot finish exiting until the other processes in its namespace are reaped. They are the
+        // test's children.
         let mut living = std::mem::take(self.children.get_mut().unwrap_or_else(PoisonError::into_inner));
         living.push(self.init.pidfd.clone());
         let ended = wait::until("the node's processes end", || {
@@ -207,7 +210,7 @@ fn spawn_after(choose_pids: impl FnOnce() -> io::Result<()> + Send, mut command:
 }
 
 fn unshare(namespace: UnshareFlags) -> io::Result<()> {
-    // SAFETY: only unsharing the descriptor table is unsafe, and this is given namespaces alone.
+    // SAFETY: only unsharing the descriptor table is unsafe, and callers pass only namespaces.
     Ok(unsafe { unshare_unsafe(namespace) }?)
 }
 

@@ -5,8 +5,8 @@ use std::fmt::Display;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-/// An object matches if it has the pattern's fields. An array matches if each of the pattern's elements matches
-/// one of its own, except that `[]` matches only `[]`. Anything else must be equal.
+/// An object matches if it has the pattern's fields. An array matches if each of the pattern's elements
+/// matches one of its own, except that `[]` matches only `[]`. Anything else must be equal.
 pub fn matches(value: &Value, pattern: &Value) -> bool {
     match (value, pattern) {
         (Value::Object(fields), Value::Object(wanted)) => {
@@ -19,7 +19,7 @@ pub fn matches(value: &Value, pattern: &Value) -> bool {
     }
 }
 
-/// Fails, showing both, unless the value matches.
+/// Fails unless the value matches. The error shows both the value and the pattern.
 pub fn require(value: &Value, pattern: Value) -> Result<()> {
     ensure!(matches(value, &pattern), "wanted {pattern}\nbut got {value:#}");
     Ok(())
@@ -36,18 +36,18 @@ pub fn forbid_mention(text: impl Display, unwanted: impl Display) -> Result<()> 
     Ok(())
 }
 
-/// The text of an incident's evidence of one kind.
+/// Returns the text of an incident's evidence of one kind.
 pub fn evidence(incident: &Value, kind: &str) -> String {
     let of_kind = elements(&incident["evidence"]).iter().filter(|evidence| evidence["kind"] == kind);
     of_kind.filter_map(|evidence| evidence["text"].as_str()).collect::<Vec<_>>().join("\n")
 }
 
-/// The commands of an incident's remedies, in their order.
+/// Returns the commands of an incident's remedies, in order.
 pub fn commands(incident: &Value) -> Vec<&str> {
     elements(&incident["remedy"]).iter().filter_map(|step| step["command"].as_str()).collect()
 }
 
-/// `base` with the fields of `more` added.
+/// Returns `base` with the fields of `more` added.
 pub fn with(mut base: Value, more: Value) -> Value {
     if let (Some(fields), Value::Object(more)) = (base.as_object_mut(), more) {
         fields.extend(more);
@@ -55,7 +55,7 @@ pub fn with(mut base: Value, more: Value) -> Value {
     base
 }
 
-/// The elements of an array; none for anything else.
+/// Returns the elements of an array, or nothing for any other value.
 pub fn elements(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }

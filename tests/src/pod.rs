@@ -1,4 +1,4 @@
-//! Pods and volumes under random names, laid out on disk as kubelet does it.
+//! Creates pods and volumes with random names, and lays them out on disk as kubelet does.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -26,7 +26,7 @@ impl Pod {
         Ok(Pod { uid: uid.to_owned(), namespace: namespace.to_owned(), name: name.to_owned() })
     }
 
-    /// The pod that an API object stands for.
+    /// Reads a pod's identity from its API object.
     pub fn from_object(object: &Value) -> Pod {
         let field = |name| object["metadata"][name].as_str().unwrap_or_default().to_owned();
         Pod { uid: field("uid"), namespace: field("namespace"), name: field("name") }
@@ -36,7 +36,7 @@ impl Pod {
         format!("/api/v1/namespaces/{}/pods/{}", self.namespace, self.name)
     }
 
-    /// Makes a directory below the pod's own.
+    /// Creates a directory below the pod's directory.
     pub fn directory(&self, node: &Node, below: &str) -> Result<PathBuf> {
         node.mkdir(node.kubelet_root.join("pods").join(&self.uid).join(below))
     }
@@ -50,7 +50,7 @@ impl Pod {
         node.mkdir(directory.join("mount"))
     }
 
-    /// How the agent names this pod.
+    /// Returns the JSON with which the agent names this pod.
     pub fn json(&self) -> Value {
         json!({"uid": self.uid, "namespace": self.namespace, "name": self.name})
     }
@@ -78,12 +78,12 @@ impl Volume {
         self.staging_point_in(node, &format!("{}/{hash}", self.driver))
     }
 
-    /// The same, in the layout of kubelets before 1.24.
+    /// Creates the staging mount point in the layout of kubelets before 1.24.
     pub fn old_staging_point(&self, node: &Node) -> Result<PathBuf> {
         self.staging_point_in(node, &format!("pv/{}", self.name))
     }
 
-    /// How the agent names this volume.
+    /// Returns the JSON with which the agent names this volume.
     pub fn json(&self) -> Value {
         json!({"name": self.name, "plugin": "csi", "driver": self.driver, "handle": self.handle})
     }
@@ -108,33 +108,33 @@ impl PodVolume {
         PodVolume::of(node, &Volume::random())
     }
 
-    /// The same, with a tmpfs mounted.
+    /// Creates a pod and a volume with a tmpfs mounted.
     pub fn in_memory(node: &Node) -> Result<PodVolume> {
         let site = PodVolume::create(node)?;
         node.init().run(call::mount_tmpfs(&site.path))?;
         Ok(site)
     }
 
-    /// The same, with FUSE mounted.
+    /// Creates a pod and a volume with FUSE mounted.
     pub fn on_fuse(node: &Node) -> Result<(PodVolume, Fuse)> {
         let site = PodVolume::create(node)?;
         let fuse = Fuse::mount(node, &site.path)?;
         Ok((site, fuse))
     }
 
-    /// The same, with a disk mounted.
+    /// Creates a pod and a volume with a disk mounted.
     pub fn on_disk(node: &Node, disk: &Disk) -> Result<PodVolume> {
         let site = PodVolume::create(node)?;
         disk.mount(node, &site.path)?;
         Ok(site)
     }
 
-    /// What the agent should say when a bad state of this volume is `culprit`'s doing.
+    /// Returns the expected diagnosis when `culprit` has put this volume in a bad state.
     pub fn warning(&self, cause: &str, culprit: &Actor) -> Value {
         json!({"cause": cause, "severity": "warning", "culprit": culprit.json(), "pods": [self.pod.json()]})
     }
 
-    /// What the agent should say when a call on this volume keeps failing.
+    /// Returns the expected diagnosis when a call on this volume keeps failing.
     pub fn retry_loop(&self, cause: &str, culprit: Value) -> Value {
         json!({
             "cause": cause,

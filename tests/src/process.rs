@@ -1,4 +1,4 @@
-//! A process on a node: its output, its signals, and what the kernel says it is doing.
+//! Controls a process on a node: reads its output, sends it signals, and asks the kernel what it is doing.
 
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
@@ -15,7 +15,7 @@ use crate::{Lines, settings, wait};
 
 /// Dropping this leaves the process running until its node ends.
 pub struct Process {
-    /// The PID on the node, which is the one that the agent reports.
+    /// The PID on the node. The agent reports this PID.
     pub pid: u32,
     /// The PID in the test's own namespace.
     pub outer_pid: u32,
@@ -27,7 +27,7 @@ pub struct Process {
 
 #[derive(Debug)]
 pub struct Finished {
-    /// As a shell gives it: 128 plus the signal's number for a process that was killed.
+    /// As in a shell, the code of a killed process is 128 plus the signal's number.
     pub code: i32,
     pub stdout: String,
     pub stderr: String,
@@ -84,14 +84,15 @@ impl Process {
         })
     }
 
-    /// Waits for exit code 0, and gives the output.
+    /// Waits for exit code 0, and returns the output.
     pub fn succeed(&self) -> Result<String> {
         let finished = self.wait()?;
         ensure!(finished.code == 0, "the process failed: {finished:#?}");
         Ok(finished.stdout)
     }
 
-    /// Proves, without the agent, that a thread is asleep under a kernel function whose name contains `frame`.
+    /// Proves, without the agent, that a thread is asleep under a kernel function whose name contains
+    /// `frame`.
     pub fn wait_blocked_in(&self, frame: &str) -> Result<()> {
         self.wait_threads_blocked_in(1, frame)
     }
@@ -103,7 +104,7 @@ impl Process {
         .with_context(|| self.describe())
     }
 
-    /// The minor device numbers of the mounts on `path` in this process's namespace, oldest first.
+    /// Returns the minor device numbers of the mounts on `path` in this process's namespace, oldest first.
     pub fn mounts_on(&self, path: &Path) -> Result<Vec<u32>> {
         let table = fs::read(self.proc("mountinfo"))?;
         let minor_if_on_path = |line: &str| {
@@ -118,12 +119,12 @@ impl Process {
         Ok(self.status("VmRSS")?.trim_end_matches(" kB").parse()?)
     }
 
-    /// A field of `/proc/PID/status`.
+    /// Reads a field of `/proc/PID/status`.
     pub fn status(&self, field: &str) -> Result<String> {
         status_field(&fs::read_to_string(self.proc("status"))?, field).map(str::to_owned)
     }
 
-    /// The path of a file in this process's `/proc` directory, for the test to open.
+    /// Returns the path of a file in this process's `/proc` directory, for the test to open.
     pub fn proc(&self, file: &str) -> PathBuf {
         PathBuf::from(format!("/proc/{}/{file}", self.outer_pid))
     }

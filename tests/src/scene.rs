@@ -1,4 +1,4 @@
-//! The setting for every test of a cause: a watched node on which an unrelated fault is already under way.
+//! Sets up every test of a cause: a node with a running agent, and an unrelated fault already in progress.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ pub struct Scene {
     pub agent: Agent,
     pub node: Node,
     unrelated: Hang,
-    /// The pods that no incident may name.
+    /// Twins are healthy control pods, which no incident may name.
     twins: Vec<Pod>,
     /// The IDs of the incidents that were staged on purpose.
     expected: Vec<Value>,
@@ -27,13 +27,14 @@ impl Scene {
         Scene::on(Node::start()?, unrelated)
     }
 
-    /// Starts the agent on a node that already has a past.
+    /// Starts the agent on a node that the test has already set up.
     pub fn on(node: Node, unrelated: fn(&Node) -> Result<Hang>) -> Result<Scene> {
         let agent = Agent::run(&node)?;
         Ok(Scene { unrelated: unrelated(&node)?, agent, node, twins: Vec::new(), expected: Vec::new() })
     }
 
-    /// Declares a pod healthy. Set it up before the fault, so that it has had as long to be blamed.
+    /// Declares a pod healthy. Create the pod before the fault, so that the agent has as much time to blame
+    /// it wrongly.
     pub fn twin(&mut self, pod: &Pod) {
         self.twins.push(pod.clone());
     }
@@ -45,7 +46,7 @@ impl Scene {
         Ok(site)
     }
 
-    /// Declares a pod healthy, and has a new process keep repeating the work that `prepare` gives it.
+    /// Declares a pod healthy, and starts a process that repeats the action from `prepare`.
     pub fn busy_twin(&mut self, pod: &Pod, prepare: impl FnOnce(&Actor) -> Result<Action>) -> Result<()> {
         let worker = self.node.actor(&names::random("twin"))?;
         let work = prepare(&worker)?;
@@ -81,15 +82,15 @@ impl Scene {
         Ok(incident)
     }
 
-    /// [`Scene::expect`] and [`Scene::confirm`], for a test with one fault.
+    /// Calls [`Scene::expect`] and [`Scene::confirm`], for a test with one fault.
     pub fn diagnose(&mut self, name: &str, diagnosis: Value) -> Result<Value> {
         let incident = self.expect(diagnosis)?;
         self.confirm(name, &incident)?;
         Ok(incident)
     }
 
-    /// The same for several faults at once, each of which must have its own incident and only its own pods.
-    /// Saves one snapshot for each cause.
+    /// Works like [`Scene::diagnose`] for several faults at once. Each fault must have its own incident, with
+    /// only its own pods. Saves one snapshot for each cause.
     pub fn diagnose_all<const N: usize>(&mut self, name: &str, diagnoses: [&Value; N]) -> Result<[Value; N]> {
         let mut incidents = [const { Value::Null }; N];
         for (incident, diagnosis) in incidents.iter_mut().zip(diagnoses) {
@@ -106,7 +107,7 @@ impl Scene {
         Ok(incidents)
     }
 
-    /// Requires that a `why` that has no agent to ask, and so no history, finds these and blames no twin.
+    /// Requires that `why` finds these faults and blames no twin, with no agent to ask and so no history.
     pub fn confirm_without_agent(&self, diagnoses: &[Value]) -> Result<()> {
         let answer = Launch::new(&self.node, &["why"]).answer(1)?;
         pattern::require(&answer, json!({"source": "self", "incidents": diagnoses}))?;

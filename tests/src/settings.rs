@@ -1,4 +1,4 @@
-//! What the environment says about this run: where the binaries are, and how slow the machine is.
+//! Reads this run's settings from the environment: where the binaries are, and how slow the machine is.
 
 use std::env;
 use std::path::PathBuf;
@@ -14,12 +14,12 @@ pub fn actor() -> Result<PathBuf> {
     path_in("STAGE_ACTOR")
 }
 
-/// A program that the set-up installed for the tests.
+/// Returns the path of a program that the set-up installed for the tests.
 pub fn tool(name: &str) -> Result<PathBuf> {
     Ok(path_in("STAGE_TOOLS")?.join(name))
 }
 
-/// `prometheus` or `promtool`.
+/// `program` is `prometheus` or `promtool`.
 pub fn prometheus(program: &str) -> Result<PathBuf> {
     Ok(path_in("STAGE_PROMETHEUS")?.join(program))
 }
@@ -28,22 +28,22 @@ pub fn chart() -> Result<PathBuf> {
     path_in("STAGE_CHART")
 }
 
-/// The archive of the agent's container image.
+/// Returns the path of the archive of the agent's container image.
 pub fn image() -> Result<PathBuf> {
     path_in("STAGE_IMAGE")
 }
 
-/// The directory of the running cluster, which its guest sees as `/stage/out`.
+/// Returns the directory of the running cluster, which its guest sees as `/stage/out`.
 pub fn cluster() -> Result<PathBuf> {
     path_in("STAGE_CLUSTER")
 }
 
-/// Where to leave files that should outlive the run, if anywhere.
+/// Returns the directory for files that should outlive the run, if there is one.
 pub fn output_directory() -> Option<PathBuf> {
     path_in("STAGE_OUT").ok()
 }
 
-/// The name of the guest that this runs in.
+/// Returns the name of the guest that the test runs in.
 pub fn guest() -> Result<String> {
     env::var("STAGE_GUEST").context("this changes the whole machine, so it runs only in `cargo xtask vm`")
 }
@@ -52,12 +52,12 @@ pub fn slowdown() -> u32 {
     env::var("STAGE_SLOWDOWN").ok().and_then(|factor| factor.parse().ok()).unwrap_or(1)
 }
 
-/// How long to wait for something that should happen.
+/// Returns the time limit for something that should happen.
 pub fn patience() -> Duration {
     Duration::from_secs(15) * slowdown()
 }
 
-/// The agent's `--timeout`. Longer under emulation, where healthy work can stall for a second.
+/// Returns the agent's `--timeout`. It is longer under emulation, where healthy work can stall for a second.
 pub fn timeout() -> Duration {
     Duration::from_secs(if slowdown() > 1 { 2 } else { 1 })
 }
@@ -66,12 +66,12 @@ pub fn timeout_ms() -> f64 {
     timeout().as_millis() as f64
 }
 
-/// How long a state must last before the agent's silence about it means something: a sweep may take 2 s.
+/// Returns how long a test must wait before the lack of an incident means anything. A sweep may take 2 s.
 pub fn quiet_period() -> Duration {
     timeout() + Duration::from_secs(2)
 }
 
-/// How often a staged retry loop goes round: several times within the timeout.
+/// Returns the pause in a staged retry loop, which must repeat several times within the timeout.
 pub fn retry_pause() -> Duration {
     timeout() / 5
 }

@@ -15,7 +15,7 @@ pub fn for_some<T>(what: &str, look: impl FnMut() -> Result<Option<T>>) -> Resul
     poll(what, settings::patience(), Duration::from_millis(10) * settings::slowdown(), look)
 }
 
-/// For what a cluster does, which takes longer and costs more to look at.
+/// Polls less often and for longer, because a cluster is slow and expensive to query.
 pub fn slowly<T>(what: &str, look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     poll(what, settings::patience() + Duration::from_secs(60), Duration::from_millis(700), look)
 }

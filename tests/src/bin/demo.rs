@@ -80,7 +80,7 @@ impl Scene {
     }
 }
 
-/// Gives the new pod's mount point for the volume.
+/// Returns the new pod's mount point for the volume.
 fn new_pod(node: &Node, name: &str, volume: &Volume) -> Result<PathBuf> {
     Pod::named(node, "shop", name, &names::uuid())?.mount_point(node, volume)
 }
@@ -132,7 +132,7 @@ impl Relay {
     fn finish(mut self) -> Result<()> {
         let finished = self.agent.terminate()?;
         self.during(Duration::ZERO);
-        // Such as a failed export.
+        // Show the agent's warnings, such as a failed export.
         for line in finished.stderr.lines().filter(|line| line.contains("warn:") || line.contains("error:")) {
             eprintln!("{line}");
         }

@@ -29,7 +29,7 @@ fn main() -> Result<ExitCode> {
     isolate_network()?;
     let host = Node::with_lifetime(Duration::from_secs(limit))?;
     host.run(&["sh", "-ec", LINK])?;
-    // The guest waits for this file, which must not be an earlier run's.
+    // The guest waits for this file, so remove any copy from an earlier run.
     let is_ready = directory.join("control-plane-is-ready");
     fs::remove_file(&is_ready).ok();
     let guest = boot(&host)?;
@@ -62,7 +62,8 @@ fn main() -> Result<ExitCode> {
 fn boot(host: &Node) -> Result<Process> {
     let qemu: Vec<String> = serde_json::from_str(&env::var("STAGE_QEMU")?)?;
     let mut command = Node::command("sh");
-    // Kubelet gives a driver one second to answer, which an emulated node that waits for a core cannot keep to.
+    // Kubelet gives a driver one second to answer. An emulated node misses that limit if it must wait for a
+    // core.
     command.args(["-c", r#"nice --adjustment=-10 "$@"; exit"#, "sh"]).args(qemu).args(NETWORK_CARD);
     host.spawn(command)
 }

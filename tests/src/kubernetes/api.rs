@@ -1,4 +1,5 @@
-//! Reads and writes API objects as JSON, through `kubectl proxy`, which is far cheaper than a kubectl for each.
+//! Reads and writes API objects as JSON through `kubectl proxy`. That is far cheaper than running kubectl
+//! each time.
 
 use std::fs;
 use std::path::Path;
@@ -41,7 +42,7 @@ impl Api {
         Ok(body.as_deref().map(serde_json::from_str).transpose()?)
     }
 
-    /// The objects of a collection that match the pattern.
+    /// Returns the objects of a collection that match the pattern.
     pub fn list(&self, path: &str, pattern: &Value) -> Result<Vec<Value>> {
         Ok(elements(&self.get(path)?["items"])
             .iter()
@@ -55,7 +56,7 @@ impl Api {
         wait::slowly(&format!("{path} has {pattern}"), || Ok(self.list(path, &pattern)?.pop()))
     }
 
-    /// Creates the object or brings it up to date, and gives it as stored.
+    /// Creates or updates the object, and returns it as stored.
     pub fn apply(&self, object: &Value) -> Result<Value> {
         let path = format!("{}?fieldManager=tests&force=true", path_of(object));
         self.change(&path, "application/apply-patch+yaml", object)
@@ -74,7 +75,7 @@ impl Api {
         self.delete(&format!("{}?gracePeriodSeconds=0", pod.api_path()))
     }
 
-    /// Makes a namespace that takes pods at once, before any controller has seen it.
+    /// Creates a namespace that accepts pods at once, before any controller has seen it.
     pub fn add_namespace(&self, name: &str) -> Result<()> {
         self.apply(&json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}))?;
         let metadata = json!({"namespace": name, "name": "default"});
@@ -99,7 +100,7 @@ impl Api {
     }
 }
 
-/// Where the API keeps this object.
+/// Returns the API path of an object.
 pub fn path_of(object: &Value) -> String {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let (version, kind) = (text(&object["apiVersion"]), text(&object["kind"]).to_lowercase());

@@ -1,4 +1,5 @@
-//! Runs etcd, the API server, the controllers and the scheduler among a node's processes, so that they end with it.
+//! Runs etcd, the API server, the controllers and the scheduler among a node's processes, so that they end
+//! with it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,7 +13,7 @@ use super::api::PROXY_FILE;
 use super::{Api, RELEASE, Tools};
 use crate::{Node, Process, names, settings, wait};
 
-/// Also the address of the `kubernetes` service, so that pods reach it without kube-proxy.
+/// This is also the address of the `kubernetes` service, so that pods reach the API without kube-proxy.
 const API_ADDRESS: &str = "198.51.100.1";
 const SERVICE_RANGE: &str = "198.51.100.0/24";
 
@@ -20,9 +21,9 @@ const SERVICE_RANGE: &str = "198.51.100.0/24";
 const CONTROLLERS: &str = "daemonset,deployment,replicaset,statefulset,garbagecollector,namespace,\
     serviceaccount,root-ca-cert-publisher,persistentvolume-binder,attachdetach,pvc-protection,pv-protection";
 
-/// Moves this thread, and all that it starts from now on, into a network that has no way out.
+/// Moves this thread, and all that it starts from now on, into a network with no outside access.
 pub fn isolate_network() -> Result<()> {
-    // SAFETY: only unsharing the descriptor table is unsafe, and this is given a namespace alone.
+    // SAFETY: only unsharing the descriptor table is unsafe, and this call unshares only a namespace.
     unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.context("staging needs root")?;
     let script = format!("ip link set lo up; ip address add {API_ADDRESS}/32 dev lo");
     ensure!(Node::command("sh").args(["-ec", &script]).status()?.success(), "`{script}` failed");
@@ -33,7 +34,7 @@ pub struct ControlPlane {
     pub api: Api,
     pub tools: Tools,
     pub server: Process,
-    /// Holds the credentials and the logs.
+    /// This directory holds the credentials and the logs.
     directory: PathBuf,
 }
 
@@ -64,7 +65,7 @@ impl ControlPlane {
         spawn(node, &self.directory, "kube-scheduler", common).map(drop)
     }
 
-    /// Starts a successor to an API server that was killed.
+    /// Starts a new API server after the previous one was killed.
     pub fn restart_server(&mut self, node: &Node) -> Result<()> {
         self.server = spawn_server(node, &self.directory)?;
         wait_until_ready(&self.tools)
@@ -77,7 +78,7 @@ impl ControlPlane {
         Ok(path)
     }
 
-    /// Each request that the agent has made, as its verb and resource.
+    /// Returns the verb and resource of each request that the agent has made.
     pub fn agents_requests(&self) -> Result<Vec<String>> {
         let log = fs::read_to_string(self.directory.join("audit.log"))?;
         let records = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
@@ -123,7 +124,7 @@ fn start_proxy(node: &Node, tools: &Tools, directory: &Path) -> Result<()> {
     Ok(fs::write(directory.join(PROXY_FILE), greeting.rsplit(' ').next().unwrap_or_default())?)
 }
 
-/// The API server makes its own certificate, and the file has its issuer too.
+/// The API server creates its own certificate, and the certificate file includes the issuer.
 fn write_kubeconfig(path: &Path, token: &str, namespace: &str) -> Result<()> {
     let cluster = json!({"server": format!("https://{API_ADDRESS}"), "certificate-authority": "certificates/apiserver.crt"});
     let config = json!({
@@ -137,7 +138,7 @@ fn write_kubeconfig(path: &Path, token: &str, namespace: &str) -> Result<()> {
     Ok(fs::write(path, config.to_string())?)
 }
 
-/// One line for each of the agent's requests, and for nobody else's.
+/// The policy logs one line for each of the agent's requests, and nothing else.
 fn audit_policy() -> Value {
     json!({
         "apiVersion": "audit.k8s.io/v1",

@@ -1,4 +1,4 @@
-//! A real Kubernetes control plane in a network of its own, and the means to talk to it.
+//! Runs a real Kubernetes control plane in its own network, and provides clients for it.
 
 mod api;
 mod control_plane;
@@ -11,5 +11,6 @@ pub use tools::{RELEASE, Tools};
 
 /// The node that the agent runs on.
 pub const NODE: &str = "node1";
-/// Its address, when it is a guest. Like the API server's, it is from a range that no real network uses.
+/// The node's address when it is a guest. Like the API server's, it is from a range that no real network
+/// uses.
 pub const NODE_ADDRESS: &str = "192.0.2.2";

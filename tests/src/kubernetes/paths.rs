@@ -1,4 +1,4 @@
-//! Where the API keeps what several tests look at.
+//! Lists the API paths that several tests use.
 
 use serde_json::Value;
 

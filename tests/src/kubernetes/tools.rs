@@ -16,7 +16,7 @@ pub struct Tools {
 }
 
 impl Tools {
-    /// `directory` is the control plane's.
+    /// `directory` is the control plane's directory.
     pub fn new(directory: &Path) -> Tools {
         Tools { directory: directory.to_owned() }
     }

@@ -1,4 +1,4 @@
-//! The ways in which a backend can answer, on both protocols.
+//! Defines the answers that the test backend can give, over HTTP and gRPC.
 
 use std::convert::Infallible;
 use std::io::Write;
@@ -20,22 +20,23 @@ pub(super) type Response = hyper::Response<BoxBody<Bytes, Infallible>>;
 pub enum Answer {
     #[default]
     Accept,
-    /// A partial success that rejects one item.
+    /// Answers with a partial success that rejects one item.
     RejectOne,
-    /// 503, or `UNAVAILABLE`.
+    /// Answers with 503, or `UNAVAILABLE`.
     Unavailable,
-    /// 429 with `Retry-After`, or `RESOURCE_EXHAUSTED` with `RetryInfo`, for this many seconds.
+    /// Asks for a pause of this many seconds: 429 with `Retry-After`, or `RESOURCE_EXHAUSTED` with
+    /// `RetryInfo`.
     Throttle(u64),
-    /// 503 with a date in `Retry-After`, or `UNAVAILABLE` with `RetryInfo`.
+    /// Answers with 503 and a date in `Retry-After`, or `UNAVAILABLE` with `RetryInfo`.
     Postpone(u64),
-    /// 401 or `UNAUTHENTICATED`, quoting the credentials.
+    /// Answers with 401 or `UNAUTHENTICATED`, and quotes the credentials.
     Refuse,
-    /// 404, or `UNIMPLEMENTED`.
+    /// Answers with 404, or `UNIMPLEMENTED`.
     Unsupported,
     Never,
 }
 
-/// `google.rpc.Status`.
+/// Mirrors `google.rpc.Status`.
 #[derive(Message)]
 struct Status {
     #[prost(int32, tag = "1")]
@@ -54,7 +55,7 @@ struct Any {
     value: Wrapped,
 }
 
-/// A `RetryInfo` with its seconds and an export response with its rejected items look alike.
+/// A `RetryInfo` with its seconds has the same encoding as an export response with its rejected items.
 #[derive(Message)]
 struct Wrapped {
     #[prost(message, required, tag = "1")]
@@ -91,7 +92,7 @@ impl Answer {
         let response = match self {
             Answer::Throttle(seconds) => response.header("retry-after", seconds),
             Answer::Postpone(seconds) => {
-                // On a clock that is an hour behind.
+                // The backend's clock is an hour behind.
                 let now = SystemTime::now() - Duration::from_secs(3600);
                 let then = httpdate::fmt_http_date(now + Duration::from_secs(seconds));
                 response.header("date", httpdate::fmt_http_date(now)).header("retry-after", then)

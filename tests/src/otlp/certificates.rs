@@ -1,4 +1,4 @@
-//! Throwaway certificates, made by `openssl` on a node.
+//! Creates throwaway certificates with `openssl` on a node.
 
 use std::sync::Arc;
 
@@ -20,14 +20,15 @@ impl Identity {
         Identity::make(node, &["-addext", "basicConstraints=critical,CA:TRUE"])
     }
 
-    /// A certificate for 127.0.0.1, signed by this authority.
+    /// Issues a certificate for 127.0.0.1, signed by this authority.
     pub fn issue(&self, node: &Node) -> Result<Identity> {
         let signed =
             ["-CA", &self.certificate, "-CAkey", &self.key, "-addext", "subjectAltName=IP:127.0.0.1"];
         Identity::make(node, &signed)
     }
 
-    /// A server with this certificate, which demands one from `clients` if that authority is given.
+    /// Builds a TLS server with this certificate. If `clients` is given, clients need a certificate from that
+    /// authority.
     pub fn acceptor(&self, node: &Node, clients: Option<&Identity>) -> Result<TlsAcceptor> {
         #[expect(deprecated, reason = "its successor, aws-lc, is a large C library")]
         let provider = Arc::new(ring::default_provider());

@@ -1,4 +1,5 @@
-//! Decodes the OTLP fields that tests look at, by the specification's numbers and not by the agent's library.
+//! Decodes the OTLP fields that tests check. It uses the specification's field numbers, not the agent's
+//! library.
 
 use prost::{DecodeError, Message};
 use serde_json::{Value, json};
@@ -172,7 +173,7 @@ struct List {
     values: Vec<AnyValue>,
 }
 
-/// The spans, log records or data points of a request.
+/// Returns the spans, log records or data points of a request.
 pub fn decode(kind: Kind, body: &[u8]) -> Result<Vec<Value>, DecodeError> {
     let mut all = Vec::new();
     for group in Request::decode(body)?.groups {

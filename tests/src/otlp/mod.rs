@@ -1,4 +1,4 @@
-//! An OTLP backend on loopback, which keeps what it receives and misbehaves on request.
+//! Runs an OTLP backend on loopback, which keeps what it receives and misbehaves on request.
 
 mod answer;
 mod certificates;
@@ -58,7 +58,7 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    /// By kind.
+    /// The index is a `Kind`.
     answers: [Answer; 3],
     requests: Vec<Request>,
     bytes: Vec<u8>,
@@ -70,7 +70,7 @@ impl Kind {
 }
 
 impl Protocol {
-    /// The value for `OTEL_EXPORTER_OTLP_PROTOCOL`.
+    /// Returns the value for `OTEL_EXPORTER_OTLP_PROTOCOL`.
     pub fn name(self) -> &'static str {
         if self == Protocol::Grpc { "grpc" } else { "http/protobuf" }
     }
@@ -98,18 +98,19 @@ impl Receiver {
         self.shared.may_listen.notify_one();
     }
 
-    /// How to answer these kinds from now on.
+    /// Sets the answer for these kinds from now on.
     pub fn answer(&self, kinds: &[Kind], answer: Answer) {
         kinds.iter().for_each(|kind| self.shared.lock().answers[*kind as usize] = answer);
     }
 
     /// Waits for a span that matches the pattern. A span has `name`, `trace_id`, `span_id`, `parent_id`,
-    /// `start_ns`, `end_ns`, `failed`, `links` (`trace_id`, `span_id`), and the objects `attributes` and `resource`.
+    /// `start_ns`, `end_ns`, `failed`, `links` (`trace_id`, `span_id`), and the objects `attributes` and
+    /// `resource`.
     pub fn expect(&self, pattern: Value) -> Result<Value> {
         Ok(self.expect_timed(pattern)?.1)
     }
 
-    /// The same, with the time at which the span arrived.
+    /// Works like [`Receiver::expect`], and also returns the time at which the span arrived.
     pub fn expect_timed(&self, pattern: Value) -> Result<(Instant, Value)> {
         self.expect_item(Kind::Traces, pattern)
     }
@@ -121,8 +122,8 @@ impl Receiver {
     }
 
     /// Waits for a data point. It has `name`, `unit`, `kind` (`sum`, `gauge` or `histogram`), `cumulative`,
-    /// `start_ns`, `time_ns`, `attributes` and `resource`; and `value` (an integer for a sum, a float for a gauge),
-    /// or `count`, `sum`, `counts` and `bounds`.
+    /// `start_ns`, `time_ns`, `attributes` and `resource`; and `value` (an integer for a sum, a float for a
+    /// gauge), or `count`, `sum`, `counts` and `bounds`.
     pub fn expect_metric(&self, pattern: Value) -> Result<Value> {
         Ok(self.expect_item(Kind::Metrics, pattern)?.1)
     }
@@ -136,7 +137,7 @@ impl Receiver {
         self.items(Kind::Traces)
     }
 
-    /// The spans, log records or data points that were accepted so far.
+    /// Returns the spans, log records or data points that were accepted so far.
     pub fn items(&self, kind: Kind) -> Vec<Value> {
         self.requests(kind)
             .into_iter()
@@ -149,12 +150,12 @@ impl Receiver {
         self.shared.lock().requests.iter().filter(|request| request.kind == kind).cloned().collect()
     }
 
-    /// Every request's body, with the fields that are not decoded, to search for what must not be sent.
+    /// Returns the raw bodies of all requests, so that a test can search them for data that must not be sent.
     pub fn raw_text(&self) -> String {
         String::from_utf8_lossy(&self.shared.lock().bytes).into_owned()
     }
 
-    /// The bad requests and failed handshakes so far.
+    /// Returns the bad requests and failed handshakes so far.
     pub fn errors(&self) -> Vec<String> {
         self.shared.lock().errors.clone()
     }

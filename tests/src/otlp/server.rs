@@ -1,4 +1,4 @@
-//! Takes export requests off the wire, and insists on what each protocol requires.
+//! Receives export requests, and checks that each follows its protocol.
 
 use std::io::Read;
 use std::net::SocketAddr;

@@ -1,4 +1,4 @@
-//! PID 1's duty: to release whatever is stuck and end the node, however the test ends.
+//! Acts as PID 1, which releases whatever is stuck and ends the node, however the test ends.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use mountwatch_tests::Action;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-/// How long the deferred actions may take before the node is ended regardless.
+/// The node ends after this long, even if the deferred actions have not finished.
 const CLEAN_UP_LIMIT: Duration = Duration::from_secs(20);
 
 static DEFERRED: Mutex<Vec<Action>> = Mutex::new(Vec::new());
@@ -22,7 +22,7 @@ pub fn guard(lifetime: Duration) -> io::Result<()> {
     // SAFETY: no handler is installed. Ignoring SIGCHLD has the kernel reap the orphans that PID 1 inherits.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
     thread::Builder::new().spawn(move || {
-        // With no events asked for, only the closing of the pipe ends the wait early.
+        // The poll asks for no events, so only the closing of the pipe ends the wait early.
         while poll(&mut [PollFd::new(&io::stdin(), PollFlags::empty())], Some(&lifetime)) == Err(Errno::INTR)
         {
         }
@@ -33,7 +33,8 @@ pub fn guard(lifetime: Duration) -> io::Result<()> {
     Ok(())
 }
 
-/// All at once, since one may wait for another: a thaw for the abort of the FUSE mount under its disk.
+/// Runs all actions at once, because they can depend on each other. For example, a thaw can wait for the
+/// abort of the FUSE mount under its disk.
 fn perform_deferred() {
     let deferred = std::mem::take(&mut *DEFERRED.lock().unwrap_or_else(PoisonError::into_inner));
     let threads: Vec<_> =

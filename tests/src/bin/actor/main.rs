@@ -1,4 +1,4 @@
-//! A process that does what a test tells it to: each line of stdin is an action, and gets a line of outcome.
+//! Does what a test says. Each line of stdin is an action, and each line of stdout is an outcome.
 
 mod fuse;
 mod init;
@@ -13,17 +13,17 @@ use std::thread;
 
 use mountwatch_tests::action::{Action, Outcome};
 
-/// Small, so that thousands of threads fit in a guest.
+/// The stacks are small, so that thousands of threads fit in a guest.
 const THREAD_STACK_BYTES: usize = 64 << 10;
 
 fn main() -> anyhow::Result<()> {
     for line in io::stdin().lines() {
         let outcome: Outcome = perform(&serde_json::from_str(&line?)?)
             .map_err(|error| error.raw_os_error().unwrap_or(libc::EINVAL));
-        // Nobody may be listening, and PID 1 must live on to clean up.
+        // The write can fail if the test has gone, but PID 1 must live on to clean up.
         let _ = writeln!(io::stdout(), "{}", serde_json::to_string(&outcome)?);
     }
-    // The test has let go of this actor, whose descriptors and threads may still be part of the scene.
+    // The test has dropped this actor, but may still need its descriptors and threads.
     loop {
         thread::park();
     }

@@ -16,8 +16,8 @@ pub fn make(number: libc::c_long, arguments: &[Argument]) -> io::Result<i64> {
         *register = lay_out(argument, &mut buffers)?;
     }
     let [first, second, third, fourth, fifth, sixth] = registers;
-    // SAFETY: the buffers outlive the call and nothing else refers to them. That they are large enough is the
-    // promise of the test that built the call, whose mistake could harm only this disposable process.
+    // SAFETY: the buffers outlive the call, and nothing else refers to them. The test that built the call
+    // must make them large enough. A mistake could harm only this disposable process.
     match unsafe { libc::syscall(number, first, second, third, fourth, fifth, sixth) } {
         -1 => Err(io::Error::last_os_error()),
         value => Ok(value),
@@ -29,7 +29,7 @@ pub fn touch(address: i64) -> u8 {
     unsafe { (address as *const u8).read_volatile() }
 }
 
-/// Gives the argument's value, and adds whatever that points to to `buffers`.
+/// Returns the argument's value, and adds the memory that it points to to `buffers`.
 fn lay_out(argument: &Argument, buffers: &mut Vec<Vec<u8>>) -> io::Result<i64> {
     let mut bytes = match argument {
         Argument::Number(number) => return Ok(*number),

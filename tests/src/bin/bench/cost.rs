@@ -1,4 +1,4 @@
-//! What each tracer adds to an unrelated system call, to a mount and to a FUSE request.
+//! Measures the time that each tracer adds to an unrelated system call, a mount and a FUSE request.
 
 use std::path::Path;
 use std::time::Instant;
@@ -53,14 +53,14 @@ fn round(number: usize) -> Result<Round> {
     let crowd = (0..PARALLEL_CALLERS).map(|_| node.actor("caller")).collect::<Result<Vec<_>>>()?;
 
     let mut round = Round::default();
-    // Each tracer takes each place in turn, so that drift favours none.
+    // The tracers' order rotates, so that drift favours none of them.
     for tracer in TRACERS.into_iter().cycle().skip(number).take(TRACERS.len()) {
         round[tracer as usize] = tracer.around(&node, || {
             Ok([
                 nanoseconds_each(&[&caller], syscall!(libc::SYS_getppid), 500_000)?,
                 nanoseconds_each(&[&caller], call::statfs(&fuse.path), 20_000)?,
                 nanoseconds_each(&Vec::from_iter(&crowd), call::statfs(&fuse.path), 5_000)?,
-                // Last, since a tracer may still be printing them afterwards.
+                // Mounts come last, because a tracer may still be printing them afterwards.
                 nanoseconds_each(&[&caller], mount_and_unmount(&target), 3_000)?,
             ])
         })?;

@@ -1,4 +1,4 @@
-//! How `why` and the agent fare on a node with thousands of hung threads.
+//! Measures `why` and the agent on a node with thousands of hung threads.
 
 use std::thread::sleep;
 use std::time::Instant;
@@ -32,7 +32,7 @@ pub fn measure(delays: &mut Table, memory: &mut Table) -> Result<()> {
     memory::record_peak(memory, &format!("with {THREADS} hung threads"), &agent)
 }
 
-/// Times the whole command. A quick answer counts only if it is the right one.
+/// Times the whole command. A quick answer counts only if it is correct.
 pub fn time_why(node: &Node, incidents: &Value) -> Result<String> {
     let mut samples = Vec::new();
     for _ in 0..SAMPLES {

@@ -1,4 +1,4 @@
-//! How soon the agent is ready, and how long after its deadline a hang is reported.
+//! Measures how soon the agent is ready, and how long after its deadline a hang is reported.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -47,10 +47,10 @@ fn sample(hang: fn(&Fuse, &PodVolume) -> Action) -> Result<Sample> {
     let caller = node.actor("caller")?;
     caller.run(Action::Sleep(Duration::ZERO))?;
     fuse.daemon.stop()?;
-    // So that hangs begin at any phase of the agent's timers.
+    // The random pause makes hangs begin at any phase of the agent's timers.
     sleep(Duration::from_millis(fastrand::u64(..1000)));
 
-    // The call starts a little after this, so the delays err on the long side.
+    // The call starts a little after this, so the measured delays are slightly too long.
     let deadline = Instant::now() + settings::timeout();
     caller.start(action)?;
     let (printed, _) = agent.expect_timed(json!({"event": "incident", "state": "open"}))?;

@@ -1,4 +1,4 @@
-//! What the agent costs a full node on which nothing happens, and one that is ten times as full.
+//! Measures the agent's cost on a full but idle node, and on a node with ten times as much on it.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ use crate::{crowd, memory, tracer};
 const THREADS_EACH: usize = 5_000;
 const PODS: usize = 250;
 const FUSE_CONNECTIONS: usize = 20;
-/// It holds a whole number of each of the agent's regular jobs.
+/// The window is a whole multiple of the period of each of the agent's regular jobs.
 const WINDOW: Duration = Duration::from_secs(10);
 const SAMPLES: usize = 3;
 
@@ -66,7 +66,7 @@ fn share_of_a_core(process: &Process) -> Result<f64> {
     Ok((cpu_time(process)? - before).as_secs_f64() / start.elapsed().as_secs_f64() * 100.0)
 }
 
-/// To the nanosecond, and with the threads that have ended.
+/// Returns the CPU time in nanoseconds, including that of threads that have ended.
 pub fn cpu_time(process: &Process) -> Result<Duration> {
     let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
     let pid = process.outer_pid.try_into()?;

@@ -1,4 +1,4 @@
-//! Measures the built agent beside no tracer, mountsnoop and bpftrace, and prints the figures as Markdown.
+//! Compares the built agent with no tracer, mountsnoop and bpftrace, and prints the figures as Markdown.
 
 mod cost;
 mod crowd;
@@ -30,7 +30,7 @@ const PARTS: [Part; 5] = [
     ("tables", || Ok(tables::measure()?.to_string())),
 ];
 
-/// The arguments name the parts to run. With none, all are.
+/// The arguments name the parts to run. With no arguments, all parts run.
 fn main() -> Result<()> {
     let wanted: Vec<_> = std::env::args().skip(1).collect();
     let names = PARTS.map(|(name, _)| name);

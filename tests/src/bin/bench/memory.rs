@@ -10,7 +10,7 @@ use mountwatch_tests::{Agent, Process, settings};
 use crate::report::Table;
 
 pub fn record_steady(table: &mut Table, agent: &Agent) -> Result<()> {
-    // Long enough for the first sweeps to have run.
+    // Wait until the first sweeps have run.
     sleep(settings::quiet_period());
     table.row("Resident, idle", &[resident(agent)?]);
     table.row("Resident, peak while starting", &[mebibytes(status_bytes(agent, "VmHWM")?)]);
@@ -18,7 +18,7 @@ pub fn record_steady(table: &mut Table, agent: &Agent) -> Result<()> {
     forget_peak(agent)
 }
 
-/// Starts the kernel's high-water mark anew, so that the peak of starting does not hide a later one.
+/// Resets the kernel's high-water mark, so that the peak at start-up does not hide a later peak.
 pub fn forget_peak(agent: &Agent) -> Result<()> {
     Ok(fs::write(agent.proc("clear_refs"), "5")?)
 }

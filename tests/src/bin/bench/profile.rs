@@ -1,4 +1,4 @@
-//! Where the cost of a call goes: into the probes, on the caller's time, or into the agent, on its own.
+//! Splits the cost of a call between the probes, which use the caller's time, and the agent.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -47,11 +47,11 @@ fn time_probes() -> Result<OwnedFd> {
     // SAFETY: the command reads the four bytes that it is given.
     let descriptor = unsafe { libc::syscall(libc::SYS_bpf, BPF_ENABLE_STATS, &raw const run_time, 4) };
     ensure!(descriptor >= 0, "cannot time the probes: {}", std::io::Error::last_os_error());
-    // SAFETY: the kernel has just made it, and nothing else owns it.
+    // SAFETY: the kernel has just created the descriptor, and nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor.try_into()?) })
 }
 
-/// The sum over all of the agent's programs.
+/// Returns the total run time of the agent's BPF programs.
 fn probe_time(agent: &Agent) -> Result<u64> {
     let timed = |descriptor: fs::DirEntry| {
         let info = fs::read_to_string(descriptor.path()).ok()?;

@@ -21,7 +21,7 @@ impl fmt::Display for Table {
     }
 }
 
-/// The median, then the least and the greatest sample. Every count of samples here is odd.
+/// Formats the median, then the least and the greatest sample. The number of samples is always odd here.
 pub fn spread(samples: impl IntoIterator<Item = f64>, decimals: usize) -> String {
     let mut sorted: Vec<_> = samples.into_iter().collect();
     sorted.sort_by(f64::total_cmp);

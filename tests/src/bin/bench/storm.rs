@@ -1,4 +1,4 @@
-//! How many calls each tracer reports while one thread mounts and unmounts as fast as it can.
+//! Counts the calls that each tracer reports while one thread mounts and unmounts as fast as it can.
 
 use std::path::Path;
 use std::thread::sleep;
@@ -13,7 +13,8 @@ use crate::memory;
 use crate::report::Table;
 use crate::tracer::Peer;
 
-/// In batches, each of which a slow machine finishes before the wait for an actor gives up.
+/// The calls run in batches, so that a slow machine finishes each batch before the wait for the actor times
+/// out.
 const BATCHES: u32 = 10;
 const PAIRS_PER_BATCH: u32 = 5_000;
 const CALLS: u32 = 2 * BATCHES * PAIRS_PER_BATCH;
@@ -52,14 +53,14 @@ fn under_mountsnoop() -> Result<(f64, usize, u64)> {
     let mountsnoop = Peer::mountsnoop(&node)?;
     let rate = storm(&node, &target, &mountsnoop.0.stdout)?;
     let seen = mountsnoop.stop()?.lines().filter(|line| line.contains(&*target.to_string_lossy())).count();
-    // It logs "lost N events on CPU #C".
+    // Mountsnoop logs "lost N events on CPU #C".
     let log = mountsnoop.0.stderr.so_far();
     let lost =
         log.iter().filter_map(|line| line.strip_prefix("lost ")?.split(' ').next()?.parse::<u64>().ok());
     Ok((rate, seen, lost.sum()))
 }
 
-/// Gives the calls made a second, once the tracer's output has stopped growing.
+/// Returns the calls per second, once the tracer's output has stopped growing.
 fn storm(node: &Node, target: &Path, output: &Lines) -> Result<f64> {
     let caller = node.actor("caller")?;
     let start = Instant::now();
@@ -67,7 +68,7 @@ fn storm(node: &Node, target: &Path, output: &Lines) -> Result<f64> {
         repeat(&caller, &mount_and_unmount(target), PAIRS_PER_BATCH)?;
     }
     let rate = f64::from(CALLS) / start.elapsed().as_secs_f64();
-    // Bounded, because mountsnoop also prints the rest of the machine's calls.
+    // The wait is bounded, because mountsnoop also prints the calls of the rest of the machine.
     for _ in 0..20 {
         let lines = output.count();
         sleep(Duration::from_millis(500));

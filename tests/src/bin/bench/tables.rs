@@ -1,4 +1,4 @@
-//! What steady mount churn costs the agent as the node's mounts and mount namespaces grow in number.
+//! Measures the agent's cost under steady mount churn, as the numbers of mounts and mount namespaces grow.
 
 use std::fs;
 use std::thread::sleep;
@@ -65,11 +65,11 @@ fn copy_table(node: &Node, namespaces: usize) -> Result<()> {
     })
 }
 
-/// Gives the calls made a second, and the agent's share of a core and peak memory meanwhile.
+/// Returns the calls per second, and the agent's share of a core and peak memory during the churn.
 fn churn(node: &Node) -> Result<[String; 3]> {
     let (caller, target) = (node.actor("caller")?, PodVolume::create(node)?.path);
     let agent = Agent::run(node)?;
-    // Long enough for the first sweeps to have run.
+    // Wait until the first sweeps have run.
     sleep(settings::quiet_period());
     memory::forget_peak(&agent)?;
 
@@ -86,7 +86,7 @@ fn churn(node: &Node) -> Result<[String; 3]> {
     Ok([format!("{:.0}", calls as f64 / churned.as_secs_f64()), format!("{:.1}", share * 100.0), peak])
 }
 
-/// User and system time, of threads that have ended too.
+/// Returns user and system time, including that of threads that have ended.
 fn cpu_seconds(agent: &Agent) -> Result<f64> {
     const FIELDS_FROM_STATE_TO_UTIME: usize = 11;
     let stat = fs::read_to_string(agent.proc("stat"))?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use mountwatch_tests::{Agent, Launch, Node, Process, Signal, call, wait};
 
-/// The agent's default, since how often it looks follows from it.
+/// The benchmarks use the agent's default timeout, because the scan interval depends on it.
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
@@ -37,7 +37,7 @@ impl Tracer {
     }
 }
 
-/// With every sense, the journal and the metrics on.
+/// Starts the agent with every probe, the journal and the metrics enabled.
 pub fn as_deployed(node: &Node) -> Result<Agent> {
     Launch::new(node, &["run", "--listen=127.0.0.1:0"]).timeout(TIMEOUT).start()
 }
@@ -49,7 +49,7 @@ impl Peer {
         Peer::start(node, &["stdbuf", "--output=L", "mountsnoop"])
     }
 
-    /// Returns once it has shown a mount, and so is attached.
+    /// Returns once the tracer has printed a mount, which proves that it is attached.
     fn start(node: &Node, command: &[&str]) -> Result<Peer> {
         let tracefs = Path::new("/sys/kernel/tracing");
         if node.mounted_minor(tracefs)?.is_none() {
@@ -64,7 +64,7 @@ impl Peer {
         Ok(Peer(process))
     }
 
-    /// Gives everything that it printed.
+    /// Returns everything that the tracer printed.
     pub fn stop(&self) -> Result<String> {
         self.0.signal(Signal::INT)?;
         Ok(self.0.wait()?.stdout)

@@ -14,7 +14,7 @@ use tokio::net::UnixListener;
 
 use crate::service::Driver;
 
-/// A flag for compression, and the message's length.
+/// Each message starts with a compression flag and its length.
 const PREFIX_BYTES: usize = 5;
 const OK: u16 = 0;
 const INTERNAL: u16 = 13;

@@ -1,7 +1,7 @@
-//! A CSI node plugin that kubelet registers and drives, and whose calls a test can hold up.
+//! Implements a CSI node plugin that kubelet drives, and whose calls a test can block.
 //!
-//! `csi-driver disk NAME` stages a filesystem once for the node, and binds it into each pod.
-//! `csi-driver mount-pod NAME` binds what a daemon in another pod has mounted, and serves one call at a time.
+//! `csi-driver disk NAME` stages a filesystem once for the node, and binds it into each pod. `csi-driver
+//! mount-pod NAME` binds what a daemon in another pod has mounted, and serves one call at a time.
 
 mod grpc;
 mod messages;

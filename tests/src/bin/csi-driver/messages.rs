@@ -1,4 +1,5 @@
-//! The fields of CSI's and of kubelet's registration messages that the driver uses, by their specified numbers.
+//! Declares the fields that the driver uses from CSI and kubelet's registration API, with their specified
+//! numbers.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! What the driver does for each of kubelet's calls.
+//! Handles each of kubelet's calls to the driver.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -17,7 +17,8 @@ use crate::messages::{
     Stage, Statistics, UNIT_BYTES, Usage, VolumeAtPath,
 };
 
-/// Shared with the test. A call waits while `HANDLE.METHOD` exists, and is noted in `HANDLE.calls`.
+/// The test shares this directory. A call waits while `HANDLE.METHOD` exists, and is logged in
+/// `HANDLE.calls`.
 const CONTROL: &str = "/control";
 
 #[derive(Clone, Copy, PartialEq)]

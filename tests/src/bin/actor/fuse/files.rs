@@ -1,4 +1,4 @@
-//! A healthy daemon's answers, from the files of a backing directory.
+//! Answers requests as a healthy daemon would, from the files of a backing directory.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -46,7 +46,7 @@ impl Files {
         let name = request.body.strip_suffix(b"\0").unwrap_or(&request.body);
         let path = self.path(request)?.join(OsStr::from_bytes(name));
         let metadata = fs::metadata(&path)?;
-        // Derived from the inode, so that a successor daemon gives the same number.
+        // The node ID is derived from the inode, so that a successor daemon uses the same ID.
         let node = wire::ROOT + metadata.ino();
         self.paths().insert(node, path);
         Ok(wire::entry_out(node, &metadata))

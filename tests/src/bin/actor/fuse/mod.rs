@@ -1,4 +1,5 @@
-//! A FUSE daemon that misbehaves on request. It speaks the raw protocol, as libraries hide INIT and the reading.
+//! Implements a FUSE daemon that misbehaves on request. It speaks the raw protocol, because libraries hide
+//! INIT and the reading of requests.
 
 mod files;
 mod wire;
@@ -21,7 +22,7 @@ use wire::Request;
 static SCRIPT: Mutex<Script> =
     Mutex::new(Script { reactions: BTreeMap::new(), counts: BTreeMap::new(), hanging: Vec::new() });
 
-/// What the test has asked for and what has come of it, by opcode.
+/// Holds the reactions that the test has set, the request counts, and the requests that hang.
 struct Script {
     reactions: BTreeMap<u32, Reaction>,
     counts: BTreeMap<u32, i64>,
@@ -107,7 +108,7 @@ impl Connection {
     }
 
     fn reply(&self, request: &Request, answer: io::Result<Vec<u8>>) {
-        // This fails if the caller or the connection has gone, which is no concern of the daemon's.
+        // The write fails if the caller or the connection has gone. The daemon can ignore that.
         let _ = (&self.device).write(&request.reply(answer));
     }
 }

@@ -1,4 +1,4 @@
-//! The layout of FUSE messages, from the kernel's `include/uapi/linux/fuse.h`, at version 7.31.
+//! Lays out FUSE messages as in the kernel's `include/uapi/linux/fuse.h`, at version 7.31.
 
 use std::fs::Metadata;
 use std::io;
@@ -56,7 +56,7 @@ impl Request {
         !matches!(self.opcode, FORGET | BATCH_FORGET | INTERRUPT)
     }
 
-    /// The offset and length of a READ or WRITE.
+    /// Returns the offset and length of a READ or WRITE.
     pub fn extent(&self) -> io::Result<(u64, usize)> {
         Ok((u64::from_ne_bytes(field(&self.body, 8)?), u32::from_ne_bytes(field(&self.body, 16)?) as usize))
     }
