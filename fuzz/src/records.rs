@@ -44,7 +44,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         ..Zeroable::zeroed()
     };
     let arguments = b"mount\0-o\0bind\0/a\0/b\0";
-    let story = |call: &Call| {
+    let records_of = |call: &Call| {
         let exec = Exec { head: head(Kind::Exec, *call), caller, argument_bytes: arguments.len() as u64 };
         let enter = Enter { head: head(Kind::Enter, *call), caller, ..Zeroable::zeroed() };
         let reply = FuseReply { head: head(Kind::FuseReply, *call), sent_ns: 5, ..Zeroable::zeroed() };
@@ -61,5 +61,5 @@ pub fn seeds() -> Vec<Vec<u8>> {
         ]
         .concat()
     };
-    Call::ALL.iter().map(story).collect()
+    Call::ALL.iter().map(records_of).collect()
 }

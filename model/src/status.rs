@@ -43,7 +43,7 @@ pub struct Status {
 }
 
 impl Status {
-    pub fn degrade(&mut self, sense: &str, reason: impl fmt::Display) {
-        self.degraded.push(Degraded { sense: sense.to_owned(), reason: reason.to_string() });
+    pub fn degrade(&mut self, source: &str, reason: impl fmt::Display) {
+        self.degraded.push(Degraded { sense: source.to_owned(), reason: reason.to_string() });
     }
 }

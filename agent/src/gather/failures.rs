@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 pub const MAX_FAILURES: usize = 256;
 /// One scan looks up this many new loops and this many known loops. The rest wait for the next scan.
-const LOOKUPS_PER_PASS: usize = 16;
+const LOOKUPS_PER_SCAN: usize = 16;
 const MAX_REMEMBERED: usize = 1024;
 
 /// The facts about one loop, and the try that they were looked up for.
@@ -86,7 +86,7 @@ impl Failures {
             let mut known = self.0.remove(&key).unwrap_or_default();
             let lookups = &mut lookups[usize::from(known.latest.is_some())];
             looked_at += 1;
-            if known.count != tries.count && *lookups < LOOKUPS_PER_PASS {
+            if known.count != tries.count && *lookups < LOOKUPS_PER_SCAN {
                 let look_up = || {
                     (known.count, *lookups) = (tries.count, *lookups + 1);
                     call_facts::look_up(scan, calls, readers, call, tries)

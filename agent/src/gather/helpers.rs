@@ -16,7 +16,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 /// Each adopted helper costs a read that can block.
 const MAX_ADOPTED: usize = 512;
-const MAX_TABLES_PER_PASS: usize = 16;
+const MAX_TABLES_PER_SCAN: usize = 16;
 /// The probes sample a walk at this interval.
 const SAMPLE_GAP: Duration = Duration::from_millis(100);
 
@@ -69,7 +69,7 @@ impl Helpers {
             .flat_map(|helper| helper.lineage())
             .map(|helper| helper.process.pid)
             .collect();
-        let (mut dismissed, mut tables, cutoff) = (Vec::new(), MAX_TABLES_PER_PASS, scan.cutoff);
+        let (mut dismissed, mut tables, cutoff) = (Vec::new(), MAX_TABLES_PER_SCAN, scan.cutoff);
         for helper in symptoms.helpers.iter().filter(|helper| helper.started <= cutoff) {
             let pid = helper.process.pid;
             // The exit event is probably on its way. If the helper is still missing in the next scan, the

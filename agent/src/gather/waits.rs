@@ -17,7 +17,7 @@ use std::{
 };
 
 /// Resolving a path costs about fifty reads. If thousands of processes wait, later scans resolve the rest.
-const NEW_PATHS_PER_PASS: usize = 200;
+const NEW_PATHS_PER_SCAN: usize = 200;
 
 const MAX_REMEMBERED: usize = 2048;
 
@@ -78,7 +78,7 @@ impl Waits {
         let helpers: HashMap<_, _> =
             symptoms.helpers.iter().map(|helper| (helper.process.pid, helper)).collect();
         let mut merged = HashMap::new();
-        let mut path_budget = NEW_PATHS_PER_PASS;
+        let mut path_budget = NEW_PATHS_PER_SCAN;
         for waiter in waiters {
             let stack = waiter.thread.map(|thread| thread.stack.clone()).unwrap_or_default();
             let target = waiter.call.map(|call| &call.target);

@@ -102,7 +102,7 @@ mod tests {
     use super::*;
 
     /// Looks for a name in a real directory, which the mount table lists as a filesystem of this type.
-    fn look(fstype: &str, name: &str) -> Presence {
+    fn look_up(fstype: &str, name: &str) -> Presence {
         let directory = tempfile::tempdir().unwrap();
         let top = directory.path().canonicalize().unwrap();
         std::fs::create_dir_all(top.join("mount/there")).unwrap();
@@ -118,15 +118,15 @@ mod tests {
     #[test]
     fn only_known_local_filesystems_are_entered() {
         for fstype in ["ext4", "xfs", "btrfs", "zfs", "overlay", "tmpfs", "devtmpfs", "erofs", "proc"] {
-            assert!(look(fstype, "mount/there") == Presence::Present, "{fstype}");
-            assert!(look(fstype, "beside/link/absent") == Presence::Missing, "{fstype}");
+            assert!(look_up(fstype, "mount/there") == Presence::Present, "{fstype}");
+            assert!(look_up(fstype, "beside/link/absent") == Presence::Missing, "{fstype}");
         }
         for fstype in
             ["nfs4", "fuse.ext4", "autofs", "gpfs", "beegfs", "gfs2", "ocfs2", "wekafs", "ext4-remote"]
         {
-            assert!(look(fstype, "mount") == Presence::Present, "{fstype}");
+            assert!(look_up(fstype, "mount") == Presence::Present, "{fstype}");
             for name in ["mount/there", "mount/absent", "beside/link/absent", "beside/../mount/absent"] {
-                assert!(look(fstype, name) == Presence::Unknown, "{name} on {fstype}");
+                assert!(look_up(fstype, name) == Presence::Unknown, "{name} on {fstype}");
             }
         }
     }

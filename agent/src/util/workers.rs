@@ -11,10 +11,10 @@ use std::{
 
 const DEADLINE: Duration = Duration::from_millis(500);
 /// The limit applies to each kind of read, so that one hung kind leaves the others working.
-const MAX_STRANDED: usize = 4;
+const MAX_BLOCKED: usize = 4;
 
 /// The kind and subject of each read that timed out and is still blocked.
-static STRANDED: Mutex<Vec<(&str, Vec<u8>)>> = Mutex::new(Vec::new());
+static BLOCKED: Mutex<Vec<(&str, Vec<u8>)>> = Mutex::new(Vec::new());
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Unavailable {
@@ -53,16 +53,16 @@ pub fn on_worker<T: Send + 'static>(
 ) -> Result<T, Unavailable> {
     let key = (kind, subject.to_vec());
     let is_blocked = |all: &[(&str, Vec<u8>)]| {
-        all.contains(&key) || all.iter().filter(|each| each.0 == kind).count() >= MAX_STRANDED
+        all.contains(&key) || all.iter().filter(|each| each.0 == kind).count() >= MAX_BLOCKED
     };
-    if is_blocked(&lock(&STRANDED)) {
+    if is_blocked(&lock(&BLOCKED)) {
         return Err(Unavailable::TimedOut);
     }
     let (sender, receiver) = mpsc::sync_channel(1);
     let own_key = key.clone();
     thread::Builder::new().name("worker".into()).spawn(move || {
         let result = read();
-        let mut all = lock(&STRANDED);
+        let mut all = lock(&BLOCKED);
         if sender.send(result).is_err()
             && let Some(index) = all.iter().position(|each| *each == own_key)
         {
@@ -73,7 +73,7 @@ pub fn on_worker<T: Send + 'static>(
         return Ok(result?);
     }
     // Under the lock the worker has either sent its result, or will find the receiver gone.
-    let mut all = lock(&STRANDED);
+    let mut all = lock(&BLOCKED);
     let late = receiver.try_recv();
     drop(receiver);
     late.map(|result| Ok(result?)).unwrap_or_else(|_| {

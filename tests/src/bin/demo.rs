@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use mountwatch_tests::{Action, Actor, Agent, Fuse, Launch, Node, Pod, Volume, call, names, settings};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
-const STRANDED_THREADS: usize = 12;
+const BLOCKED_THREADS: usize = 12;
 const ZOMBIES: u64 = 6;
 
 fn main() -> Result<()> {
@@ -26,7 +26,7 @@ fn main() -> Result<()> {
 
     say(&format!(
         "The daemon gets SIGSTOP. The driver then hangs in mount(2) for web-1, in a child `mount -o bind`\n   \
-         for web-2, and in {STRANDED_THREADS} threads that ask for web-0's volume stats. It stops reaping its children."
+         for web-2, and in {BLOCKED_THREADS} threads that ask for web-0's volume stats. It stops reaping its children."
     ));
     scene.hang(&node)?;
     relay.until("fuse-daemon-stopped")?;
@@ -72,9 +72,9 @@ impl Scene {
             [OsStr::new("mount"), "-o".as_ref(), "bind".as_ref(), source.as_ref(), third_pod.as_ref()];
 
         self.fuse.daemon.stop()?;
-        self.driver.run(call::statfs(&self.first_pod).on_threads(STRANDED_THREADS))?;
+        self.driver.run(call::statfs(&self.first_pod).on_threads(BLOCKED_THREADS))?;
         self.driver.run(call::bind(&source, &second_pod).on_threads(1))?;
-        self.driver.wait_threads_blocked_in(STRANDED_THREADS + 1, Fuse::WAIT)?;
+        self.driver.wait_threads_blocked_in(BLOCKED_THREADS + 1, Fuse::WAIT)?;
         self.driver.run(Action::spawn(&["true"]).times(ZOMBIES))?;
         self.driver.run(Action::spawn(&mount)).map(drop)
     }

@@ -55,9 +55,9 @@ mod tests {
     use super::*;
 
     /// Each scan is three times: the read of the namespace, the read of the node, and the last unmount.
-    fn is_confirmed(looks: &[(u64, u64, Option<u64>)]) -> bool {
+    fn is_confirmed(scans: &[(u64, u64, Option<u64>)]) -> bool {
         let (mut sightings, mut onset) = (Sightings::default(), None);
-        for (namespace, node, unmounted) in looks.iter().copied() {
+        for (namespace, node, unmounted) in scans.iter().copied() {
             let evidence = Evidence {
                 onset: (Moment(namespace), false),
                 namespace_read: Moment(namespace)..Moment(namespace + 5),
