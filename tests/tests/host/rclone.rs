@@ -78,7 +78,7 @@ fn a_hung_store_is_looked_at_first_and_a_neighbours_listings_are_no_progress() -
     writers.iter().zip(uploads).try_for_each(|(writer, upload)| writer.hang(upload, Fuse::WAIT))?;
 
     let incident = scene.diagnose("rclone", bucket.stuck())?;
-    require_mention(&incident["summary"], "answers other requests")?;
+    require_mention(&incident["summary"], "leaves others unanswered")?;
     require_mention(&incident["remedy"][0]["advice"], "back end first")?;
     require_mention(scene.node.run(&["sh", "-c", commands(&incident)[0]])?, ADDRESS)?;
 

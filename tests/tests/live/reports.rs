@@ -144,6 +144,6 @@ fn kubelet_keeps_unmounting_a_directory_since_before_the_agent_started() -> Resu
         "evidence": [{"kind": "retries"}],
     });
     let incident = scene.diagnose("after-reboot", diagnosis)?;
-    require_mention(evidence(&incident, "last-unmount"), "not observed")?;
+    require_mention(evidence(&incident, "last-unmount"), "saw no unmount")?;
     scene.agent.expect_none(json!({"event": "incident", "cause": "helper-failed"}))
 }

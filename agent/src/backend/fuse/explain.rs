@@ -62,7 +62,7 @@ fn basis(case: &Case, device: Device, state: &str) -> Option<Explanation> {
             DaemonClue::Reading => "it reads the connection's descriptor",
             DaemonClue::OnlyHolder => "it alone holds the connection's descriptor",
         };
-        Note::new("process-state", format!("{subject} is known to be the daemon because {clue}"))
+        Note::new("process-state", format!("{subject} {state}. It is known to be the daemon because {clue}"))
     });
     let is_closed = !connection.connected && case.all_waits().next().is_none();
     let effect =
