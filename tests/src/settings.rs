@@ -59,7 +59,8 @@ pub fn patience() -> Duration {
 
 /// Returns the agent's `--timeout`. It is longer under emulation, where healthy work can stall for a second.
 pub fn timeout() -> Duration {
-    Duration::from_secs(if slowdown() > 1 { 2 } else { 1 })
+    let chosen = env::var("STAGE_TIMEOUT").ok().and_then(|seconds| seconds.parse().ok());
+    Duration::from_secs(chosen.unwrap_or(if slowdown() > 1 { 2 } else { 1 }))
 }
 
 pub fn timeout_ms() -> f64 {

@@ -33,6 +33,7 @@ pub fn run(agent: &Path, tests: &Programs, filter: &[String]) -> Result<()> {
             .env("STAGE_PROMETHEUS", &prometheus)
             .env("STAGE_OUT", &out)
             .env("STAGE_SLOWDOWN", setting("STAGE_SLOWDOWN", "1"))
+            .env("STAGE_TIMEOUT", setting("STAGE_TIMEOUT", ""))
             // The tests mostly wait, so even a small machine runs several at once.
             .env("RUST_TEST_THREADS", setting("RUST_TEST_THREADS", "4"));
         outcome = outcome.and(as_root(&command)?.run());

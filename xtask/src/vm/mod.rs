@@ -64,7 +64,11 @@ impl Guest {
         eprintln!("xtask: booting {} with {accelerator}; output goes to {}", image.release, out.display());
 
         let scratch = tempfile::tempdir()?;
-        let variables = [("STAGE_GUEST", self.to_string()), ("STAGE_SLOWDOWN", slowdown.clone())];
+        let variables = [
+            ("STAGE_GUEST", self.to_string()),
+            ("STAGE_SLOWDOWN", slowdown.clone()),
+            ("STAGE_TIMEOUT", env::var("STAGE_TIMEOUT").unwrap_or_default()),
+        ];
         let initramfs = initramfs::pack(&image, job, &variables, scratch.path())?;
         let files = RunFiles { guest: self, out };
         let qemu = qemu::command(self, accelerator, &image, &initramfs, &files)?;
