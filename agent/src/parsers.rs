@@ -5,7 +5,7 @@ use crate::{
     cli::config::Config,
     export::{NamedOperation, json},
     host::MountTable,
-    journal::{self, Scan, Stream, frame},
+    journal::{self, ReadErrors, Stream, frame},
     kernel::Decoder,
     model::{Clock, Moment, ReportInput, Subject, journal::Timeline},
     track::{Ended, Tracker},
@@ -52,8 +52,9 @@ pub fn journal_frame(record: &serde_json::Value) -> Vec<u8> {
 }
 
 fn timeline(frames: &[u8], subject: Option<&Subject>) -> Timeline {
-    let read =
-        |_, visit: &mut dyn FnMut(_)| Ok(Scan { damaged: frame::read_all(frames, visit)?, newer_files: 0 });
+    let read = |_, visit: &mut dyn FnMut(_)| {
+        Ok(ReadErrors { damaged: frame::read_all(frames, visit)?, newer_files: 0 })
+    };
     journal::timeline(read, &[Stream::Work], subject, "").unwrap_or_default()
 }
 

@@ -2,7 +2,6 @@
 //! Linux.
 
 pub mod bounded;
-pub mod bulletin;
 mod cause;
 pub mod cgroup;
 pub mod cluster;
@@ -17,6 +16,7 @@ mod incident;
 pub mod journal;
 pub mod kubelet;
 mod newer;
+pub mod node_status;
 mod observation;
 mod operation;
 mod pod;
@@ -60,3 +60,7 @@ pub use {
     AttachMethod as Way, HumanDuration as Span, ReportInput as Dossier, VolumeMount as Use,
     WaitTarget as Obstacle,
 };
+
+/// The first release used this name for the module.
+#[doc(hidden)]
+pub use node_status as bulletin;

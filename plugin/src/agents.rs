@@ -8,7 +8,7 @@ use crate::{
 use anyhow::{Context, Result, bail, ensure};
 use mountwatch_model::{
     Degraded, HumanDuration, Incident, Text,
-    bulletin::{self, Bulletin},
+    node_status::{self, NodeStatus},
     plural, view,
     waiting::WaitingPod,
 };
@@ -81,7 +81,7 @@ impl Agents {
         let leases = match node {
             None => kubectl.list(&["leases", "--namespace", namespace, &selector()])?,
             Some(node) => {
-                match kubectl.get(&["leases", &bulletin::lease_name(node), "--namespace", namespace])? {
+                match kubectl.get(&["leases", &node_status::lease_name(node), "--namespace", namespace])? {
                     Access::Granted(lease) => Access::Granted(Vec::from_iter(lease)),
                     Access::Forbidden => Access::Forbidden,
                 }
@@ -98,7 +98,7 @@ impl Agents {
 }
 
 fn selector() -> String {
-    format!("--selector={}={}", bulletin::LABEL.0, bulletin::LABEL.1)
+    format!("--selector={}={}", node_status::LABEL.0, node_status::LABEL.1)
 }
 
 impl Agent {
@@ -109,23 +109,23 @@ impl Agent {
             pod: lease.spec.holder_identity.as_ref().and_then(|pod| pod.parse().ok()),
             ..Self::default()
         };
-        if let Err(error) = agent.read_bulletin(lease, now) {
+        if let Err(error) = agent.read_node_status(lease, now) {
             agent.doubts.push(format!("its Lease cannot be read: {error:#}"));
         }
         agent
     }
 
-    fn read_bulletin(&mut self, lease: &Lease, now: SystemTime) -> Result<()> {
-        let json = lease.metadata.annotations.get(bulletin::ANNOTATION).context("it has no bulletin")?;
+    fn read_node_status(&mut self, lease: &Lease, now: SystemTime) -> Result<()> {
+        let json = lease.metadata.annotations.get(node_status::ANNOTATION).context("it has no bulletin")?;
         let mut json: Value = serde_json::from_str(json)?;
         self.take_incidents(&mut json)?;
-        let bulletin: Bulletin = serde_json::from_value(json)?;
+        let status: NodeStatus = serde_json::from_value(json)?;
         let renewed =
             humantime::parse_rfc3339(lease.spec.renew_time.as_deref().context("it has no renewTime")?)?;
         let silence = now.duration_since(renewed).unwrap_or_default();
-        (self.node, self.degraded) = (bulletin.node, bulletin.degraded);
+        (self.node, self.degraded) = (status.node, status.degraded);
 
-        if bulletin.stopped {
+        if status.stopped {
             self.doubts.push(format!("the agent stopped {} ago", HumanDuration(silence)));
         } else if silence.as_secs() > lease.spec.lease_duration_seconds.unwrap_or_default() {
             self.doubts.push(format!("the agent has not reported for {}", HumanDuration(silence)));
@@ -133,8 +133,8 @@ impl Agent {
             self.is_current = true;
             self.incidents.iter_mut().for_each(|incident| bring_up_to(now, incident));
         }
-        if bulletin.omitted > 0 {
-            let omitted = plural(bulletin.omitted, "incident");
+        if status.omitted > 0 {
+            let omitted = plural(status.omitted, "incident");
             self.doubts.push(format!("{omitted} had no room on the Lease: use --live"));
         }
         if ["calls", "sweep"].iter().all(|sense| self.degraded.iter().any(|each| each.sense == *sense)) {

@@ -1,6 +1,6 @@
 //! What was found, what could not be seen, and the exit code that follows.
 
-use crate::{events::Warning, kubectl::Forbidden, live::Look};
+use crate::{events::Warning, kubectl::Forbidden, live::LiveResult};
 use mountwatch_model::{Incident, Severity, Text, waiting::WaitingPod};
 use serde::Serialize;
 use std::cmp::Reverse;
@@ -17,14 +17,14 @@ pub struct Answer {
     pub title: String,
     /// Whose word this is, as in "3 agents in namespace mountwatch".
     #[serde(skip)]
-    pub witnesses: Option<String>,
+    pub sources: Option<String>,
     pub degraded: Vec<Gap>,
     pub incidents: Vec<Found>,
     pub waiting_pods: Vec<WaitingPod>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub events: Vec<Warning>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub live: Vec<Look>,
+    pub live: Vec<LiveResult>,
 }
 
 #[derive(Serialize)]

@@ -19,7 +19,7 @@ use tempfile::NamedTempFile;
 
 const MAX_UNPACKED_MIB: u64 = 1024;
 
-pub struct Order {
+pub struct BundleRequest {
     pub target: Target,
     pub agent_namespace: Option<Name>,
     pub since: Option<Duration>,
@@ -32,10 +32,10 @@ pub struct Bundle {
     pub remarks: String,
 }
 
-pub fn fetch(kubectl: &dyn Kubectl, order: &Order, now: SystemTime) -> Result<Bundle> {
-    let scope = Scope::locate(kubectl, &order.target)?;
+pub fn fetch(kubectl: &dyn Kubectl, request: &BundleRequest, now: SystemTime) -> Result<Bundle> {
+    let scope = Scope::locate(kubectl, &request.target)?;
     let only_node = scope.nodes.first().filter(|_| scope.is_confined);
-    let Access::Granted(agents) = Agents::find(kubectl, order.agent_namespace.as_ref(), only_node, now)?
+    let Access::Granted(agents) = Agents::find(kubectl, request.agent_namespace.as_ref(), only_node, now)?
     else {
         bail!("you may not read the agents' Leases, which say what pod to ask");
     };
@@ -46,14 +46,14 @@ pub fn fetch(kubectl: &dyn Kubectl, order: &Order, now: SystemTime) -> Result<Bu
         format!("the agent of node {node} is in no pod: run `mountwatch bundle` on the node")
     })?;
 
-    let since = order.since.map(|since| format!("--since={}s", since.as_secs()));
+    let since = request.since.map(|since| format!("--since={}s", since.as_secs()));
     let mut arguments = vec!["exec", pod, "--namespace", namespace, "--container=mountwatch"];
     arguments.extend(["--", "mountwatch", "bundle", "--file", "-"].into_iter().chain(since.as_deref()));
     let output = kubectl.run(&arguments)?;
-    ensure!(output.succeeded, "the agent of node {node} gave no bundle: {}", output.complaint);
+    ensure!(output.succeeded, "the agent of node {node} gave no bundle: {}", output.stderr_text);
     require_whole(&output.stdout)
         .with_context(|| format!("the bundle of node {node} did not arrive whole"))?;
-    Ok(Bundle { node, archive: output.stdout, remarks: output.complaint })
+    Ok(Bundle { node, archive: output.stdout, remarks: output.stderr_text })
 }
 
 /// The node on which the subject has an incident, else the one that it is on.

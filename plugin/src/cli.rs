@@ -1,7 +1,7 @@
 //! The command line.
 
 use crate::{
-    bundle::{self, Order},
+    bundle::{self, BundleRequest},
     kubectl::Program,
     target::{Name, Target},
     view,
@@ -96,7 +96,7 @@ struct Connection {
     #[arg(long = "as-group", global = true)]
     group: Vec<OsString>,
     /// End a run of kubectl that takes longer than this
-    #[arg(long, global = true, default_value = "60s", value_name = "DURATION", value_parser = patience)]
+    #[arg(long, global = true, default_value = "60s", value_name = "DURATION", value_parser = timeout)]
     request_timeout: Duration,
 }
 
@@ -110,12 +110,12 @@ impl Connection {
             flags: flags
                 .filter_map(|(flag, value)| Some(OsString::from_iter([flag.into(), value?])))
                 .collect(),
-            patience: self.request_timeout,
+            timeout: self.request_timeout,
         }
     }
 }
 
-fn patience(text: &str) -> Result<Duration, &'static str> {
+fn timeout(text: &str) -> Result<Duration, &'static str> {
     let allowed = Duration::from_secs(1)..=Duration::from_secs(3600);
     let parsed = humantime::parse_duration(text).ok().filter(|duration| allowed.contains(duration));
     parsed.ok_or("write a duration from 1s to 1h, with its unit")
@@ -163,8 +163,11 @@ fn run_bundle(Bundle { subject, namespaces, file, since }: Bundle, kubectl: &Pro
         bundle::require_free(file)?;
     }
     let now = SystemTime::now();
-    let bundle =
-        bundle::fetch(kubectl, &Order { target, agent_namespace: namespaces.agent_namespace, since }, now)?;
+    let bundle = bundle::fetch(
+        kubectl,
+        &BundleRequest { target, agent_namespace: namespaces.agent_namespace, since },
+        now,
+    )?;
     if !bundle.remarks.is_empty() {
         remark(&format!("node {} said: {}", bundle.node, bundle.remarks));
     }

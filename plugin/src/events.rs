@@ -6,7 +6,7 @@ use crate::{
     scope::Scope,
 };
 use anyhow::{Result, bail};
-use mountwatch_model::{Subject, bulletin};
+use mountwatch_model::{Subject, node_status};
 use serde::Serialize;
 use std::{collections::BTreeMap, time::SystemTime};
 
@@ -29,7 +29,7 @@ pub fn warnings(kubectl: &dyn Kubectl, scope: &Scope, now: SystemTime) -> Result
         )
     };
     let selector =
-        format!("--field-selector=involvedObject.kind=Pod,reportingComponent={}", bulletin::REPORTER);
+        format!("--field-selector=involvedObject.kind=Pod,reportingComponent={}", node_status::REPORTER);
     let Access::Granted(events) = kubectl.list::<Event>(&["events", "--namespace", namespace, &selector])?
     else {
         bail!("you may read neither the agents' Leases nor the Events in {namespace}")
@@ -41,7 +41,7 @@ pub fn warnings(kubectl: &dyn Kubectl, scope: &Scope, now: SystemTime) -> Result
     for (time, event) in timeline {
         let incident = event.incident();
         let of_pod = latest.entry(&event.involved_object.name).or_default();
-        match [bulletin::RECOVERED, bulletin::ABANDONED].contains(&event.reason.as_str()) {
+        match [node_status::RECOVERED, node_status::ABANDONED].contains(&event.reason.as_str()) {
             // An agent says so only while no incident has the pod, and a restart can cost the word on one of them.
             true => of_pod.clear(),
             false => drop(of_pod.insert(incident, (time, event))),

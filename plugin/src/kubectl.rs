@@ -13,14 +13,14 @@ use std::{
 };
 
 const MAX_OUTPUT_MIB: u64 = 256;
-const MAX_COMPLAINT_BYTES: u64 = 4096;
-const LAST_WORDS_PATIENCE: Duration = Duration::from_millis(500);
+const MAX_STDERR_BYTES: u64 = 4096;
+const STDERR_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Output {
     pub succeeded: bool,
     pub stdout: Vec<u8>,
     /// Standard error, on one line.
-    pub complaint: String,
+    pub stderr_text: String,
 }
 
 /// A read that the API server may have refused to this user.
@@ -73,11 +73,11 @@ pub trait Kubectl: Sync {
 
 impl dyn Kubectl + '_ {
     pub fn text(&self, arguments: &[&str]) -> Result<Access<String>> {
-        let Output { succeeded, stdout, complaint } = self.run(arguments)?;
+        let Output { succeeded, stdout, stderr_text } = self.run(arguments)?;
         match succeeded {
             true => Ok(Access::Granted(String::from_utf8(stdout).context("kubectl's output is not UTF-8")?)),
-            false if complaint.contains("(Forbidden)") => Ok(Access::Forbidden),
-            false => bail!("`kubectl {}` failed: {complaint}", arguments.join(" ")),
+            false if stderr_text.contains("(Forbidden)") => Ok(Access::Forbidden),
+            false => bail!("`kubectl {}` failed: {stderr_text}", arguments.join(" ")),
         }
     }
 
@@ -126,7 +126,7 @@ pub struct Program {
     pub path: OsString,
     pub flags: Vec<OsString>,
     /// Kept here, since kubectl's own --request-timeout covers neither exec nor a credential plugin.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 impl Kubectl for Program {
@@ -136,7 +136,7 @@ impl Kubectl for Program {
         let mut child = command.spawn().context("cannot run kubectl, which must be on PATH")?;
         let stderr = child.stderr.take().context("kubectl has no standard error")?;
         let stderr = in_background(move || {
-            let (mut start, mut bytes) = (stderr.take(MAX_COMPLAINT_BYTES), Vec::new());
+            let (mut start, mut bytes) = (stderr.take(MAX_STDERR_BYTES), Vec::new());
             start.read_to_end(&mut bytes)?;
             io::copy(&mut start.into_inner(), &mut io::sink())?;
             Ok(bytes)
@@ -145,13 +145,13 @@ impl Kubectl for Program {
         if outcome.is_err() && child.kill().is_ok() {
             child.wait()?;
         }
-        let bytes = stderr.recv_timeout(LAST_WORDS_PATIENCE).ok().and_then(Result::ok).unwrap_or_default();
-        let complaint = String::from_utf8_lossy(&bytes).split_whitespace().collect::<Vec<_>>().join(" ");
+        let bytes = stderr.recv_timeout(STDERR_TIMEOUT).ok().and_then(Result::ok).unwrap_or_default();
+        let stderr_text = String::from_utf8_lossy(&bytes).split_whitespace().collect::<Vec<_>>().join(" ");
         let (succeeded, stdout) = outcome.map_err(|error| {
-            let said = if complaint.is_empty() { "" } else { ". It said: " };
-            anyhow!("`kubectl {}` {error}{said}{complaint}", arguments.join(" "))
+            let said = if stderr_text.is_empty() { "" } else { ". It said: " };
+            anyhow!("`kubectl {}` {error}{said}{stderr_text}", arguments.join(" "))
         })?;
-        Ok(Output { succeeded, stdout, complaint })
+        Ok(Output { succeeded, stdout, stderr_text })
     }
 }
 
@@ -159,14 +159,14 @@ impl Program {
     fn finish(&self, child: &mut Child) -> Result<(bool, Vec<u8>)> {
         let (start, limit) = (Instant::now(), MAX_OUTPUT_MIB << 20);
         let overdue = || {
-            anyhow!("took longer than the --request-timeout of {}", humantime::format_duration(self.patience))
+            anyhow!("took longer than the --request-timeout of {}", humantime::format_duration(self.timeout))
         };
         let stdout = child.stdout.take().context("has no standard output")?;
         let stdout = in_background(move || {
             let mut bytes = Vec::new();
             stdout.take(limit + 1).read_to_end(&mut bytes).map(|_| bytes)
         });
-        let stdout = stdout.recv_timeout(self.patience).map_err(|_| overdue())??;
+        let stdout = stdout.recv_timeout(self.timeout).map_err(|_| overdue())??;
         ensure!(
             stdout.len() as u64 <= limit,
             "printed more than {MAX_OUTPUT_MIB} MiB: ask about a pod or a node, or shorten a bundle with --since"
@@ -174,7 +174,7 @@ impl Program {
         loop {
             match child.try_wait()? {
                 Some(status) => return Ok((status.success(), stdout)),
-                None if start.elapsed() > self.patience => return Err(overdue()),
+                None if start.elapsed() > self.timeout => return Err(overdue()),
                 None => thread::sleep(Duration::from_millis(5)),
             }
         }
@@ -206,7 +206,7 @@ mod tests {
     use super::*;
 
     fn shell(script: &str, seconds: u64) -> Result<Output> {
-        Program { path: "sh".into(), flags: vec!["-c".into()], patience: Duration::from_secs(seconds) }
+        Program { path: "sh".into(), flags: vec!["-c".into()], timeout: Duration::from_secs(seconds) }
             .run(&[script])
     }
 
@@ -228,7 +228,7 @@ mod tests {
     fn a_long_complaint_is_cut_and_does_not_block_the_answer() {
         let output = shell("yes | head -c 1000000 >&2; echo answer; exit 1", 300).unwrap();
         assert_eq!(
-            (output.succeeded, &output.stdout[..], output.complaint.len()),
+            (output.succeeded, &output.stdout[..], output.stderr_text.len()),
             (false, &b"answer\n"[..], 4095)
         );
     }

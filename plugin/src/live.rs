@@ -17,7 +17,7 @@ use std::{collections::BTreeSet, time::SystemTime};
 const MOST_NODES: usize = 8;
 
 #[derive(Serialize)]
-pub struct Look {
+pub struct LiveResult {
     pub node: Text,
     #[serde(flatten)]
     pub outcome: Outcome,
@@ -116,7 +116,7 @@ fn record(node: &Text, outcome: Result<(Value, Agent)>, answer: &mut Answer) -> 
         Ok((report, fresh)) => (Outcome::Report(report), Some(fresh)),
         Err(error) => (Outcome::Error(format!("{error:#}")), None),
     };
-    answer.live.push(Look { node: node.clone(), outcome });
+    answer.live.push(LiveResult { node: node.clone(), outcome });
     fresh
 }
 
@@ -132,9 +132,9 @@ fn exec(
     let output = kubectl.run(&arguments)?;
     // `why` also fails when it finds an incident, so only its output tells.
     let json: Value =
-        serde_json::from_slice(&output.stdout).map_err(|error| match output.complaint.as_str() {
+        serde_json::from_slice(&output.stdout).map_err(|error| match output.stderr_text.as_str() {
             "" => anyhow!("its answer cannot be read: {error}"),
-            complaint => anyhow!("{complaint}"),
+            stderr_text => anyhow!("{stderr_text}"),
         })?;
     let mut fresh = Agent {
         node: agent.node.clone(),

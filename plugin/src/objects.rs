@@ -1,7 +1,7 @@
 //! The few fields of API objects that the plugin reads.
 
 use crate::target::Name;
-use mountwatch_model::{bulletin, stage::PodStatus};
+use mountwatch_model::{node_status, stage::PodStatus};
 use serde::{Deserialize, de::IgnoredAny};
 use std::collections::BTreeMap;
 
@@ -109,7 +109,7 @@ pub struct Event {
 
 impl Event {
     pub fn incident(&self) -> Option<&String> {
-        self.metadata.annotations.get(bulletin::INCIDENT_ANNOTATION)
+        self.metadata.annotations.get(node_status::INCIDENT_ANNOTATION)
     }
 }
 

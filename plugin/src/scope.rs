@@ -6,7 +6,7 @@ use crate::{
     target::{Name, Target},
 };
 use anyhow::Result;
-use mountwatch_model::{Incident, Subject, bulletin};
+use mountwatch_model::{Incident, Subject, node_status};
 use std::collections::BTreeSet;
 
 const MAX_EVENTS: usize = 2000;
@@ -132,8 +132,11 @@ impl Scope {
     fn of_incident(kubectl: &dyn Kubectl, namespace: Option<&Name>, id: &str) -> Result<Self> {
         let path =
             namespace.map_or("/api/v1/events".to_owned(), |name| format!("/api/v1/namespaces/{name}/events"));
-        let page =
-            kubectl.page::<Event>(&path, &format!("reportingComponent={}", bulletin::REPORTER), MAX_EVENTS);
+        let page = kubectl.page::<Event>(
+            &path,
+            &format!("reportingComponent={}", node_status::REPORTER),
+            MAX_EVENTS,
+        );
         // An open incident is found without them.
         let events = if let Ok(Access::Granted(page)) = page { page.items } else { Vec::new() };
         let own = || events.iter().filter(|event| event.incident().is_some_and(|its| its == id));

@@ -3,7 +3,7 @@
 use crate::{
     answer::{Answer, Found, Gap, NOT_OPEN},
     events::Warning,
-    live::{Look, Outcome},
+    live::{LiveResult, Outcome},
 };
 use mountwatch_model::{HumanDuration, Text, plural, view, waiting};
 use std::time::Duration;
@@ -24,7 +24,7 @@ pub fn text(answer: &Answer) -> String {
     lines.extend(some_of(answer.events.iter().map(warning)));
     lines.extend(waiting::lines(&answer.waiting_pods));
     lines.push(verdict(answer));
-    lines.extend(answer.live.iter().map(look));
+    lines.extend(answer.live.iter().map(live_result));
     let gaps = answer.degraded.iter().filter(|gap| gap.sense != NOT_OPEN).fold(Vec::new(), group_alike);
     lines.extend(some_of(gaps.iter().map(|alike| gap(alike))));
     lines.into_iter().map(|line| Text::from(line).to_string()).collect::<Vec<_>>().join("\n")
@@ -62,7 +62,7 @@ fn warning(warning: &Warning) -> String {
 
 fn verdict(answer: &Answer) -> String {
     let title = &answer.title;
-    let source = answer.witnesses.as_ref().map(|who| format!(", according to {who}")).unwrap_or_default();
+    let source = answer.sources.as_ref().map(|who| format!(", according to {who}")).unwrap_or_default();
     let waits = (!answer.waiting_pods.is_empty()).then(|| waiting::count(&answer.waiting_pods) + ".");
     let rest = match (answer.incidents.len(), answer.events.len()) {
         (0, 0) if waits.is_some() && answer.is_blind() => format!("Cannot tell what else is wrong {title}."),
@@ -79,7 +79,7 @@ fn verdict(answer: &Answer) -> String {
     waits.into_iter().chain([rest]).collect::<Vec<_>>().join(" ")
 }
 
-fn look(Look { node, outcome }: &Look) -> String {
+fn live_result(LiveResult { node, outcome }: &LiveResult) -> String {
     match outcome {
         Outcome::Report(report) => {
             let count = |what, noun| plural(report["looked_at"][what].as_u64().unwrap_or_default(), noun);

@@ -18,7 +18,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-const SENSE: &str = "waiting-pods";
+const DATA_SOURCE: &str = "waiting-pods";
 const MAX_LISTED_PODS: usize = 1000;
 /// Of each reason, in the whole cluster.
 const MAX_WARNINGS: usize = 2000;
@@ -52,7 +52,11 @@ pub fn find(kubectl: &dyn Kubectl, target: &Target, scope: &Scope, answer: &mut 
 
 impl Search<'_> {
     fn doubt(&mut self, why: &str) {
-        self.answer.doubt(SENSE, None, format!("{why}, so a pod that waits for a volume may go unnoticed"));
+        self.answer.doubt(
+            DATA_SOURCE,
+            None,
+            format!("{why}, so a pod that waits for a volume may go unnoticed"),
+        );
     }
 
     fn items<T>(&mut self, page: Page<T>, what: &str) -> Vec<T> {

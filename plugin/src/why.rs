@@ -11,7 +11,7 @@ use crate::{
     waiting,
 };
 use anyhow::Result;
-use mountwatch_model::{Degraded, Text, bulletin, plural};
+use mountwatch_model::{Degraded, Text, node_status, plural};
 use std::{collections::BTreeSet, time::SystemTime};
 
 pub struct Question {
@@ -109,7 +109,7 @@ fn collect(scope: &Scope, agents: &Agents, answer: &mut Answer) {
         if has_news || scope.nodes.is_empty() || scope.nodes.iter().any(|node| agent.node == **node) {
             agent.doubts.iter().for_each(|doubt| answer.doubt("agent", Some(&agent.node), doubt));
             for Degraded { sense, reason } in &agent.degraded {
-                let blinds = reason.starts_with(bulletin::CAUSES_MAY_BE_MISSING);
+                let blinds = reason.starts_with(node_status::CAUSES_MAY_BE_MISSING);
                 let say = if blinds { Answer::doubt } else { Answer::note };
                 say(answer, sense, Some(&agent.node), reason);
             }
@@ -122,7 +122,7 @@ fn collect(scope: &Scope, agents: &Agents, answer: &mut Answer) {
         answer.doubt("agent", None, no_agent(agents) + ": install mountwatch, or set --agent-namespace");
     }
     let current: Vec<_> = agents.all.iter().filter(|agent| agent.is_current).collect();
-    answer.witnesses = match current[..] {
+    answer.sources = match current[..] {
         [] => None,
         [only] => Some(format!("the agent of node {} in namespace {}", only.node, agents.namespace)),
         _ => Some(format!("{} in namespace {}", plural(current.len(), "agent"), agents.namespace)),

@@ -1,6 +1,6 @@
 //! Writes and reads the archive. A bundle may be a stranger's: it is only ever read into memory, within limits.
 
-use super::{Annex, Bundle, Manifest, pages};
+use super::{Bundle, Extras, Manifest, pages};
 use crate::{journal::Stream, model::Text};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use flate2::{Compression, read::MultiGzDecoder, write::GzEncoder};
@@ -23,14 +23,14 @@ fn journal_name(stream: Stream) -> String {
     format!("journal/{}.json-seq", stream.name())
 }
 
-pub fn write(bundle: &Bundle, annex: &Annex, out: impl Write) -> Result<()> {
+pub fn write(bundle: &Bundle, extras: &Extras, out: impl Write) -> Result<()> {
     let mut members = vec![
         (MANIFEST.to_owned(), serde_json::to_vec_pretty(&bundle.manifest)?),
         (REPORT.to_owned(), serde_json::to_vec_pretty(&bundle.report)?),
         (SNAPSHOT.to_owned(), serde_json::to_vec(&bundle.snapshot)?),
     ];
     members.extend(Stream::ALL.map(|stream| (journal_name(stream), bundle.journal[stream as usize].clone())));
-    members.extend(pages::all(bundle, annex).into_iter().map(|(name, text)| (name, text.into_bytes())));
+    members.extend(pages::all(bundle, extras).into_iter().map(|(name, text)| (name, text.into_bytes())));
     let total: usize = members.iter().map(|(_, bytes)| bytes.len() + 1024).sum();
     ensure!(
         total as u64 <= MAX_BYTES - 1024,

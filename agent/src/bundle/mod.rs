@@ -7,8 +7,8 @@ pub use archive::{FORMAT, read, write};
 
 use crate::{
     backend::diagnose,
-    incidents::Ledger,
-    journal::{Scan, Stream, frame},
+    incidents::OpenIncidents,
+    journal::{ReadErrors, Stream, frame},
     model::{Activity, Cause, Change, Incident, Report, Snapshot, Source, Subject, Text, journal::Record},
 };
 use serde::{Deserialize, Serialize};
@@ -37,7 +37,7 @@ pub struct Bundle {
 
 /// The parts that are only for people.
 #[derive(Default)]
-pub struct Annex {
+pub struct Extras {
     pub activity: Option<Activity>,
     /// By what they are of.
     pub mount_tables: Vec<(String, std::sync::Arc<crate::host::MountTable>)>,
@@ -45,8 +45,8 @@ pub struct Annex {
 }
 
 impl Bundle {
-    pub fn read_journal(&self, stream: Stream, visit: &mut dyn FnMut(Record)) -> io::Result<Scan> {
-        Ok(Scan {
+    pub fn read_journal(&self, stream: Stream, visit: &mut dyn FnMut(Record)) -> io::Result<ReadErrors> {
+        Ok(ReadErrors {
             damaged: frame::read_all(self.journal[stream as usize].as_slice(), visit)?,
             newer_files: 0,
         })
@@ -54,8 +54,8 @@ impl Bundle {
 
     /// Runs this release's rules on the snapshot. What only an agent knows, such as IDs, is taken from its report.
     pub fn diagnose(&self, subject: Option<&Subject>) -> Report {
-        let (snapshot, mut ledger) = (&self.snapshot, Ledger::default());
-        ledger.update(diagnose(snapshot), snapshot.clock.now);
+        let (snapshot, mut open_incidents) = (&self.snapshot, OpenIncidents::default());
+        open_incidents.update(diagnose(snapshot), snapshot.clock.now);
         let mut reported: Vec<_> = self.report.incidents.iter().collect();
         let mut incident = |change: &Change| {
             let fresh = Incident::new(change, &snapshot.node, &snapshot.clock, Vec::new());
@@ -70,7 +70,7 @@ impl Bundle {
                 None => Incident { related: Vec::new(), ..fresh },
             }
         };
-        let all: Vec<_> = ledger
+        let all: Vec<_> = open_incidents
             .current(snapshot.clock.now)
             .into_iter()
             .map(|change| (incident(&change), change))

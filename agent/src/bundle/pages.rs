@@ -1,6 +1,6 @@
 //! The files of a bundle that a maintainer reads without mountwatch.
 
-use super::{Annex, Bundle};
+use super::{Bundle, Extras};
 use crate::{
     host::MountTable,
     model::{HumanDuration, Snapshot, Stack, plural, view::json_line},
@@ -8,23 +8,24 @@ use crate::{
 };
 use serde_json::json;
 
-pub fn all(bundle: &Bundle, annex: &Annex) -> Vec<(String, String)> {
+pub fn all(bundle: &Bundle, extras: &Extras) -> Vec<(String, String)> {
     let snapshot = &bundle.snapshot;
     let troubled = snapshot
         .filesystems
         .iter()
         .filter_map(|(device, found)| Some(json!({"connection": device.0, "state": found.fuse.as_ref()?})));
     let fuse = json!({
-        "connections": annex.activity.as_ref().map(|activity| &activity.connections),
+        "connections": extras.activity.as_ref().map(|activity| &activity.connections),
         "in_trouble": troubled.collect::<Vec<_>>(),
     });
     let fixed = [
         ("why.txt", view::report(&bundle.report, None)),
         ("stacks.txt", stacks(snapshot)),
         ("fuse.json", json_line(&fuse)),
-        ("kernel-log.txt", annex.kernel_log.join("\n")),
+        ("kernel-log.txt", extras.kernel_log.join("\n")),
     ];
-    let tables = annex.mount_tables.iter().map(|(name, table)| (format!("mounts/{name}.txt"), mounts(table)));
+    let tables =
+        extras.mount_tables.iter().map(|(name, table)| (format!("mounts/{name}.txt"), mounts(table)));
     fixed
         .into_iter()
         .map(|(name, text)| (name.to_owned(), text))

@@ -3,7 +3,7 @@
 use super::{duration, options::Options, save, source};
 use crate::{
     backend,
-    bundle::{self, Annex, Bundle, Manifest},
+    bundle::{self, Bundle, Extras, Manifest},
     host::{KernelLog, Node},
     journal::{self, Stream, frame},
     model::{Question, Report},
@@ -47,8 +47,8 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
             missing.push(format!("The kernel log: {error}."));
             Vec::new()
         });
-    let mut annex = Annex { activity: answer.activity, kernel_log, ..Annex::default() };
-    add_mount_tables(options, &report, &mut annex, &mut missing);
+    let mut extras = Extras { activity: answer.activity, kernel_log, ..Extras::default() };
+    add_mount_tables(options, &report, &mut extras, &mut missing);
     missing.iter().for_each(|what| log::warn!("left out: {what}"));
     let system = rustix::system::uname();
     let manifest = Manifest {
@@ -65,7 +65,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
         .clone()
         .unwrap_or_else(|| save::default_name(&manifest.node, &manifest.time, "tar.gz"));
     let mut bytes = Vec::new();
-    bundle::write(&Bundle { manifest, report, snapshot, journal }, &annex, &mut bytes)
+    bundle::write(&Bundle { manifest, report, snapshot, journal }, &extras, &mut bytes)
         .context("cannot make the bundle")?;
     save::save(&path, &bytes)?;
     Ok(ExitCode::SUCCESS)
@@ -77,7 +77,7 @@ fn journal(options: &Options, period: Duration, missing: &mut Vec<String>) -> Re
     let mut streams: [Vec<u8>; 3] = Default::default();
     for stream in Stream::ALL {
         let (mut frames, mut bytes, mut dropped) = (VecDeque::new(), 0, 0);
-        let scan = journal::read(&directory, stream, &mut |record| {
+        let errors = journal::read(&directory, stream, &mut |record| {
             frames.extend(
                 (record.time() >= since.as_str())
                     .then(|| frame::encode(&record))
@@ -88,12 +88,12 @@ fn journal(options: &Options, period: Duration, missing: &mut Vec<String>) -> Re
                     (bytes - frames.pop_front().map_or(bytes, |frame| frame.len()), dropped + 1);
             }
         })?;
-        if dropped + scan.damaged + scan.newer_files > 0 {
+        if dropped + errors.damaged + errors.newer_files > 0 {
             missing.push(format!(
                 "Of the journal's {}: {dropped} older records that had no room, {} damaged ones, and {} files of a newer format.",
                 stream.name(),
-                scan.damaged,
-                scan.newer_files
+                errors.damaged,
+                errors.newer_files
             ));
         }
         streams[stream as usize] = frames.into_iter().flatten().collect();
@@ -102,14 +102,14 @@ fn journal(options: &Options, period: Duration, missing: &mut Vec<String>) -> Re
 }
 
 /// The node's, and those that culprits, holders and victims see.
-fn add_mount_tables(options: &Options, report: &Report, annex: &mut Annex, missing: &mut Vec<String>) {
+fn add_mount_tables(options: &Options, report: &Report, extras: &mut Extras, missing: &mut Vec<String>) {
     let node = Node::new(options.node_pid.or(report.node_pid), backend::catalog());
     match node.await_mounts() {
-        Ok(table) => annex.mount_tables.push(("node".to_owned(), table)),
+        Ok(table) => extras.mount_tables.push(("node".to_owned(), table)),
         Err(why) => missing.push(format!("The node's mount table: {why}.")),
     }
     let first_mount = |table: &crate::host::MountTable| table.all().first().map(|mount| mount.id);
-    let mut seen: BTreeSet<_> = annex.mount_tables.iter().map(|(_, table)| first_mount(table)).collect();
+    let mut seen: BTreeSet<_> = extras.mount_tables.iter().map(|(_, table)| first_mount(table)).collect();
     let pids = report.incidents.iter().map(|incident| &incident.diagnosis).flat_map(|diagnosis| {
         (diagnosis.culprit.iter().filter_map(|culprit| culprit.pid))
             .chain(diagnosis.holders.iter().filter_map(|holder| holder.pid))
@@ -123,7 +123,7 @@ fn add_mount_tables(options: &Options, report: &Report, annex: &mut Annex, missi
         let Ok(table) = node.mounts_of(pid) else { continue };
         mounts_read += table.all().len();
         if seen.insert(first_mount(&table)) {
-            annex.mount_tables.push((format!("pid-{pid}"), Arc::new(table)));
+            extras.mount_tables.push((format!("pid-{pid}"), Arc::new(table)));
         }
     }
 }

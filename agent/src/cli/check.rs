@@ -5,11 +5,11 @@ use crate::{export::json, model::snapshot::SCHEMA, view};
 use anyhow::Result;
 use std::{process::ExitCode, time::Duration};
 
-const CLUSTER_PATIENCE: Duration = Duration::from_secs(5);
+const CLUSTER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let started = start(options, options.choices, None)?;
-    started.names.cluster.iter().for_each(|cluster| cluster.settle(CLUSTER_PATIENCE));
+    started.names.cluster.iter().for_each(|cluster| cluster.settle(CLUSTER_TIMEOUT));
     let status = started.investigator.status();
     let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
     let report = serde_json::json!({"schema": SCHEMA, "kernel": kernel, "probes": status.probes, "degraded": status.degraded});

@@ -3,10 +3,10 @@
 use super::{options::Options, start::Started};
 use crate::{
     daemon::{
-        Audience, Detector, Health, Item, Line, Losses, Publisher, Request, control::Socket, export_signals,
-        http, write_lines,
+        Detector, Health, Item, Line, Losses, OutputMode, Publisher, Request, control::Socket,
+        export_signals, http, write_lines,
     },
-    export::{Delivery, Exporter, Metrics, Stories},
+    export::{Delivery, Exporter, Metrics, TraceBuilder},
     model::{MAX_OPEN_INCIDENTS, bounded::Cache},
     track::Tracker,
     util,
@@ -39,9 +39,9 @@ const QUEUE_CAPACITY: usize = 8192;
 /// The kernel then needs up to two more seconds to detach the probes.
 const FLUSH_DEADLINE: Duration = Duration::from_millis(2500);
 /// The end of that time is kept for printing what could not be delivered.
-const LAST_WORDS: Duration = Duration::from_millis(200);
+const FINAL_OUTPUT_TIME: Duration = Duration::from_millis(200);
 
-const SIGN_OFF_DEADLINE: Duration = Duration::from_secs(1);
+const PUBLISH_STOP_DEADLINE: Duration = Duration::from_secs(1);
 
 pub struct Pipeline {
     runtime: Runtime,
@@ -50,7 +50,7 @@ pub struct Pipeline {
 
 /// What `run` has and `trace` has not.
 pub struct Agent {
-    pub stories: Stories,
+    pub trace_builder: TraceBuilder,
     pub exporter: Option<Exporter>,
     pub socket: Option<Socket>,
     pub listener: Option<TcpListener>,
@@ -84,18 +84,18 @@ impl Pipeline {
         mut self,
         options: &Options,
         started: Started,
-        audience: Audience,
+        mode: OutputMode,
         agent: Option<Agent>,
     ) -> Result<ExitCode> {
         let Started { events, mut investigator, tracker, node, names } = started;
         let is_agent = agent.is_some();
-        let (stories, exporter, socket, listener) = agent.map_or((None, None, None, None), |agent| {
-            (Some(agent.stories), agent.exporter, agent.socket, agent.listener)
+        let (trace_builder, exporter, socket, listener) = agent.map_or((None, None, None, None), |agent| {
+            (Some(agent.trace_builder), agent.exporter, agent.socket, agent.listener)
         });
         let (health, cluster) = (Arc::new(Health::default()), names.cluster.clone().filter(|_| is_agent));
         if let Some(cluster) = &cluster {
             let health = Arc::clone(&health);
-            cluster.board.depend_on(move || health.stalled(util::now()).is_some());
+            cluster.pending.depend_on(move || health.stalled(util::now()).is_some());
         }
         let (inbox, lines, telemetry) = (
             Arc::new(Queue::new(QUEUE_CAPACITY)),
@@ -112,14 +112,14 @@ impl Pipeline {
         drop(inbox.push([Item::Status("ready", status.clone())], true));
 
         let publisher = Publisher {
-            audience: audience.clone(),
+            mode: mode.clone(),
             is_json: options.is_json,
             node_name: options.node_name.clone(),
             node: Arc::clone(&node),
             journal: investigator.journal(),
             journalled: Cache::new(2 * MAX_OPEN_INCIDENTS),
             names,
-            stories,
+            trace_builder,
             lines: Arc::clone(&lines),
             timeouts: options.timeouts.clone(),
             signals: exporter.as_ref().map(|_| Arc::clone(&telemetry)),
@@ -132,23 +132,23 @@ impl Pipeline {
             inbox: Arc::clone(&inbox),
             losses: Arc::clone(&losses),
             metrics: Arc::clone(&metrics),
-            audience,
+            mode,
             timeouts: options.timeouts.clone(),
         };
         let (requests, asked) = mpsc::sync_channel(32);
 
-        let (stopped, pulses) = (Arc::clone(&stop), Arc::clone(&health));
+        let (stopped, heartbeats) = (Arc::clone(&stop), Arc::clone(&health));
         // The detector comes back with the probes, which stay attached until the process exits.
         let detected = spawn("detect", move || {
-            detector.run(&stopped, &pulses.detect);
+            detector.run(&stopped, &heartbeats.detect);
             detector
         })?;
-        let (queue, counts, pulses) = (Arc::clone(&inbox), Arc::clone(&losses), Arc::clone(&health));
+        let (queue, counts, heartbeats) = (Arc::clone(&inbox), Arc::clone(&losses), Arc::clone(&health));
         let investigated = spawn("investigate", move || {
-            is_agent.then(|| investigator.run(status, &asked, &queue, &counts, &pulses.investigate))
+            is_agent.then(|| investigator.run(status, &asked, &queue, &counts, &heartbeats.investigate))
         })?;
-        let (queue, pulses) = (Arc::clone(&inbox), Arc::clone(&health));
-        let published = spawn("publish", move || publisher.run(&queue, &pulses.publish))?;
+        let (queue, heartbeats) = (Arc::clone(&inbox), Arc::clone(&health));
+        let published = spawn("publish", move || publisher.run(&queue, &heartbeats.publish))?;
         let (queue, counts) = (Arc::clone(&lines), Arc::clone(&losses));
         let mut written = spawn("stdout", move || write_lines(&queue, &counts))?;
         let (queue, counts) = (Arc::clone(&telemetry), Arc::clone(&losses));
@@ -192,10 +192,11 @@ impl Pipeline {
             }
             inbox.close();
             let mut flushed = timeout_at(deadline - FLUSH_DEADLINE / 5, published).await.is_ok();
-            let signed_off =
-                cluster.map(|cluster| spawn("sign-off", move || cluster.board.sign_off(SIGN_OFF_DEADLINE)));
+            let stop_published = cluster.map(|cluster| {
+                spawn("sign-off", move || cluster.pending.publish_stop(PUBLISH_STOP_DEADLINE))
+            });
             telemetry.close();
-            flushed &= finish_export(exported, deadline - LAST_WORDS).await.is_ok();
+            flushed &= finish_export(exported, deadline - FINAL_OUTPUT_TIME).await.is_ok();
             let lost =
                 losses.take().into_iter().map(|(what, count)| Line::lost(what, count, options.is_json));
             drop(lines.push(lost, true));
@@ -206,8 +207,8 @@ impl Pipeline {
             if !output_failed {
                 let _ = timeout_at(deadline, written).await;
             }
-            if let Some(Ok(signed_off)) = signed_off {
-                let _ = timeout_at(deadline, signed_off).await;
+            if let Some(Ok(stop_published)) = stop_published {
+                let _ = timeout_at(deadline, stop_published).await;
             }
             std::mem::forget(detector);
         });
@@ -221,7 +222,7 @@ async fn finish_export(exported: oneshot::Receiver<Option<Delivery>>, deadline: 
     if let Some(delivery) = timeout_at(deadline, exported).await?? {
         // The connections need this thread meanwhile.
         let finished = spawn("flush", move || delivery.finish(deadline.into_std()))?;
-        timeout_at(deadline + LAST_WORDS / 2, finished).await??;
+        timeout_at(deadline + FINAL_OUTPUT_TIME / 2, finished).await??;
     }
     Ok(())
 }
@@ -231,7 +232,7 @@ fn unfinished(tracker: &Mutex<Tracker>, options: &Options) -> Vec<Item> {
     let ended = crate::util::lock(tracker).unfinished(util::now());
     ended
         .into_iter()
-        .filter(|each| Audience::Run.may_want(each, &options.timeouts))
+        .filter(|each| OutputMode::Run.may_want(each, &options.timeouts))
         .map(Item::Unfinished)
         .collect()
 }

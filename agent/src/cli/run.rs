@@ -6,10 +6,10 @@ use super::{
     start::start,
 };
 use crate::{
-    cluster::{Legacy, Voice},
-    daemon::{Audience, control::Socket},
-    export::{Exporter, Sampler, Stories},
-    incidents::Carried,
+    cluster::{Legacy, WriteOptions},
+    daemon::{OutputMode, control::Socket},
+    export::{Exporter, Sampler, TraceBuilder},
+    incidents::SavedIncident,
     journal::Journal,
     model::MAX_OPEN_INCIDENTS,
     util::on_worker,
@@ -31,8 +31,8 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
     let exporter = Exporter::from_environment(&options.node_name, &options.state_dir, pipeline.runtime())?;
     let bind = |address| TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"));
     let listener = options.listen.map(bind).transpose()?;
-    let voice = Voice { posts_events: options.posts_events, pod_name: options.pod_name.clone() };
-    let mut started = start(options, options.choices, Some(voice))?;
+    let writes = WriteOptions { posts_events: options.posts_events, pod_name: options.pod_name.clone() };
+    let mut started = start(options, options.choices, Some(writes))?;
     let state_dir = options.state_dir.clone();
     let socket = on_worker("state-dir", b"", move || Socket::bind(&state_dir));
     let state_dir = options.state_dir.display();
@@ -56,16 +56,16 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
         let state_dir = options.state_dir.clone();
         let inheritance =
             on_worker("state-dir", b"", move || Journal::inheritance(&state_dir)).unwrap_or_default();
-        let legacy = |carried: &Carried| {
-            Some(Legacy { id: carried.id.clone(), alarm: carried.alarm.clone()?, patience: carried.patience })
+        let legacy = |saved: &SavedIncident| {
+            Some(Legacy { id: saved.id.clone(), alarm: saved.alarm.clone()?, patience: saved.patience })
         };
         if let Some(cluster) = &started.names.cluster {
-            cluster.board.inherit(inheritance.iter().take(MAX_OPEN_INCIDENTS).filter_map(legacy).collect());
+            cluster.pending.inherit(inheritance.iter().take(MAX_OPEN_INCIDENTS).filter_map(legacy).collect());
         }
-        started.investigator.keep_in(journal.clone(), inheritance);
+        started.investigator.record_in(journal.clone(), inheritance);
     }
     log::set_max_level(options.log_level.unwrap_or(log::LevelFilter::Info));
-    let stories = Stories::new(
+    let trace_builder = TraceBuilder::new(
         &options.timeouts,
         exporter.is_some().then(Sampler::from_environment),
         arguments.show_traces,
@@ -73,8 +73,8 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
     let outcome = pipeline.run(
         options,
         started,
-        Audience::Run,
-        Some(Agent { stories, exporter, listener, socket: socket.ok().flatten() }),
+        OutputMode::Run,
+        Some(Agent { trace_builder, exporter, listener, socket: socket.ok().flatten() }),
     );
     journal.iter().for_each(|journal| journal.close(JOURNAL_DEADLINE));
     outcome

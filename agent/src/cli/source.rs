@@ -7,7 +7,7 @@ use super::{
 use crate::{
     bundle,
     bundle::Bundle,
-    daemon::{Audience, Detector, Item, Losses, Pulse, Request, control},
+    daemon::{Detector, Heartbeat, Item, Losses, OutputMode, Request, control},
     export::Metrics,
     journal,
     journal::Stream,
@@ -27,9 +27,9 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-const FETCH_PATIENCE: Duration = Duration::from_millis(500);
+const FETCH_DELAY: Duration = Duration::from_millis(500);
 /// How long a command waits for the agent to fetch Events, and how often it asks meanwhile.
-const EVENTS_PATIENCE: Duration = Duration::from_secs(3);
+const EVENTS_TIMEOUT: Duration = Duration::from_secs(3);
 const EVENTS_POLL: Duration = Duration::from_millis(200);
 /// Events that were fetched this long before a command began still count as new.
 const EVENTS_AGE: Duration = Duration::from_secs(1);
@@ -73,13 +73,13 @@ fn ask_until_fetched(options: &Options, question: &Question) -> Option<Answer> {
     };
     let mut answer = ask_agent(options, question)?;
     if matches!(question.subject, Some(Subject::Volume(_))) && answer.report.volume_mounted.is_none() {
-        answer = ask_after(FETCH_PATIENCE).unwrap_or(answer);
+        answer = ask_after(FETCH_DELAY).unwrap_or(answer);
     }
     if answer.is_provisional.is_none() && question.waiting_pods_within.is_some() {
         log::warn!("the running agent is an older release, which does not list pods that wait for a volume");
     }
     let answered = Instant::now();
-    while answer.is_provisional == Some(true) && answered.elapsed() < EVENTS_PATIENCE {
+    while answer.is_provisional == Some(true) && answered.elapsed() < EVENTS_TIMEOUT {
         answer = ask_after(EVENTS_POLL).unwrap_or(answer);
     }
     Some(answer)
@@ -118,14 +118,14 @@ impl Watcher {
             inbox: inbox.clone(),
             losses: losses.clone(),
             metrics,
-            audience: Audience::Run,
+            mode: OutputMode::Run,
             timeouts,
         };
         let (requests, asked) = mpsc::sync_channel(1);
         let (answers, status) = (Arc::clone(&inbox), investigator.status());
-        thread::Builder::new().spawn(move || detector.run(&AtomicBool::new(false), &Pulse::default()))?;
+        thread::Builder::new().spawn(move || detector.run(&AtomicBool::new(false), &Heartbeat::default()))?;
         thread::Builder::new()
-            .spawn(move || investigator.run(status, &asked, &inbox, &losses, &Pulse::default()))?;
+            .spawn(move || investigator.run(status, &asked, &inbox, &losses, &Heartbeat::default()))?;
         thread::Builder::new().spawn(move || {
             for item in std::iter::from_fn(|| answers.take(usize::MAX, Duration::from_secs(60))).flatten() {
                 if let Item::Answer(mut answer, reply) = item {

@@ -3,7 +3,7 @@
 use super::options::Options;
 use crate::{
     backend,
-    cluster::{Cluster, Connection, Voice},
+    cluster::{Cluster, Connection, WriteOptions},
     daemon::Investigator,
     gather::{Gatherer, Settings, Sources},
     host::{KernelLog, KubeletFiles, Node},
@@ -23,7 +23,7 @@ pub struct Started {
 }
 
 /// With no `voice` nothing is written to the Kubernetes API.
-pub fn start(options: &Options, choices: Choices, voice: Option<Voice>) -> Result<Started> {
+pub fn start(options: &Options, choices: Choices, writes: Option<WriteOptions>) -> Result<Started> {
     let node = Arc::new(Node::new(options.node_pid, backend::catalog()));
     ensure!(
         options.node_pid.is_none_or(|pid| node.has_process(pid)),
@@ -34,7 +34,7 @@ pub fn start(options: &Options, choices: Choices, voice: Option<Voice>) -> Resul
     let connection =
         options.uses_cluster.then(|| Connection::find(options.kubeconfig.as_deref())).transpose()?;
     let cluster =
-        connection.flatten().map(|found| Cluster::start(found, &options.node_name, voice)).transpose()?;
+        connection.flatten().map(|found| Cluster::start(found, &options.node_name, writes)).transpose()?;
     let (events, mut kernel) = kernel::open(choices, backend::catalog())?;
     let readers = backend::all().open_readers(&mut kernel, &choices)?;
     let names = Arc::new(Names { files: KubeletFiles::new(Arc::clone(&node)), cluster });
@@ -56,8 +56,8 @@ pub fn start(options: &Options, choices: Choices, voice: Option<Voice>) -> Resul
         ("sweep", !asked.sweep),
         ("helpers", !asked.helpers),
     ];
-    for (sense, _) in switched_off.into_iter().filter(|(_, is_off)| *is_off) {
-        investigator.degrade(sense, format!("it is switched off: set --{sense} auto"));
+    for (name, _) in switched_off.into_iter().filter(|(_, is_off)| *is_off) {
+        investigator.degrade(name, format!("it is switched off: set --{name} auto"));
     }
     if let Some(error) = no_log {
         investigator.degrade(

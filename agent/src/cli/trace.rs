@@ -2,7 +2,7 @@
 
 use super::{duration, options::Options, pipeline::Pipeline, start::start};
 use crate::{
-    daemon::{Audience, Filter},
+    daemon::{Filter, OutputMode},
     kernel::{Choices, FuseChoice},
     model::{AttachMethod, Subject, Text},
 };
@@ -50,5 +50,5 @@ pub fn run(options: &Options, arguments: Arguments) -> Result<ExitCode> {
         .find(|each| each.sense == "calls")
         .map_or("leave out --calls off", |each| &each.reason);
     ensure!(status.probes.calls != AttachMethod::Off, "cannot trace mount calls: {reason}");
-    pipeline.run(options, started, Audience::Trace(filter), None)
+    pipeline.run(options, started, OutputMode::Trace(filter), None)
 }

@@ -2,11 +2,11 @@
 
 use super::{
     Cluster,
-    agenda::{Agenda, Key, Step},
     api::{Api, Backoff, Failed, Pace, escaped},
     note,
+    scheduler::{EventScheduler, Key, Step},
 };
-use crate::model::bulletin::{ABANDONED, INCIDENT_ANNOTATION, RECOVERED, REPORTER};
+use crate::model::node_status::{ABANDONED, INCIDENT_ANNOTATION, RECOVERED, REPORTER};
 use http::Method;
 use serde_json::json;
 use std::time::{Duration, SystemTime};
@@ -22,20 +22,20 @@ struct Poster<'a> {
 }
 
 pub async fn post(api: &Api<'_>, cluster: &Cluster) {
-    let (poster, mut agenda) = (Poster { api, node: &cluster.node_name }, Agenda::new(cluster));
+    let (poster, mut scheduler) = (Poster { api, node: &cluster.node_name }, EventScheduler::new(cluster));
     let (mut pace, mut backoff) = (Pace::new(INTERVAL, BURST), Backoff::default());
     loop {
-        let Some((key, step)) = agenda.next_step() else {
-            let patience = if agenda.is_idle() { Duration::MAX } else { INTERVAL };
-            let _ = timeout(patience, cluster.board.for_events.notified()).await;
+        let Some((key, step)) = scheduler.next_step() else {
+            let patience = if scheduler.is_idle() { Duration::MAX } else { INTERVAL };
+            let _ = timeout(patience, cluster.pending.for_events.notified()).await;
             continue;
         };
-        match poster.take(&key, step, &mut agenda).await {
+        match poster.take(&key, step, &mut scheduler).await {
             Ok(()) => backoff = Backoff::default(),
             Err(Failed) => {
                 backoff.wait().await;
                 // One namespace may refuse Events. The other objects go first.
-                agenda.rest(&key);
+                scheduler.pause(&key);
             }
         }
         pace.wait().await;
@@ -43,12 +43,12 @@ pub async fn post(api: &Api<'_>, cluster: &Cluster) {
 }
 
 impl Poster<'_> {
-    async fn take(&self, key: &Key, step: Step, agenda: &mut Agenda<'_>) -> Result<(), Failed> {
+    async fn take(&self, key: &Key, step: Step, scheduler: &mut EventScheduler<'_>) -> Result<(), Failed> {
         match step {
             Step::Warn(incident) => {
                 let (reason, note) =
                     (note::reason(incident.diagnosis.cause), note::warning(&incident, key.1.as_ref()));
-                agenda.warned(key, &incident, self.create(key, "Warning", &reason, &note).await?);
+                scheduler.warned(key, &incident, self.create(key, "Warning", &reason, &note).await?);
             }
             Step::Repeat { path, count } => {
                 let series = json!({"series": {"count": count, "lastObservedTime": now()}});
@@ -57,17 +57,17 @@ impl Poster<'_> {
                     .write(JOB, (Method::PATCH, "application/merge-patch+json"), &path, &series)
                     .await?
                 {
-                    Some(_) => agenda.repeated(key),
-                    None => agenda.expired(key),
+                    Some(_) => scheduler.repeated(key),
+                    None => scheduler.expired(key),
                 }
             }
             Step::Recover { cause, lasts } => {
                 self.create(key, "Normal", RECOVERED, &note::recovery(cause, lasts, key.1.as_ref())).await?;
-                agenda.recovered(key);
+                scheduler.recovered(key);
             }
             Step::Abandon(cause) => {
                 self.create(key, "Normal", ABANDONED, &note::abandonment(cause)).await?;
-                agenda.recovered(key);
+                scheduler.recovered(key);
             }
         }
         Ok(())

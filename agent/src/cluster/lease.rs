@@ -3,11 +3,11 @@
 use super::{
     Cluster,
     api::{Api, Backoff, escaped, jittered},
-    board::Contents,
+    pending::Contents,
 };
 use crate::model::{
     Incident, Text,
-    bulletin::{ANNOTATION, Bulletin, LABEL, REPORTER, lease_name},
+    node_status::{ANNOTATION, LABEL, NodeStatus, REPORTER, lease_name},
     snapshot::SCHEMA,
 };
 use http::Method;
@@ -28,7 +28,7 @@ const MAX_BYTES: usize = 128 << 10;
 const MAX_PROCESSES: usize = 4;
 
 pub async fn renew(api: &Api<'_>, cluster: &Cluster, pod_name: Option<&str>) {
-    let (board, mut backoff) = (&cluster.board, Backoff::default());
+    let (pending, mut backoff) = (&cluster.pending, Backoff::default());
     // A kubeconfig that names no namespace means `default`, where the agent has no rights. This runs once.
     let job = &*format!("write its Lease in namespace {}", Text::from(api.client.default_namespace())).leak();
     let name = lease_name(&cluster.node_name);
@@ -38,12 +38,12 @@ pub async fn renew(api: &Api<'_>, cluster: &Cluster, pod_name: Option<&str>) {
         escaped(&name)
     );
     // The first word on the board is that the agent is ready.
-    board.for_lease.notified().await;
+    pending.for_lease.notified().await;
     loop {
-        let contents = board.contents();
+        let contents = pending.contents();
         // The Lease goes when the Node does, so it waits for the Node to be found. An agent that has stalled lets it
         // expire, since a renewal would vouch for old news.
-        let Some(node_uid) = cluster.pods.node_uid().filter(|_| contents.is_stopping || !board.is_stale())
+        let Some(node_uid) = cluster.pods.node_uid().filter(|_| contents.is_stopping || !pending.is_stale())
         else {
             sleep(NEWS_GAP).await;
             continue;
@@ -54,7 +54,7 @@ pub async fn renew(api: &Api<'_>, cluster: &Cluster, pod_name: Option<&str>) {
             "metadata": {
                 "name": name,
                 "labels": {LABEL.0: LABEL.1},
-                "annotations": {ANNOTATION: json!(bulletin(&cluster.node_name, &contents)).to_string()},
+                "annotations": {ANNOTATION: json!(node_status(&cluster.node_name, &contents)).to_string()},
                 "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": cluster.node_name, "uid": node_uid}],
             },
             "spec": {
@@ -70,13 +70,13 @@ pub async fn renew(api: &Api<'_>, cluster: &Cluster, pod_name: Option<&str>) {
             continue;
         }
         if contents.is_stopping {
-            return board.said_goodbye();
+            return pending.mark_stop_published();
         }
         backoff = Backoff::default();
         let written = Instant::now();
         let mut due = written + jittered(HEARTBEAT);
-        while timeout_at(due, board.for_lease.notified()).await.is_ok() {
-            let latest = board.contents();
+        while timeout_at(due, pending.for_lease.notified()).await.is_ok() {
+            let latest = pending.contents();
             due = due.min(match () {
                 () if latest.is_stopping => break,
                 () if is_news(&contents, &latest) => written + NEWS_GAP,
@@ -96,7 +96,7 @@ fn is_news(before: &Contents, after: &Contents) -> bool {
     before.degraded != after.degraded || verdicts(before) != verdicts(after)
 }
 
-fn bulletin(node: &str, contents: &Contents) -> Bulletin {
+fn node_status(node: &str, contents: &Contents) -> NodeStatus {
     let mut open: Vec<_> = contents.open.values().collect();
     open.sort_by_key(|incident| (Reverse(incident.diagnosis.severity), &incident.since));
     let mut room = MAX_BYTES;
@@ -105,7 +105,7 @@ fn bulletin(node: &str, contents: &Contents) -> Bulletin {
         left.map(|left| room = left).is_some()
     };
     let incidents: Vec<_> = open.iter().map(|incident| abridged(incident)).filter(fits).collect();
-    Bulletin {
+    NodeStatus {
         schema: SCHEMA,
         node: node.into(),
         stopped: contents.is_stopping,

@@ -3,10 +3,8 @@
 //! It has a thread of its own. Everybody else only reads what is known and leaves word of what is wanted, so no
 //! state of the API server can delay them.
 
-mod agenda;
 mod api;
 mod attachments;
-mod board;
 mod connect;
 mod events;
 mod lease;
@@ -14,21 +12,23 @@ mod lookups;
 mod migration;
 mod note;
 mod objects;
+mod pending;
 mod pod;
 mod pods;
+mod scheduler;
 mod screen;
 mod volume;
 
-pub use board::Legacy;
 pub use connect::Connection;
 pub use lookups::{Fact, SOON};
 pub use migration::{Migrated, directory_of};
 pub use objects::{Attachment, Csi};
+pub use pending::Legacy;
 pub use pod::{PodFacts, Source, Stage};
 pub use pods::KnownPod;
 pub use volume::PersistentVolume;
 
-use crate::model::{Text, bulletin::CAUSES_MAY_BE_MISSING};
+use crate::model::{Text, node_status::CAUSES_MAY_BE_MISSING};
 use anyhow::Result;
 use std::{
     sync::{Arc, Mutex},
@@ -37,7 +37,7 @@ use std::{
 };
 
 /// What the agent writes to the API.
-pub struct Voice {
+pub struct WriteOptions {
     pub posts_events: bool,
     /// The pod that the agent runs in.
     pub pod_name: Option<String>,
@@ -47,7 +47,7 @@ pub struct Cluster {
     pub pods: pods::Pods,
     pub lookups: lookups::Lookups,
     pub attachments: attachments::Attachments,
-    pub board: board::Board,
+    pub pending: pending::PendingUpdates,
     node_name: String,
     health: Mutex<api::Health>,
     /// Writes that fail cost no names.
@@ -56,12 +56,16 @@ pub struct Cluster {
 
 impl Cluster {
     /// Returns at once. With no `voice` it only reads, and is in a hurry: a person is waiting.
-    pub fn start(connection: Connection, node_name: &Text, voice: Option<Voice>) -> Result<Arc<Self>> {
+    pub fn start(
+        connection: Connection,
+        node_name: &Text,
+        writes: Option<WriteOptions>,
+    ) -> Result<Arc<Self>> {
         let cluster = Arc::new(Self {
             pods: pods::Pods::default(),
             lookups: lookups::Lookups::default(),
             attachments: attachments::Attachments::default(),
-            board: board::Board::default(),
+            pending: pending::PendingUpdates::default(),
             node_name: node_name.to_string(),
             health: Mutex::default(),
             health_of_writes: Mutex::default(),
@@ -70,27 +74,27 @@ impl Cluster {
         let own = Arc::clone(&cluster);
         thread::Builder::new()
             .name("cluster".into())
-            .spawn(move || runtime.block_on(own.serve(connection, voice)))?;
+            .spawn(move || runtime.block_on(own.serve(connection, writes)))?;
         Ok(cluster)
     }
 
-    async fn serve(&self, connection: Connection, voice: Option<Voice>) {
+    async fn serve(&self, connection: Connection, writes: Option<WriteOptions>) {
         let api = api::Api::connect(connection, &self.health).await;
-        let speak = async {
-            let Some(voice) = &voice else { return };
+        let write = async {
+            let Some(writes) = &writes else { return };
             let api = api.recording_in(&self.health_of_writes);
             let events = async {
-                if voice.posts_events {
+                if writes.posts_events {
                     events::post(&api, self).await;
                 }
             };
-            futures_util::join!(events, lease::renew(&api, self, voice.pod_name.as_deref()));
+            futures_util::join!(events, lease::renew(&api, self, writes.pod_name.as_deref()));
         };
         futures_util::join!(
             self.pods.watch(&api, &self.node_name, &self.lookups),
             self.lookups.fetch(&api),
-            self.attachments.list(&api, voice.is_some()),
-            speak
+            self.attachments.list(&api, writes.is_some()),
+            write
         );
     }
 

@@ -64,7 +64,7 @@ pub struct Driver {
     pub attach_required: Option<bool>,
 }
 
-pub type Node = Object<NodeSpec, NodeStatus>;
+pub type Node = Object<NodeSpec, NodeObjectStatus>;
 
 #[derive(Deserialize)]
 pub struct NodeSpec {
@@ -81,13 +81,13 @@ impl NodeSpec {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct NodeStatus {
+pub struct NodeObjectStatus {
     conditions: Vec<Condition>,
     volumes_attached: Vec<Metadata>,
     volumes_in_use: Vec<String>,
 }
 
-impl NodeStatus {
+impl NodeObjectStatus {
     pub fn is_ready(&self) -> bool {
         self.conditions.iter().any(|each| each.kind == "Ready" && each.status == "True")
     }

@@ -46,7 +46,7 @@ pub struct KnownPod {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Standing {
+enum WatchState {
     Unlisted,
     /// The watch has broken off.
     Stale,
@@ -58,7 +58,7 @@ enum Standing {
 struct State {
     live: HashMap<String, KnownPod>,
     departed: Cache<String, Arc<PodFacts>>,
-    standing: Standing,
+    watch_state: WatchState,
     node_uid: Option<String>,
 }
 
@@ -70,7 +70,7 @@ impl Default for Pods {
         Self(Mutex::new(State {
             live: HashMap::new(),
             departed,
-            standing: Standing::Unlisted,
+            watch_state: WatchState::Unlisted,
             node_uid: None,
         }))
     }
@@ -99,11 +99,11 @@ impl Pods {
 
     /// Whether a pod's absence means something.
     pub fn is_current(&self) -> bool {
-        lock(&self.0).standing == Standing::Current
+        lock(&self.0).watch_state == WatchState::Current
     }
 
     pub(super) fn is_settled(&self) -> bool {
-        lock(&self.0).standing != Standing::Unlisted
+        lock(&self.0).watch_state != WatchState::Unlisted
     }
 
     pub(super) fn node_uid(&self) -> Option<String> {
@@ -111,13 +111,13 @@ impl Pods {
     }
 
     pub(super) fn trouble(&self, node: &str) -> Option<String> {
-        match lock(&self.0).standing {
-            Standing::Unlisted => Some("the API server has not listed this node's pods yet".to_owned()),
-            Standing::NoSuchNode => Some(format!("the cluster has no node {node}: set --node-name")),
-            Standing::TooMany => {
+        match lock(&self.0).watch_state {
+            WatchState::Unlisted => Some("the API server has not listed this node's pods yet".to_owned()),
+            WatchState::NoSuchNode => Some(format!("the cluster has no node {node}: set --node-name")),
+            WatchState::TooMany => {
                 Some(format!("this node has more than {MAX_PODS} pods: delete finished ones"))
             }
-            Standing::Stale | Standing::Current => None,
+            WatchState::Stale | WatchState::Current => None,
         }
     }
 
@@ -144,7 +144,7 @@ impl Pods {
         let mut state = lock(&self.0);
         state.node_uid = found.map(|node| node.metadata.uid);
         if state.node_uid.is_none() {
-            state.standing = Standing::NoSuchNode;
+            state.watch_state = WatchState::NoSuchNode;
         }
         state.node_uid.is_some()
     }
@@ -175,8 +175,8 @@ impl Pods {
             }
         };
         let mut state = lock(&self.0);
-        if state.standing == Standing::Current {
-            state.standing = Standing::Stale;
+        if state.watch_state == WatchState::Current {
+            state.watch_state = WatchState::Stale;
         }
         why
     }
@@ -186,7 +186,7 @@ impl Pods {
         let listed: std::collections::HashSet<_> = pods.iter().map(|facts| &facts.pod.uid).collect();
         let gone: Vec<_> = state.live.keys().filter(|uid| !listed.contains(uid)).cloned().collect();
         gone.iter().for_each(|uid| state.remove(uid));
-        state.standing = Standing::Current;
+        state.watch_state = WatchState::Current;
         pods.into_iter().for_each(|facts| state.apply(facts, false, lookups));
     }
 }
@@ -203,7 +203,7 @@ impl State {
         let clock = util::clock();
         let before = self.live.get(&facts.pod.uid);
         if before.is_none() && self.live.len() >= MAX_PODS {
-            self.standing = Standing::TooMany;
+            self.watch_state = WatchState::TooMany;
             return;
         }
         let unchanged = before.filter(|before| before.facts.stage == facts.stage);

@@ -26,7 +26,7 @@ use tokio::{
 
 const MAX_QUESTION_BYTES: u64 = 64 << 10;
 const MAX_ANSWER_BYTES: u64 = 256 << 20;
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 static CLIENTS: Semaphore = Semaphore::const_new(16);
 
 pub struct Socket {
@@ -72,7 +72,7 @@ impl Socket {
             };
             let requests = requests.clone();
             tokio::spawn(async move {
-                if let Ok(Err(error)) = timeout(PATIENCE, answer(stream, requests)).await {
+                if let Ok(Err(error)) = timeout(TIMEOUT, answer(stream, requests)).await {
                     log::debug!("a question went unanswered: {error}");
                 }
                 drop(permit);
@@ -99,8 +99,8 @@ pub fn connect(state_dir: &Path) -> io::Result<UnixStream> {
 }
 
 pub fn ask(mut stream: UnixStream, question: &Question) -> Result<Answer> {
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.set_write_timeout(Some(TIMEOUT))?;
     stream.write_all(&[serde_json::to_vec(question)?.as_slice(), b"\n"].concat())?;
     let mut bytes = Vec::new();
     stream.take(MAX_ANSWER_BYTES).read_to_end(&mut bytes)?;

@@ -1,6 +1,6 @@
 //! Drains the ring into the tracker, and passes on what has ended. It does nothing that can block.
 
-use super::{Audience, Item, Losses, Pulse};
+use super::{Heartbeat, Item, Losses, OutputMode};
 use crate::{
     export::Metrics,
     host::Node,
@@ -33,15 +33,15 @@ pub struct Detector {
     pub inbox: Arc<Queue<Item>>,
     pub losses: Arc<Losses>,
     pub metrics: Arc<Metrics>,
-    pub audience: Audience,
+    pub mode: OutputMode,
     pub timeouts: Timeouts,
 }
 
 impl Detector {
-    pub fn run(&mut self, stop: &AtomicBool, pulse: &Pulse) {
+    pub fn run(&mut self, stop: &AtomicBool, heartbeat: &Heartbeat) {
         let (mut reconciled, mut overdue) = (util::now(), HashSet::new());
         while !stop.load(Ordering::Relaxed) {
-            pulse.beat();
+            heartbeat.beat();
             let now = util::now();
             // Those that the kernel has finished with, and that the ring does not end below, had their end lost.
             let mut finished = Vec::new();
@@ -55,7 +55,7 @@ impl Detector {
             finished.into_iter().for_each(|(tid, started)| tracker.forget_call(tid, started));
             drop(tracker);
             let mut wait = self.settle().unwrap_or(LONGEST_WAIT);
-            if matches!(self.audience, Audience::Trace(_)) {
+            if matches!(self.mode, OutputMode::Trace(_)) {
                 wait = wait.min(self.announce_overdue(&mut overdue));
             }
             if count > 0 {
@@ -109,7 +109,7 @@ impl Detector {
                 .iter()
                 .filter_map(|each| if let Ended::Operation(call) = each { Some(&**call) } else { None }),
         );
-        let wanted = ended.into_iter().filter(|each| self.audience.may_want(each, &self.timeouts));
+        let wanted = ended.into_iter().filter(|each| self.mode.may_want(each, &self.timeouts));
         for dropped in self.inbox.push(wanted.map(Item::Ended).collect::<Vec<_>>(), false) {
             self.losses.add(
                 if matches!(dropped, Item::Ended(Ended::Operation(_))) { "operations" } else { "helpers" },

@@ -11,9 +11,9 @@ const STALLED_AFTER: Duration = Duration::from_secs(30);
 
 /// When a thread last came round. Zero if it has not begun.
 #[derive(Default)]
-pub struct Pulse(AtomicU64);
+pub struct Heartbeat(AtomicU64);
 
-impl Pulse {
+impl Heartbeat {
     pub fn beat(&self) {
         self.0.store(util::now().0, Ordering::Relaxed);
     }
@@ -25,24 +25,25 @@ impl Pulse {
 
 #[derive(Default)]
 pub struct Health {
-    pub detect: Pulse,
-    pub investigate: Pulse,
-    pub publish: Pulse,
+    pub detect: Heartbeat,
+    pub investigate: Heartbeat,
+    pub publish: Heartbeat,
 }
 
 impl Health {
-    fn pulses(&self) -> [(&'static str, &Pulse); 3] {
+    fn heartbeats(&self) -> [(&'static str, &Heartbeat); 3] {
         [("detect", &self.detect), ("investigate", &self.investigate), ("publish", &self.publish)]
     }
 
     /// The first thread that has stalled.
     pub fn stalled(&self, now: Moment) -> Option<&'static str> {
-        let has_stalled = |pulse: &Pulse| pulse.last().is_some_and(|last| now - last >= STALLED_AFTER);
-        self.pulses().into_iter().find(|(_, pulse)| has_stalled(pulse)).map(|(name, _)| name)
+        let has_stalled =
+            |heartbeat: &Heartbeat| heartbeat.last().is_some_and(|last| now - last >= STALLED_AFTER);
+        self.heartbeats().into_iter().find(|(_, heartbeat)| has_stalled(heartbeat)).map(|(name, _)| name)
     }
 
     /// A degraded sense, the API server and the backend make no difference: a rollout must not stop for them.
     pub fn is_ready(&self) -> bool {
-        self.pulses().iter().all(|(_, pulse)| pulse.last().is_some())
+        self.heartbeats().iter().all(|(_, heartbeat)| heartbeat.last().is_some())
     }
 }

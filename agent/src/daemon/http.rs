@@ -18,7 +18,7 @@ use tokio::{net::TcpListener, task::JoinHandle, time::timeout};
 /// Beyond these the oldest is closed, so that idle connections cannot keep a probe out.
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Pages {
     pub health: Arc<Health>,
@@ -44,7 +44,7 @@ pub async fn serve(listener: std::net::TcpListener, pages: Arc<Pages>) -> Result
             .keep_alive(false)
             .max_buf_size(MAX_REQUEST_BYTES)
             .serve_connection(TokioIo::new(stream), service);
-        connections.push_back(tokio::spawn(timeout(PATIENCE, connection)));
+        connections.push_back(tokio::spawn(timeout(TIMEOUT, connection)));
     }
 }
 

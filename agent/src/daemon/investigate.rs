@@ -1,11 +1,11 @@
 //! Looks at the node at intervals and at each deadline: gathers a snapshot, diagnoses it, and updates the incidents.
 
-use super::{Item, Losses, Pulse, keeper::Keeper};
+use super::{Heartbeat, Item, Losses, recorder::SnapshotRecorder};
 use crate::{
     backend::diagnose,
     export::{Gauges, MAX_FUSE_VOLUMES, Metrics},
     gather::{self, Gatherer},
-    incidents::{Carried, Ledger, Scan},
+    incidents::{OpenIncidents, SavedIncident, Scan},
     journal::Journal,
     model::{
         Answer, Change, Incident, Moment, Observation, Question, Report, Snapshot, Source, Status,
@@ -27,7 +27,7 @@ use tokio::sync::oneshot;
 
 /// A hang that is older than the agent is overdue at once. It is watched this long to tell slow from dead.
 const FIRST_SAMPLE: Duration = Duration::from_millis(300);
-const CLUSTER_PATIENCE: Duration = Duration::from_secs(3);
+const CLUSTER_TIMEOUT: Duration = Duration::from_secs(3);
 const FUSE_METRICS_EVERY: Duration = Duration::from_secs(5);
 /// Deadlines that fall close together share a look.
 const SHORTEST_GAP: Duration = Duration::from_millis(20);
@@ -45,10 +45,10 @@ pub enum Request {
 pub struct Investigator {
     gatherer: Gatherer,
     tracker: Arc<Mutex<Tracker>>,
-    ledger: Ledger,
+    open_incidents: OpenIncidents,
     /// What is degraded besides the probes.
     host_status: Status,
-    keeper: Option<Keeper>,
+    recorder: Option<SnapshotRecorder>,
     /// If anyone reads them, with the time at which the FUSE volumes' were last taken.
     metrics: Option<(Arc<Metrics>, Moment)>,
 }
@@ -59,11 +59,11 @@ impl Investigator {
             lock(&tracker).observe(Observation::HelperStarted(Box::new(helper)));
         }
         Self {
-            ledger: Ledger::new(gatherer.timeout()),
+            open_incidents: OpenIncidents::new(gatherer.timeout()),
             gatherer,
             tracker,
             host_status: Status::default(),
-            keeper: None,
+            recorder: None,
             metrics: None,
         }
     }
@@ -72,13 +72,13 @@ impl Investigator {
         self.host_status.degrade(sense, reason);
     }
 
-    pub fn keep_in(&mut self, journal: Arc<Journal>, inheritance: Vec<Carried>) {
-        self.ledger.inherit(inheritance, util::now());
-        self.keeper = Some(Keeper::new(journal));
+    pub fn record_in(&mut self, journal: Arc<Journal>, inheritance: Vec<SavedIncident>) {
+        self.open_incidents.inherit(inheritance, util::now());
+        self.recorder = Some(SnapshotRecorder::new(journal));
     }
 
     pub fn journal(&self) -> Option<Arc<Journal>> {
-        self.keeper.as_ref().map(|keeper| Arc::clone(&keeper.journal))
+        self.recorder.as_ref().map(|recorder| Arc::clone(&recorder.journal))
     }
 
     pub fn report_to(&mut self, metrics: Arc<Metrics>) {
@@ -93,7 +93,7 @@ impl Investigator {
             .iter()
             .map(|wait| wait.age)
             .chain(snapshot.cluster.awaited.iter().map(|each| each.age));
-        let open = self.ledger.current(now).into_iter().map(|change| change.finding);
+        let open = self.open_incidents.current(now).into_iter().map(|change| change.finding);
         metrics.set_gauges(Gauges {
             incidents: open
                 .map(|each| (each.diagnosis.cause, each.diagnosis.severity, now - each.age.since))
@@ -116,7 +116,7 @@ impl Investigator {
         let mut status = self.gatherer.sources.kernel.status.clone();
         status.degraded.extend(self.host_status.degraded.iter().cloned());
         self.gatherer.cluster_trouble().into_iter().for_each(|reason| status.degrade("cluster", reason));
-        let journal = self.keeper.iter().filter_map(|keeper| keeper.journal.trouble());
+        let journal = self.recorder.iter().filter_map(|recorder| recorder.journal.trouble());
         journal.for_each(|reason| status.degrade("journal", reason));
         status
     }
@@ -137,13 +137,15 @@ impl Investigator {
         }
     }
 
-    fn look(&mut self) -> (Snapshot, Vec<Change>) {
+    fn scan(&mut self) -> (Snapshot, Vec<Change>) {
         let (began, snapshot) = (util::now(), self.gather());
         let scan = Scan { began, now: snapshot.clock.now };
-        let changes = self.ledger.follow(diagnose(&snapshot), scan, |finding, seen| {
+        let changes = self.open_incidents.follow(diagnose(&snapshot), scan, |finding, seen| {
             self.gatherer.aftermath(finding, seen, &snapshot, |job| lock(&self.tracker).result_of(job))
         });
-        self.keeper.iter_mut().for_each(|keeper| keeper.keep(&snapshot, &changes, &self.ledger));
+        self.recorder
+            .iter_mut()
+            .for_each(|recorder| recorder.record(&snapshot, &changes, &self.open_incidents));
         (snapshot, changes)
     }
 
@@ -151,15 +153,15 @@ impl Investigator {
     pub fn answer_once(mut self, question: &Question) -> Answer {
         self.prime();
         gather::ask_about(&self.gatherer.sources, question.subject.as_ref());
-        self.gatherer.await_cluster(CLUSTER_PATIENCE);
+        self.gatherer.await_cluster(CLUSTER_TIMEOUT);
         // Whatever this command has fetched is new enough.
         let within = question.waiting_pods_within.and(Some(Duration::MAX));
         let question = &Question { waiting_pods_within: within, ..question.clone() };
-        gather::await_waiting_pods(&self.gatherer.sources, question, CLUSTER_PATIENCE);
+        gather::await_waiting_pods(&self.gatherer.sources, question, CLUSTER_TIMEOUT);
         self.gatherer.scan_everything_next();
-        let (mut snapshot, _) = self.look();
+        let (mut snapshot, _) = self.scan();
         match self.gatherer.await_second_opinion() {
-            Ok(true) => snapshot = self.look().0,
+            Ok(true) => snapshot = self.scan().0,
             Ok(false) => {}
             Err(why) => {
                 snapshot.gaps.push(format!("A mount that the node seems to lack was not confirmed: {why}."))
@@ -175,14 +177,14 @@ impl Investigator {
         requests: &Receiver<Request>,
         inbox: &Queue<Item>,
         losses: &Losses,
-        pulse: &Pulse,
+        heartbeat: &Heartbeat,
     ) {
         let publish = |items: Vec<Item>| losses.add("incidents", inbox.push(items, true).len() as u64);
         gather::learn_names(&self.gatherer.sources);
         self.prime();
         let (mut asked, mut released) = (None, util::now());
         loop {
-            pulse.beat();
+            heartbeat.beat();
             if util::now() - released >= RELEASE_EVERY {
                 released = util::now();
                 util::release_memory();
@@ -192,14 +194,17 @@ impl Investigator {
                 announced = self.status();
                 publish(vec![Item::Status("probes", announced.clone())]);
             }
-            let (snapshot, changes) = self.look();
-            self.gatherer.sources.kernel.watch_waits(self.ledger.waiters());
+            let (snapshot, changes) = self.scan();
+            self.gatherer.sources.kernel.watch_waits(self.open_incidents.waiters());
             publish(changes.into_iter().map(Item::Change).collect());
-            losses.add("incidents", self.ledger.take_lost());
+            losses.add("incidents", self.open_incidents.take_lost());
             self.measure(&snapshot, &announced);
             // Every wait must be seen before half its timeout, and again before its deadline.
-            let longest =
-                if snapshot.is_calm() && self.ledger.is_empty() { LONGEST_CALM_GAP } else { LONGEST_GAP };
+            let longest = if snapshot.is_calm() && self.open_incidents.is_empty() {
+                LONGEST_CALM_GAP
+            } else {
+                LONGEST_GAP
+            };
             let period = (snapshot.timeouts.shortest() / 4).clamp(SHORTEST_GAP, longest);
             let next = snapshot.next_deadline().into_iter().fold(snapshot.clock.now + period, Ord::min);
             match asked.take() {
@@ -220,8 +225,8 @@ impl Investigator {
             }
         }
         // A fault may have ended since the last scan.
-        let (_, mut changes) = self.look();
-        changes.extend(self.ledger.close_all(util::now()));
+        let (_, mut changes) = self.scan();
+        changes.extend(self.open_incidents.close_all(util::now()));
         publish(changes.into_iter().map(Item::Change).collect());
     }
 
@@ -230,7 +235,7 @@ impl Investigator {
         let is_asked =
             |change: &Change| subject.is_none_or(|subject| subject.is_involved_in(&change.finding));
         let (asked, others): (Vec<_>, Vec<_>) =
-            self.ledger.current(snapshot.clock.now).into_iter().partition(is_asked);
+            self.open_incidents.current(snapshot.clock.now).into_iter().partition(is_asked);
         let (overview, waiting) = (
             gather::overview(&mut self.gatherer.sources, subject, self.gatherer.threads_seen),
             gather::waiting_pods(&self.gatherer.sources, question),

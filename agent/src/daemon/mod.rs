@@ -7,15 +7,15 @@ mod detect;
 mod health;
 pub mod http;
 mod investigate;
-mod keeper;
 mod losses;
 mod publish;
+mod recorder;
 mod records;
 mod sinks;
 
 pub use detect::Detector;
-pub use health::{Health, Pulse};
+pub use health::{Health, Heartbeat};
 pub use investigate::{Investigator, Request};
 pub use losses::Losses;
-pub use publish::{Audience, Filter, Item, Publisher};
+pub use publish::{Filter, Item, OutputMode, Publisher};
 pub use sinks::{Line, export_signals, write_lines};

@@ -1,8 +1,8 @@
 //! Names the pods and volumes in what has happened, and turns it into lines and spans.
 
-use super::{Line, Losses, Pulse, records};
+use super::{Heartbeat, Line, Losses, records};
 use crate::{
-    export::{NamedHelper, NamedOperation, SLOW, Signal, Stories, json},
+    export::{NamedHelper, NamedOperation, SLOW, Signal, TraceBuilder, json},
     host::Node,
     journal::Journal,
     model::{
@@ -35,7 +35,7 @@ pub enum Item {
 
 /// Which command the output is for.
 #[derive(Clone)]
-pub enum Audience {
+pub enum OutputMode {
     Run,
     Trace(Filter),
 }
@@ -55,7 +55,7 @@ fn is_notable(call: &Operation, slow: Duration) -> bool {
         || (!call.is_step() && call.volume_path().is_some())
 }
 
-impl Audience {
+impl OutputMode {
     /// The test that needs no names, and so is cheap enough for the detector.
     pub fn may_want(&self, ended: &Ended, timeouts: &Timeouts) -> bool {
         let Ended::Operation(call) = ended else { return matches!(self, Self::Run) };
@@ -83,13 +83,13 @@ impl Audience {
 }
 
 pub struct Publisher {
-    pub audience: Audience,
+    pub mode: OutputMode,
     pub is_json: bool,
     pub node_name: Text,
     pub node: Arc<Node>,
     pub names: Arc<Names>,
     /// `None` for `trace`.
-    pub stories: Option<Stories>,
+    pub trace_builder: Option<TraceBuilder>,
     pub lines: Arc<Queue<Line>>,
     /// `None` with no backend.
     pub signals: Option<Arc<Queue<Signal>>>,
@@ -102,10 +102,10 @@ pub struct Publisher {
 
 impl Publisher {
     /// Returns once the inbox is closed and empty.
-    pub fn run(mut self, inbox: &Queue<Item>, pulse: &Pulse) {
+    pub fn run(mut self, inbox: &Queue<Item>, heartbeat: &Heartbeat) {
         let mut ticked = util::now();
         while let Some(items) = inbox.take(BATCH, TICK) {
-            pulse.beat();
+            heartbeat.beat();
             let clock = util::clock();
             let (urgent, routine): (Vec<_>, Vec<_>) = items
                 .into_iter()
@@ -115,12 +115,12 @@ impl Publisher {
             self.print(routine, false);
             if clock.now - ticked >= TICK {
                 ticked = clock.now;
-                self.stories.iter_mut().for_each(|stories| stories.tick(clock.now));
+                self.trace_builder.iter_mut().for_each(|trace_builder| trace_builder.tick(clock.now));
                 self.report_losses();
             }
             self.export(&clock);
         }
-        self.stories.iter_mut().for_each(Stories::end_all);
+        self.trace_builder.iter_mut().for_each(TraceBuilder::end_all);
         self.export(&util::clock());
         self.report_losses();
     }
@@ -142,7 +142,7 @@ impl Publisher {
         self.names
             .cluster
             .iter()
-            .for_each(|cluster| self.losses.add("kubernetes-events", cluster.board.take_lost()));
+            .for_each(|cluster| self.losses.add("kubernetes-events", cluster.pending.take_lost()));
         let line = |(what, count)| Line::lost(what, count, self.is_json);
         // While the output is blocked, the counts add up instead of filling its queue.
         if self.lines.urgent_waiting() < BATCH {
@@ -151,15 +151,15 @@ impl Publisher {
     }
 
     fn export(&mut self, clock: &Clock) {
-        let Some(stories) = &mut self.stories else { return };
-        for (signals, urgent) in [(&mut stories.urgent, true), (&mut stories.routine, false)] {
+        let Some(trace_builder) = &mut self.trace_builder else { return };
+        for (signals, urgent) in [(&mut trace_builder.urgent, true), (&mut trace_builder.routine, false)] {
             let signals = std::mem::take(signals);
             for dropped in self.signals.as_ref().map(|queue| queue.push(signals, urgent)).unwrap_or_default()
             {
                 self.losses.add(if matches!(dropped, Signal::Log(_)) { "logs" } else { "spans" }, 1);
             }
         }
-        let traces = std::mem::take(&mut stories.finished);
+        let traces = std::mem::take(&mut trace_builder.finished);
         let line = |trace| {
             Line::new("traces", if self.is_json { json::trace(trace, clock) } else { view::waterfall(trace) })
         };
@@ -169,7 +169,7 @@ impl Publisher {
     fn publish(&mut self, item: Item, clock: &Clock) -> Option<Line> {
         match item {
             Item::Status(word, status) => {
-                self.names.cluster.iter().for_each(|cluster| cluster.board.post_degraded(&status.degraded));
+                self.names.cluster.iter().for_each(|cluster| cluster.pending.post_degraded(&status.degraded));
                 let text =
                     if self.is_json { json::status(word, &status) } else { view::ready(word, &status) };
                 Some(Line::new("status", text))
@@ -178,10 +178,13 @@ impl Publisher {
             Item::Unfinished(ended) => self.ended(ended, false, clock).and(None),
             Item::Overdue(call) => self.operation(*call, clock).map(|line| Line { what: "overdue", ..line }),
             Item::Change(change) => {
-                let traces =
-                    self.stories.as_mut().map(|stories| stories.incident(&change)).unwrap_or_default();
+                let traces = self
+                    .trace_builder
+                    .as_mut()
+                    .map(|trace_builder| trace_builder.incident(&change))
+                    .unwrap_or_default();
                 let incident = Incident::new(&change, &self.node_name, clock, traces);
-                self.names.cluster.iter().for_each(|cluster| cluster.board.post(&incident));
+                self.names.cluster.iter().for_each(|cluster| cluster.pending.post(&incident));
                 if change.is_news
                     || self.journalled.get(&change.id).is_none_or(|time| change.time - *time >= JOURNAL_GAP)
                 {
@@ -197,7 +200,7 @@ impl Publisher {
             }
             Item::Answer(mut answer, reply) => {
                 for incident in &mut answer.report.incidents {
-                    incident.trace_ids = self.stories.as_ref()?.trace_ids(&incident.id);
+                    incident.trace_ids = self.trace_builder.as_ref()?.trace_ids(&incident.id);
                 }
                 // The asker may have given up.
                 reply.send(*answer).ok().and(None)
@@ -213,13 +216,14 @@ impl Publisher {
         let is_notable = helper.volume_path().is_some()
             || time - helper.started >= SLOW
             || ending.is_some_and(|ending| helper.failed(ending));
-        if !is_notable && !self.stories.as_ref()?.expects(&helper) {
+        if !is_notable && !self.trace_builder.as_ref()?.expects(&helper) {
             return None;
         }
         let (uses, caller_pod) = self.parties(helper.volume_path(), &helper.process);
         let named =
             NamedHelper { helper, ended: is_over.then_some(time), ending, fuse_replies, uses, caller_pod };
-        let trace_id = self.stories.as_mut().map(|stories| stories.helper(&named, clock.now));
+        let trace_id =
+            self.trace_builder.as_mut().map(|trace_builder| trace_builder.helper(&named, clock.now));
         is_notable.then(|| {
             self.record(|| records::helper(&named, trace_id, clock));
             Line::new(
@@ -234,8 +238,9 @@ impl Publisher {
     }
 
     fn operation(&mut self, mut operation: Operation, clock: &Clock) -> Option<Line> {
-        let is_shown = self.stories.is_none() || is_notable(&operation, SLOW.min(self.timeouts.shortest()));
-        if !is_shown && !self.stories.as_ref()?.expects_call(&operation) {
+        let is_shown =
+            self.trace_builder.is_none() || is_notable(&operation, SLOW.min(self.timeouts.shortest()));
+        if !is_shown && !self.trace_builder.as_ref()?.expects_call(&operation) {
             return None;
         }
         // The probes learn an unmount's type from its teardown, and one that fails has none.
@@ -249,9 +254,10 @@ impl Publisher {
                 mounts.and_then(|mounts| Some(mounts.at(operation.target.as_ref()?)?.fstype.clone()));
         }
         let (uses, caller_pod) = self.parties(operation.volume_path(), &operation.caller);
-        let named = Some(NamedOperation { operation, uses, caller_pod })
-            .filter(|named| self.audience.wants(named))?;
-        let trace_id = self.stories.as_mut().map(|stories| stories.operation(&named, clock.now));
+        let named =
+            Some(NamedOperation { operation, uses, caller_pod }).filter(|named| self.mode.wants(named))?;
+        let trace_id =
+            self.trace_builder.as_mut().map(|trace_builder| trace_builder.operation(&named, clock.now));
         // Each container's start has calls that fail, on no volume, and they would soon be all that is kept.
         let call = &named.operation;
         if !named.uses.is_empty()

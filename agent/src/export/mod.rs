@@ -7,12 +7,12 @@ mod metrics;
 mod otlp;
 pub mod prometheus;
 mod span;
-mod stories;
+mod trace_builder;
 
 pub use metrics::{Gauges, MAX_FUSE_VOLUMES, Metrics};
 pub use otlp::{Delivery, Exporter};
 pub use span::{LogRecord, Signal, Span, Trace, Value};
-pub use stories::{SLOW, Sampler, Stories};
+pub use trace_builder::{SLOW, Sampler, TraceBuilder};
 
 use crate::model::{Ending, Helper, Moment, Operation, Pod, VolumeMount, fuse::Reply};
 use std::sync::Arc;

@@ -1,6 +1,6 @@
 //! Recognises the faults that the agent before this one had open.
 
-use crate::model::{Cause, Finding, Moment, Root, Text, bulletin::Alarm};
+use crate::model::{Cause, Finding, Moment, Root, Text, node_status::Alarm};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ const SLACK: Duration = Duration::from_secs(30);
 
 /// What is kept of an open incident across a restart. Later releases must be able to read it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Carried {
+pub struct SavedIncident {
     pub id: String,
     pub since: Moment,
     pub is_lower_bound: bool,
@@ -32,7 +32,7 @@ pub struct Carried {
     pub recurrences: u32,
 }
 
-impl Carried {
+impl SavedIncident {
     pub fn new(id: &str, finding: &Finding) -> Self {
         // A loop can also be how a dead server or mount shows: calls that fail on it, or waiters that are killed.
         let is_loop = matches!(finding.root, Root::Retry(..) | Root::Path(Cause::HelperFailed, _))

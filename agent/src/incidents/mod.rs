@@ -5,7 +5,7 @@ mod open;
 mod quiet;
 mod recurrence;
 
-pub use inheritance::Carried;
+pub use inheritance::SavedIncident;
 pub use open::Scan;
 
 use crate::model::{
@@ -19,7 +19,7 @@ use std::{
 };
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct OpenIncidents {
     open: BTreeMap<Root, Open>,
     closed: recurrence::RecentlyClosed,
     holds: Holds,
@@ -28,7 +28,7 @@ pub struct Ledger {
     left_out: BTreeSet<Root>,
     lost: u64,
     /// What the last agent had open and this one has not found yet, and when this one began.
-    inherited: (Vec<Carried>, Moment),
+    inherited: (Vec<SavedIncident>, Moment),
 }
 
 fn shares_a_wait(open: &Open, after: &Finding) -> bool {
@@ -59,7 +59,7 @@ fn can_continue(open: &Open, after: &Finding) -> bool {
     after.age.since <= open.found_in.now || (before.root == after.root && has_same_volumes())
 }
 
-impl Ledger {
+impl OpenIncidents {
     pub fn new(timeout: Duration) -> Self {
         Self { holds: Holds::new(timeout), ..Self::default() }
     }
@@ -68,16 +68,16 @@ impl Ledger {
         self.open.is_empty()
     }
 
-    pub fn inherit(&mut self, carried: Vec<Carried>, now: Moment) {
-        self.inherited = (carried.into_iter().take(MAX_OPEN_INCIDENTS).collect(), now);
+    pub fn inherit(&mut self, saved: Vec<SavedIncident>, now: Moment) {
+        self.inherited = (saved.into_iter().take(MAX_OPEN_INCIDENTS).collect(), now);
     }
 
     /// What the next agent should inherit.
-    pub fn carried(&self) -> Vec<Carried> {
+    pub fn saved(&self) -> Vec<SavedIncident> {
         let open = self
             .open
             .values()
-            .map(|open| Carried::new(&open.id, &open.published).with_recurrences(open.recurrences));
+            .map(|open| SavedIncident::new(&open.id, &open.published).with_recurrences(open.recurrences));
         open.chain(self.inherited.0.iter().cloned()).collect()
     }
 
@@ -90,14 +90,14 @@ impl Ledger {
             return open;
         }
         let inherited = &mut self.inherited.0;
-        let Some(index) = inherited.iter().position(|carried| carried.is(&finding)) else {
+        let Some(index) = inherited.iter().position(|saved| saved.is(&finding)) else {
             return Open::new(
                 format!("{:016x}", self.ids.hash_one((&finding.root, scan.now))),
                 finding,
                 scan,
             );
         };
-        let Carried { id, since, is_lower_bound, recurrences, .. } = inherited.remove(index);
+        let SavedIncident { id, since, is_lower_bound, recurrences, .. } = inherited.remove(index);
         let timeout = finding.age.deadline - finding.age.since;
         finding.age = Age { since, is_lower_bound, deadline: since + timeout };
         let mut open = Open::new(id, finding, scan);
@@ -149,7 +149,7 @@ impl Ledger {
             self.open.insert(root, open);
         }
         let (inherited, started) = &mut self.inherited;
-        inherited.retain(|carried| !carried.has_expired(now - *started));
+        inherited.retain(|saved| !saved.has_expired(now - *started));
         for open in missed {
             changes.extend(self.settle(open, now, &mut aftermath));
         }

@@ -46,7 +46,7 @@ pub struct Open {
     published_at: Moment,
     published_recurrences: u32,
     /// The latest verdict that was an alarm with a known cause.
-    telling: Option<Arc<Finding>>,
+    last_explained: Option<Arc<Finding>>,
     pub recurrences: u32,
     /// When a scan first missed the fault.
     quiet_since: Option<Moment>,
@@ -104,7 +104,7 @@ impl Open {
             published: Arc::clone(&finding),
             published_at: scan.now,
             published_recurrences: 0,
-            telling: None,
+            last_explained: None,
             recurrences: 0,
             quiet_since: None,
             recovered_at: None,
@@ -128,7 +128,7 @@ impl Open {
 
     fn show(&mut self, finding: Arc<Finding>) {
         if finding.diagnosis.severity > Severity::Info && finding.diagnosis.cause != Cause::Unknown {
-            self.telling = Some(Arc::clone(&finding));
+            self.last_explained = Some(Arc::clone(&finding));
         }
         self.shown = finding;
     }
@@ -179,7 +179,7 @@ impl Open {
         };
         // The evidence of a recovery can be a moment behind, and is worth no update of its own.
         if reason.is_none() && now - quiet_since >= UPDATE_INTERVAL {
-            let mut finding = Finding::clone(self.telling.as_ref().unwrap_or(&self.found));
+            let mut finding = Finding::clone(self.last_explained.as_ref().unwrap_or(&self.found));
             (finding.age, finding.diagnosis.severity) = (self.found.age, self.shown.diagnosis.severity);
             self.shown = Arc::new(quiet::reword(finding, aftermath, self.recurrences));
         }
@@ -224,7 +224,7 @@ impl Open {
     pub fn close(&self, reason: ClosedReason, now: Moment) -> Change {
         let mut change = Change { closed_reason: Some(reason), ..self.change(State::Closed, now) };
         if reason != ClosedReason::AgentStopped {
-            let mut finding = Finding::clone(self.telling.as_ref().unwrap_or(&self.found));
+            let mut finding = Finding::clone(self.last_explained.as_ref().unwrap_or(&self.found));
             finding.age = self.found.age;
             quiet::keep_harmless(&mut finding.diagnosis, &self.exited);
             (change.finding, change.is_quiet) = (Arc::new(finding), false);

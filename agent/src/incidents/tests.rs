@@ -50,8 +50,13 @@ fn finding(root: u32, cause: Cause, since: u64, tid: u32) -> Finding {
     }
 }
 
-fn scan(ledger: &mut Ledger, findings: Vec<Finding>, millis: u64, aftermath: &Aftermath) -> Vec<Change> {
-    ledger.follow(findings, Scan { began: at(millis), now: at(millis) }, |_, _| aftermath.clone())
+fn scan(
+    open_incidents: &mut OpenIncidents,
+    findings: Vec<Finding>,
+    millis: u64,
+    aftermath: &Aftermath,
+) -> Vec<Change> {
+    open_incidents.follow(findings, Scan { began: at(millis), now: at(millis) }, |_, _| aftermath.clone())
 }
 
 fn works() -> Aftermath {
@@ -59,10 +64,10 @@ fn works() -> Aftermath {
 }
 
 /// A ledger with the default timeout, and a critical finding on a path.
-fn ledger_and_alarm(cause: Cause) -> (Ledger, Finding) {
+fn ledger_and_alarm(cause: Cause) -> (OpenIncidents, Finding) {
     let mut alarm = Finding { paths: vec!["/volume".into()], ..finding(1, cause, 0, 5) };
     alarm.diagnosis.severity = Severity::Critical;
-    (Ledger::new(Duration::from_secs(10)), alarm)
+    (OpenIncidents::new(Duration::from_secs(10)), alarm)
 }
 
 fn milder(alarm: &Finding, cause: Cause) -> Finding {
@@ -73,28 +78,28 @@ fn milder(alarm: &Finding, cause: Cause) -> Finding {
 
 #[test]
 fn the_closing_record_says_what_the_fault_was_and_offers_no_stale_step() {
-    let (mut ledger, mut alarm) = ledger_and_alarm(Cause::ServerUnreachable);
+    let (mut open_incidents, mut alarm) = ledger_and_alarm(Cause::ServerUnreachable);
     let step = || Remedy::new("true", "node", "Look.");
     alarm.diagnosis.remedy = vec![step(), step().about(5), step().about(6), step().risking("Data.")];
-    scan(&mut ledger, vec![alarm.clone()], 10_000, &works());
+    scan(&mut open_incidents, vec![alarm.clone()], 10_000, &works());
     for second in 11..60 {
-        scan(&mut ledger, vec![milder(&alarm, Cause::Unknown)], second * 1000, &works());
+        scan(&mut open_incidents, vec![milder(&alarm, Cause::Unknown)], second * 1000, &works());
     }
-    assert_eq!(ledger.current(at(60_000))[0].finding.diagnosis.severity, Severity::Info);
+    assert_eq!(open_incidents.current(at(60_000))[0].finding.diagnosis.severity, Severity::Info);
     let one_has_exited = Aftermath { exited: vec![5], ..works() };
-    let closing = &scan(&mut ledger, Vec::new(), 60_000, &one_has_exited)[0].finding.diagnosis;
+    let closing = &scan(&mut open_incidents, Vec::new(), 60_000, &one_has_exited)[0].finding.diagnosis;
     assert_eq!((closing.cause, closing.severity), (Cause::ServerUnreachable, Severity::Critical));
     assert_eq!(closing.remedy, [step(), step().about(6)]);
 }
 
 #[test]
 fn severity_does_not_swing_with_each_sample() {
-    let (mut ledger, alarm) = ledger_and_alarm(Cause::FuseDaemonUnresponsive);
+    let (mut open_incidents, alarm) = ledger_and_alarm(Cause::FuseDaemonUnresponsive);
     let slow = milder(&alarm, Cause::FuseDaemonUnresponsive);
     let mut swings = |period: u64, seconds: std::ops::Range<u64>| {
         let sample = |second: u64| {
             let finding = if (second / period).is_multiple_of(2) { &alarm } else { &slow };
-            scan(&mut ledger, vec![finding.clone()], second * 1000, &works()).len()
+            scan(&mut open_incidents, vec![finding.clone()], second * 1000, &works()).len()
         };
         seconds.map(sample).sum::<usize>()
     };
@@ -104,13 +109,13 @@ fn severity_does_not_swing_with_each_sample() {
 
 #[test]
 fn work_that_failed_keeps_its_incident_open_until_it_is_abandoned() {
-    let (mut ledger, alarm) = ledger_and_alarm(Cause::DeviceStalled);
+    let (mut open_incidents, alarm) = ledger_and_alarm(Cause::DeviceStalled);
     let mut failed = Aftermath::default();
     failed.succeeded(at(10_100));
     failed.failed(at(10_200), "fsync ended with ENOSPC".to_owned());
-    scan(&mut ledger, vec![alarm], 10_000, &failed);
+    scan(&mut open_incidents, vec![alarm], 10_000, &failed);
     let changes: Vec<_> =
-        (11..200).flat_map(|second| scan(&mut ledger, Vec::new(), second * 1000, &failed)).collect();
+        (11..200).flat_map(|second| scan(&mut open_incidents, Vec::new(), second * 1000, &failed)).collect();
     let [quiet, closing] = &changes[..] else { panic!("{changes:#?}") };
     assert!(quiet.is_quiet && quiet.finding.diagnosis.summary.contains("fsync ended with ENOSPC"));
     assert_eq!((closing.closed_reason, closing.time), (Some(ClosedReason::Abandoned), at(151_000)));
@@ -118,27 +123,28 @@ fn work_that_failed_keeps_its_incident_open_until_it_is_abandoned() {
 
 #[test]
 fn a_fault_that_comes_back_keeps_its_id_and_stops_closing() {
-    let (mut ledger, alarm) = ledger_and_alarm(Cause::FuseDaemonStopped);
+    let (mut open_incidents, alarm) = ledger_and_alarm(Cause::FuseDaemonStopped);
     // It is overdue for one timeout in three.
     let findings = |second: u64| Vec::from_iter((second % 30 < 10 && second < 300).then(|| alarm.clone()));
-    let changes: Vec<_> =
-        (0..500).flat_map(|second| scan(&mut ledger, findings(second), second * 1000, &works())).collect();
+    let changes: Vec<_> = (0..500)
+        .flat_map(|second| scan(&mut open_incidents, findings(second), second * 1000, &works()))
+        .collect();
     assert!(changes.iter().all(|change| change.id == changes[0].id));
     let closings = changes.iter().filter(|change| change.state == State::Closed);
     assert_eq!(closings.map(|change| change.recurrences).collect::<Vec<_>>(), [0, 9]);
 
     let elsewhere = Finding { paths: vec!["/other".into()], ..alarm.clone() };
-    assert_ne!(scan(&mut ledger, vec![elsewhere], 501_000, &works())[0].id, changes[0].id);
+    assert_ne!(scan(&mut open_incidents, vec![elsewhere], 501_000, &works())[0].id, changes[0].id);
 }
 
 #[test]
 fn an_incident_keeps_its_id_and_start_and_updates_at_most_once_a_second() {
-    let mut ledger = Ledger::default();
-    let opened = ledger.update(vec![finding(1, Cause::Unknown, 0, 5)], at(100));
-    assert!(ledger.update(vec![finding(1, Cause::FuseDeadlock, 50, 6)], at(600)).is_empty());
-    let updated = ledger.update(vec![finding(1, Cause::FuseDeadlock, 50, 6)], at(1100));
-    assert!(ledger.update(vec![finding(1, Cause::FuseDeadlock, 50, 6)], at(5000)).is_empty());
-    let closed = scan(&mut ledger, Vec::new(), 5100, &works());
+    let mut open_incidents = OpenIncidents::default();
+    let opened = open_incidents.update(vec![finding(1, Cause::Unknown, 0, 5)], at(100));
+    assert!(open_incidents.update(vec![finding(1, Cause::FuseDeadlock, 50, 6)], at(600)).is_empty());
+    let updated = open_incidents.update(vec![finding(1, Cause::FuseDeadlock, 50, 6)], at(1100));
+    assert!(open_incidents.update(vec![finding(1, Cause::FuseDeadlock, 50, 6)], at(5000)).is_empty());
+    let closed = scan(&mut open_incidents, Vec::new(), 5100, &works());
     let all = [opened, updated, closed].concat();
     assert_eq!(
         all.iter().map(|change| change.state).collect::<Vec<_>>(),
@@ -150,13 +156,13 @@ fn an_incident_keeps_its_id_and_start_and_updates_at_most_once_a_second() {
 
 #[test]
 fn an_incident_that_is_traced_further_keeps_its_id_or_merges() {
-    let mut ledger = Ledger::default();
-    let opened =
-        ledger.update(vec![finding(1, Cause::Unknown, 0, 5), finding(2, Cause::Unknown, 0, 6)], at(100));
-    let traced = ledger
+    let mut open_incidents = OpenIncidents::default();
+    let opened = open_incidents
+        .update(vec![finding(1, Cause::Unknown, 0, 5), finding(2, Cause::Unknown, 0, 6)], at(100));
+    let traced = open_incidents
         .update(vec![finding(3, Cause::DeviceStalled, 0, 5), finding(2, Cause::Unknown, 0, 6)], at(1100));
     assert!(matches!(&traced[..], [change] if change.id == opened[0].id && change.state == State::Update));
-    let joined = ledger.update(vec![finding(3, Cause::DeviceStalled, 0, 6)], at(1200));
+    let joined = open_incidents.update(vec![finding(3, Cause::DeviceStalled, 0, 6)], at(1200));
     assert_eq!(
         (joined[0].closed_reason, joined[0].merged_into.as_ref()),
         (Some(ClosedReason::Merged), Some(&opened[0].id))
@@ -165,11 +171,11 @@ fn an_incident_that_is_traced_further_keeps_its_id_or_merges() {
 
 #[test]
 fn findings_without_room_are_counted_once() {
-    let mut ledger = Ledger::default();
+    let mut open_incidents = OpenIncidents::default();
     let flood = || (0..MAX_OPEN_INCIDENTS as u32 + 3).map(|n| finding(n, Cause::Unknown, 0, n)).collect();
-    assert_eq!(ledger.update(flood(), at(1)).len(), MAX_OPEN_INCIDENTS);
-    ledger.update(flood(), at(2));
-    assert_eq!(ledger.take_lost(), 3);
+    assert_eq!(open_incidents.update(flood(), at(1)).len(), MAX_OPEN_INCIDENTS);
+    open_incidents.update(flood(), at(2));
+    assert_eq!(open_incidents.take_lost(), 3);
 }
 
 #[test]
@@ -177,19 +183,20 @@ fn a_fault_that_shows_as_a_loop_is_awaited_for_kubelets_backoff_after_a_restart(
     let (hang, mut probe) =
         (finding(1, Cause::ServerUnreachable, 0, 5), finding(2, Cause::ServerUnreachable, 0, 6));
     probe.diagnosis.evidence.push(Note::new("retries", "3 waiters were killed"));
-    let mut ledger = Ledger::default();
-    ledger.inherit(vec![Carried::new("hang", &hang), Carried::new("probe", &probe)], at(0));
-    ledger.update(Vec::new(), at(300_000));
+    let mut open_incidents = OpenIncidents::default();
+    open_incidents
+        .inherit(vec![SavedIncident::new("hang", &hang), SavedIncident::new("probe", &probe)], at(0));
+    open_incidents.update(Vec::new(), at(300_000));
     let ids: Vec<_> =
-        ledger.update(vec![hang, probe], at(301_000)).into_iter().map(|change| change.id).collect();
+        open_incidents.update(vec![hang, probe], at(301_000)).into_iter().map(|change| change.id).collect();
     assert!(ids[0] != "hang" && ids[1] == "probe", "{ids:?}");
 }
 
 #[test]
 fn a_fault_of_an_earlier_boot_lends_no_id() {
     let found = finding(1, Cause::Unknown, 0, 5);
-    let (mut ledger, mut carried) = (Ledger::default(), Carried::new("old", &found));
-    carried.is_of_earlier_boot = true;
-    ledger.inherit(vec![carried], at(0));
-    assert_ne!(ledger.update(vec![found], at(1))[0].id, "old");
+    let (mut open_incidents, mut saved) = (OpenIncidents::default(), SavedIncident::new("old", &found));
+    saved.is_of_earlier_boot = true;
+    open_incidents.inherit(vec![saved], at(0));
+    assert_ne!(open_incidents.update(vec![found], at(1))[0].id, "old");
 }

@@ -2,14 +2,14 @@
 //!
 //! One thread writes. Whoever hands it a record never waits, whatever state the disk is in.
 
-mod carry;
 pub mod frame;
+mod saved;
 mod segments;
 mod timeline;
 
-pub use carry::Carried;
+pub use saved::SavedIncident;
 pub use segments::{Stream, read};
-pub use timeline::{Scan, timeline};
+pub use timeline::{ReadErrors, timeline};
 
 use crate::{
     model::{Moment, Snapshot, journal::Record},
@@ -53,7 +53,7 @@ enum Task {
 struct Shared {
     /// Each has room for one, since a snapshot is large and only the latest list of open incidents matters.
     snapshot: Option<Record>,
-    carried: Option<Vec<Carried>>,
+    saved: Option<Vec<SavedIncident>>,
     /// When the write that is under way began.
     busy_since: Option<Moment>,
     failure: Option<String>,
@@ -92,8 +92,8 @@ impl Journal {
     }
 
     /// The incidents that were open when the last agent of this boot ended. Can block.
-    pub fn inheritance(state_dir: &Path) -> io::Result<Vec<Carried>> {
-        carry::load(&directory(state_dir))
+    pub fn inheritance(state_dir: &Path) -> io::Result<Vec<SavedIncident>> {
+        saved::load(&directory(state_dir))
     }
 
     pub fn append(&self, record: &Record) {
@@ -118,8 +118,8 @@ impl Journal {
         is_free
     }
 
-    pub fn carry(&self, open: Vec<Carried>) {
-        if lock(&self.shared).carried.replace(open).is_none() {
+    pub fn save_open(&self, open: Vec<SavedIncident>) {
+        if lock(&self.shared).saved.replace(open).is_none() {
             drop(self.queue.push([Task::Wake], true));
         }
     }
@@ -154,13 +154,13 @@ impl Journal {
         let mut writers = Stream::ALL.map(|stream| Writer::new(directory, stream, limits));
         let mut unsaved = None;
         while let Some(tasks) = self.queue.take(BATCH, TIDY_EVERY) {
-            let (snapshot, carried) = {
+            let (snapshot, saved) = {
                 let mut shared = lock(&self.shared);
                 shared.busy_since = Some(util::now());
-                (shared.snapshot.take(), shared.carried.take())
+                (shared.snapshot.take(), shared.saved.take())
             };
-            unsaved = carried.or(unsaved);
-            let mut outcomes = Vec::from_iter(unsaved.as_deref().map(|open| carry::save(directory, open)));
+            unsaved = saved.or(unsaved);
+            let mut outcomes = Vec::from_iter(unsaved.as_deref().map(|open| saved::save(directory, open)));
             unsaved.take_if(|_| outcomes.iter().all(Result::is_ok));
             let frames = tasks.into_iter().filter_map(|task| match task {
                 Task::Append(stream, frame) => {

@@ -1,7 +1,7 @@
 //! The journal's files. Each kind of record has its own share of the room, so that a flood of calls cannot push an
 //! incident out, and its own series of files, of which the oldest go first.
 
-use super::{Limits, Scan, frame};
+use super::{Limits, ReadErrors, frame};
 use crate::model::journal::Record;
 use std::{
     fs::{self, DirBuilder, File, OpenOptions},
@@ -65,20 +65,20 @@ fn segments(directory: &Path, stream: Stream) -> io::Result<Vec<Segment>> {
 }
 
 /// Reads one stream, oldest first. An agent may be writing it.
-pub fn read(directory: &Path, stream: Stream, visit: &mut dyn FnMut(Record)) -> io::Result<Scan> {
-    let mut scan = Scan::default();
+pub fn read(directory: &Path, stream: Stream, visit: &mut dyn FnMut(Record)) -> io::Result<ReadErrors> {
+    let mut errors = ReadErrors::default();
     for segment in segments(directory, stream)? {
         match File::open(&segment.path) {
-            _ if segment.format > FORMAT => scan.newer_files += 1,
+            _ if segment.format > FORMAT => errors.newer_files += 1,
             Ok(file) => {
-                scan.damaged +=
+                errors.damaged +=
                     frame::read_all(BufReader::with_capacity(64 << 10, file), &mut *visit).unwrap_or(1)
             }
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => return Err(error),
         }
     }
-    Ok(scan)
+    Ok(errors)
 }
 
 struct Current {
@@ -190,12 +190,12 @@ mod tests {
         frame::encode(&Record::Lost { time: String::new(), count })
     }
 
-    fn counts(directory: &Path, stream: Stream) -> (Vec<u64>, Scan) {
+    fn counts(directory: &Path, stream: Stream) -> (Vec<u64>, ReadErrors) {
         let mut found = Vec::new();
         let mut visit =
             |record| found.extend(if let Record::Lost { count, .. } = record { Some(count) } else { None });
-        let scan = read(directory, stream, &mut visit).unwrap();
-        (found, scan)
+        let errors = read(directory, stream, &mut visit).unwrap();
+        (found, errors)
     }
 
     #[test]
@@ -227,6 +227,9 @@ mod tests {
         old.set_modified(SystemTime::now() - 2 * LIMITS.age).unwrap();
         fs::write(directory.path().join("work-00000002.v2.json-seq"), record(2)).unwrap();
         Writer::new(directory.path(), Stream::Work, LIMITS).append(&record(3)).unwrap();
-        assert_eq!(counts(directory.path(), Stream::Work), (vec![3], Scan { damaged: 0, newer_files: 1 }));
+        assert_eq!(
+            counts(directory.path(), Stream::Work),
+            (vec![3], ReadErrors { damaged: 0, newer_files: 1 })
+        );
     }
 }

@@ -14,7 +14,7 @@ const MAX_ENTRIES: usize = 5000;
 
 /// What a reading could not make sense of.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Scan {
+pub struct ReadErrors {
     pub damaged: u64,
     pub newer_files: u64,
 }
@@ -76,7 +76,7 @@ impl Aliases<'_> {
 /// `read` gives a stream's records in order, and may be asked for each twice. `since` is a time as records have it.
 /// An incident that is the subject is given whole, however old it is.
 pub fn timeline(
-    read: impl Fn(Stream, &mut dyn FnMut(Record)) -> io::Result<Scan>,
+    read: impl Fn(Stream, &mut dyn FnMut(Record)) -> io::Result<ReadErrors>,
     streams: &[Stream],
     subject: Option<&Subject>,
     since: &str,
@@ -97,9 +97,9 @@ pub fn timeline(
     }
     let mut builder = Builder { since: if id.is_some() { "" } else { since }, ..Builder::default() };
     for stream in streams {
-        let scan = read(*stream, &mut |record| builder.add(record, &aliases))?;
-        builder.timeline.damaged += scan.damaged;
-        builder.timeline.newer_files += scan.newer_files;
+        let errors = read(*stream, &mut |record| builder.add(record, &aliases))?;
+        builder.timeline.damaged += errors.damaged;
+        builder.timeline.newer_files += errors.newer_files;
     }
     Ok(builder.finish())
 }
@@ -242,7 +242,7 @@ mod tests {
     fn summary(records: &[Record], subject: &str, since: &str) -> Vec<String> {
         let read = |_, visit: &mut dyn FnMut(Record)| {
             records.iter().cloned().for_each(visit);
-            Ok(Scan::default())
+            Ok(ReadErrors::default())
         };
         let subject = Subject::parse(subject.as_bytes(), b"/").unwrap();
         let entries = timeline(read, &[Stream::Work], Some(&subject), since).unwrap().entries;

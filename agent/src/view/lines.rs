@@ -67,12 +67,12 @@ pub fn lost(what: &str, count: u64) -> String {
 
 pub fn ready(word: &str, status: &Status) -> String {
     let probes = status.probes;
-    let senses = format!(
+    let data_sources = format!(
         "{word}: calls {}, fuse {}, sweep {}, helpers {}",
         probes.calls, probes.fuse, probes.sweep, probes.helpers
     );
     status
         .degraded
         .iter()
-        .fold(senses, |text, each| format!("{text}\ndegraded: {}: {}", each.sense, each.reason))
+        .fold(data_sources, |text, each| format!("{text}\ndegraded: {}: {}", each.sense, each.reason))
 }

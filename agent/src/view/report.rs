@@ -11,7 +11,7 @@ const IN_FULL: usize = 2;
 const IN_BRIEF: usize = 12;
 
 /// Each sense, how it is attached, and what is missed without it.
-fn senses(status: &Status) -> [(&'static str, AttachMethod, &'static str); 4] {
+fn data_sources(status: &Status) -> [(&'static str, AttachMethod, &'static str); 4] {
     let probes = status.probes;
     [
         ("calls", probes.calls, "mount calls, their failures, and ownership walks"),
@@ -92,7 +92,7 @@ pub fn report(report: &Report, subject: Option<&Subject>) -> String {
         scope.volumes,
         plural(scope.fuse_connections, "FUSE connection")
     ));
-    parts.extend(shortfalls(&report.status));
+    parts.extend(data_source_gaps(&report.status));
     // A bundle's strings may be anybody's.
     let lines = parts.iter().enumerate().map(|(index, part)| {
         if index < report.incidents.len().min(IN_FULL) {
@@ -123,12 +123,12 @@ fn recorded(incident: &Incident) -> Vec<String> {
 }
 
 /// A sentence for each sense that is off or degraded.
-pub fn shortfalls(status: &Status) -> Vec<String> {
-    let is_explained = |sense: &str| status.degraded.iter().any(|each| each.sense == sense);
-    let off = senses(status)
+pub fn data_source_gaps(status: &Status) -> Vec<String> {
+    let is_explained = |name: &str| status.degraded.iter().any(|each| each.sense == name);
+    let off = data_sources(status)
         .into_iter()
-        .filter(|(sense, way, _)| *way == AttachMethod::Off && !is_explained(sense));
-    off.map(|(sense, _, sees)| format!("Sense {sense} is off, so it did not see {sees}."))
+        .filter(|(name, method, _)| *method == AttachMethod::Off && !is_explained(name));
+    off.map(|(name, _, sees)| format!("Sense {name} is off, so it did not see {sees}."))
         .chain(
             status.degraded.iter().map(|each| format!("Sense {} is degraded: {}", each.sense, each.reason)),
         )
@@ -137,7 +137,9 @@ pub fn shortfalls(status: &Status) -> Vec<String> {
 
 pub fn check(kernel: &str, status: &Status) -> String {
     let mut lines = vec![format!("kernel   {kernel}")];
-    lines.extend(senses(status).map(|(sense, way, sees)| format!("{sense:<9}{:<12}{sees}", way.to_string())));
+    lines.extend(
+        data_sources(status).map(|(name, method, sees)| format!("{name:<9}{:<12}{sees}", method.to_string())),
+    );
     if status.probes.calls == AttachMethod::Tracepoint {
         lines.push("Syscall tracepoints add about 100 ns to every syscall on the node. Where fentry loads, it is used instead.".to_owned());
     }

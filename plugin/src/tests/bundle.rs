@@ -1,7 +1,7 @@
 //! Which agent is asked for a bundle, and what becomes of its answer.
 
 use super::*;
-use crate::bundle::{self, Bundle, Order};
+use crate::bundle::{self, Bundle, BundleRequest};
 use flate2::{Compression, write::GzEncoder};
 use std::{fs, io::Write, time::Duration};
 
@@ -11,7 +11,7 @@ struct Exec(Script, String, Vec<u8>);
 impl Kubectl for Exec {
     fn run(&self, arguments: &[&str]) -> Result<Output> {
         match arguments.join(" ") == self.1 {
-            true => Ok(Output { succeeded: true, stdout: self.2.clone(), complaint: String::new() }),
+            true => Ok(Output { succeeded: true, stdout: self.2.clone(), stderr_text: String::new() }),
             false => self.0.run(arguments),
         }
     }
@@ -27,8 +27,8 @@ fn fetch(script: Script, subject: &str, node: &str, reply: Vec<u8>) -> Result<Bu
     let command = "--container=mountwatch -- mountwatch bundle --file - --since=7200s";
     let kubectl = Exec(script, format!("exec agent-{node} --namespace mountwatch {command}"), reply);
     let since = Some(Duration::from_secs(7200));
-    let order = Order { target: Target::parse(Some(subject), None)?, agent_namespace: None, since };
-    bundle::fetch(&kubectl, &order, humantime::parse_rfc3339(NOW)?)
+    let request = BundleRequest { target: Target::parse(Some(subject), None)?, agent_namespace: None, since };
+    bundle::fetch(&kubectl, &request, humantime::parse_rfc3339(NOW)?)
 }
 
 fn node_a() -> Script {

@@ -12,7 +12,7 @@ use crate::{
     why::{self, Question},
 };
 use anyhow::Result;
-use mountwatch_model::{bulletin, is_unprintable, view::json_line};
+use mountwatch_model::{is_unprintable, node_status, view::json_line};
 use serde_json::{Value, json};
 
 const NOW: &str = "2030-01-01T12:00:00Z";
@@ -65,8 +65,8 @@ impl Kubectl for Script {
         let command = arguments.join(" ");
         let (_, reply) = self.0.iter().find(|(start, _)| command.starts_with(start)).expect(&command);
         Ok(match reply.starts_with("Error") {
-            true => Output { succeeded: false, stdout: Vec::new(), complaint: reply.clone() },
-            false => Output { succeeded: true, stdout: reply.clone().into(), complaint: String::new() },
+            true => Output { succeeded: false, stdout: Vec::new(), stderr_text: reply.clone() },
+            false => Output { succeeded: true, stdout: reply.clone().into(), stderr_text: String::new() },
         })
     }
 }
@@ -99,9 +99,9 @@ fn incident(id: &str, severity: &str, pod: &str) -> Value {
 fn lease_with(node: &str, changes: Value) -> Value {
     let quiet =
         json!({"schema": 1, "node": node, "stopped": false, "degraded": [], "incidents": [], "omitted": 0});
-    let annotations = json!({bulletin::ANNOTATION: with(quiet, changes).to_string()});
+    let annotations = json!({node_status::ANNOTATION: with(quiet, changes).to_string()});
     json!({
-        "metadata": {"name": bulletin::lease_name(node), "annotations": annotations},
+        "metadata": {"name": node_status::lease_name(node), "annotations": annotations},
         "spec": {"holderIdentity": format!("agent-{node}"), "renewTime": A_MINUTE_AGO, "leaseDurationSeconds": 300},
     })
 }
@@ -160,7 +160,7 @@ fn a_newer_agents_cause_is_shown() {
 fn no_news_is_not_good_news() {
     let blind = json!([{"sense": "calls", "reason": "x"}, {"sense": "sweep", "reason": "x"}]);
     let unread =
-        json!([{"sense": "cluster", "reason": format!("{}, because", bulletin::CAUSES_MAY_BE_MISSING)}]);
+        json!([{"sense": "cluster", "reason": format!("{}, because", node_status::CAUSES_MAY_BE_MISSING)}]);
     let garbled = with(incident("new", "critical", "web"), json!({"pods": 7}));
     for (reply, words) in [
         (String::new(), "no agent has reported"),
@@ -288,13 +288,13 @@ fn another_namespace_is_believed_only_if_it_is_the_only_one() {
 fn a_tenant_gets_the_latest_warnings_of_this_very_pod_that_are_not_over() {
     let event = |uid: &str, incident: &str, reason: &str, time: &str| {
         json!({
-            "metadata": {"annotations": {bulletin::INCIDENT_ANNOTATION: incident}}, "reason": reason, "eventTime": time,
+            "metadata": {"annotations": {node_status::INCIDENT_ANNOTATION: incident}}, "reason": reason, "eventTime": time,
             "involvedObject": {"name": "web", "uid": uid}, "message": format!("note of {reason}"), "series": null,
         })
     };
     let repeated = json!({"series": {"lastObservedTime": NOW}});
     let events = list([
-        event("uid-web", "over", bulletin::RECOVERED, A_MINUTE_AGO),
+        event("uid-web", "over", node_status::RECOVERED, A_MINUTE_AGO),
         event("uid-web", "over", "TargetBusy", AN_HOUR_AGO),
         event("uid-web", "merged", "Unknown", AN_HOUR_AGO),
         with(event("uid-web", "open", "StaleMount", AN_HOUR_AGO), repeated),
@@ -307,7 +307,7 @@ fn a_tenant_gets_the_latest_warnings_of_this_very_pod_that_are_not_over() {
     expect(&tenant().on("get events", "").ask("pod/shop/web"), 2, &[], "Cannot tell");
     let abandoned = list([
         event("uid-web", "left", "StaleMount", AN_HOUR_AGO),
-        event("uid-web", "left", bulletin::ABANDONED, A_MINUTE_AGO),
+        event("uid-web", "left", node_status::ABANDONED, A_MINUTE_AGO),
     ]);
     expect(&tenant().on("get events --namespace shop", abandoned).ask("pod/shop/web"), 2, &[], "Cannot tell");
 }

@@ -45,17 +45,17 @@ const CUMULATIVE: i32 = AggregationTemporality::Cumulative as i32;
 
 pub struct Encoder {
     spans: SpanExporter,
-    encoded: Tray,
+    encoded: RequestCapture,
     resource: resource::Resource,
     scope: InstrumentationScope,
 }
 
 /// Takes the request that the library would send. Its own transport hides the reply and cannot spool.
 #[derive(Clone, Debug, Default)]
-struct Tray(Arc<Mutex<Bytes>>);
+struct RequestCapture(Arc<Mutex<Bytes>>);
 
 #[async_trait::async_trait]
-impl HttpClient for Tray {
+impl HttpClient for RequestCapture {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         *lock(&self.0) = request.into_body();
         Ok(Response::default())
@@ -64,7 +64,7 @@ impl HttpClient for Tray {
 
 impl Encoder {
     pub fn new(resource: &Resource) -> Result<Self> {
-        let encoded = Tray::default();
+        let encoded = RequestCapture::default();
         let mut spans = SpanExporter::builder()
             .with_http()
             .with_protocol(Protocol::HttpBinary)

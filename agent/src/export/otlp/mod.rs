@@ -60,18 +60,18 @@ pub struct Delivery {
     encoder: Arc<Encoder>,
     routes: Vec<Arc<Route>>,
     spool: Arc<Spool>,
-    tally: Tally,
+    counters: Counters,
     serial: Cell<u64>,
 }
 
 /// Where losses and failures are counted.
 #[derive(Clone)]
-struct Tally {
+struct Counters {
     metrics: Arc<Metrics>,
     lose: Arc<dyn Fn(&'static str, u64) + Send + Sync>,
 }
 
-impl Tally {
+impl Counters {
     fn lose(&self, kind: Kind, items: u64) {
         (self.lose)(kind.loss(), items);
     }
@@ -106,13 +106,13 @@ impl Exporter {
         lose: impl Fn(&'static str, u64) + Send + Sync + 'static,
     ) -> Result<Delivery> {
         let Self { clients, encoder, spool, metric_interval, batch_delay } = self;
-        let tally = Tally { metrics, lose: Arc::new(lose) };
-        let spool = Arc::new(Spool::new(spool, tally.clone()));
+        let counters = Counters { metrics, lose: Arc::new(lose) };
+        let spool = Arc::new(Spool::new(spool, counters.clone()));
         let mut routes = Vec::new();
         for client in clients {
-            let route = Arc::new(Route::new(client.kind(), Arc::clone(&spool), tally.clone()));
+            let route = Arc::new(Route::new(client.kind(), Arc::clone(&spool), counters.clone()));
             routes.push(Arc::clone(&route));
-            let (sender, encoder) = (Sender::new(client, tally.clone()), Arc::clone(&encoder));
+            let (sender, encoder) = (Sender::new(client, counters.clone()), Arc::clone(&encoder));
             spawn(&format!("otlp-{}", route.kind.name()), move || match route.kind {
                 Kind::Metrics => route.send_metrics(sender, &encoder, metric_interval),
                 _ => route.send_batches(sender),
@@ -129,7 +129,7 @@ impl Exporter {
             };
             spawn("spool", move || spool.run(&kinds, restore))?;
         }
-        Ok(Delivery { batch_delay, encoder, routes, spool, tally, serial: Cell::new(0) })
+        Ok(Delivery { batch_delay, encoder, routes, spool, counters, serial: Cell::new(0) })
     }
 }
 
@@ -153,7 +153,7 @@ impl Delivery {
                 let label = Label { serial: self.next_serial(), kind: route.kind, items };
                 let Some(batch) = message.and_then(|message| Batch::new(label, is_urgent, &message).ok())
                 else {
-                    self.tally.lose(route.kind, items);
+                    self.counters.lose(route.kind, items);
                     continue;
                 };
                 if is_urgent {

@@ -51,7 +51,7 @@ impl Outbox {
     }
 
     /// The oldest batches of the most urgent lane that fill one request. They are in flight until `land`.
-    pub fn launch(&mut self) -> Vec<Batch> {
+    pub fn start_request(&mut self) -> Vec<Batch> {
         let lane = if self.urgent.batches.is_empty() { &mut self.routine } else { &mut self.urgent };
         let mut bytes = 0;
         while let Some(next) = lane.batches.front()
@@ -63,7 +63,7 @@ impl Outbox {
         self.in_flight.clone()
     }
 
-    pub fn land(&mut self) -> Vec<Batch> {
+    pub fn finish_request(&mut self) -> Vec<Batch> {
         std::mem::take(&mut self.in_flight)
     }
 
@@ -114,12 +114,12 @@ mod tests {
     fn urgent_batches_leave_first_and_keep_their_place_after_a_failure() {
         let mut outbox = Outbox::default();
         assert!(outbox.add([batch(0, false, 1), batch(1, true, 512), batch(2, true, 512)]).is_empty());
-        assert_eq!(serials(outbox.launch()), [1, 2]);
-        let failed = outbox.land();
+        assert_eq!(serials(outbox.start_request()), [1, 2]);
+        let failed = outbox.finish_request();
         assert!(outbox.add([batch(3, true, 2048)].into_iter().chain(failed)).is_empty());
         for expected in [&[1, 2][..], &[3], &[0]] {
-            outbox.launch();
-            assert_eq!(serials(outbox.land()), expected);
+            outbox.start_request();
+            assert_eq!(serials(outbox.finish_request()), expected);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The way of one signal to its backend, with a thread of its own so that it holds up no other.
 
 use super::{
-    Kind, Tally,
+    Counters, Kind,
     batch::{self, Batch},
     encode::{self, Encoder},
     outbox::Outbox,
@@ -20,7 +20,7 @@ const IDLE: Duration = Duration::from_secs(3600);
 pub struct Route {
     pub kind: Kind,
     spool: Arc<Spool>,
-    tally: Tally,
+    counters: Counters,
     state: Watched<State>,
 }
 
@@ -32,8 +32,8 @@ struct State {
 }
 
 impl Route {
-    pub fn new(kind: Kind, spool: Arc<Spool>, tally: Tally) -> Self {
-        Self { kind, spool, tally, state: Watched::default() }
+    pub fn new(kind: Kind, spool: Arc<Spool>, counters: Counters) -> Self {
+        Self { kind, spool, counters, state: Watched::default() }
     }
 
     pub fn add(&self, batches: impl IntoIterator<Item = Batch>) {
@@ -58,7 +58,7 @@ impl Route {
     pub fn abandon(&self) -> u64 {
         let left = std::mem::take(&mut self.state.lock().outbox).into_batches();
         let (spooled, lost): (Vec<_>, Vec<_>) = left.partition(|batch| self.spool.has(batch.label));
-        self.tally.lose(self.kind, items(&lost));
+        self.counters.lose(self.kind, items(&lost));
         items(&spooled)
     }
 
@@ -66,12 +66,13 @@ impl Route {
         loop {
             let has_news = |state: &State| state.is_closing || !state.outbox.is_empty();
             while !self.state.wait(Instant::now() + IDLE, has_news) {}
-            let (batches, is_last_try) = self.state.change(|state| (state.outbox.launch(), state.is_closing));
+            let (batches, is_last_try) =
+                self.state.change(|state| (state.outbox.start_request(), state.is_closing));
             if batches.is_empty() {
                 break;
             }
             let sent = batch::join(&batches).map_or(Sent::Refused, |message| sender.send(message));
-            let batches = self.state.lock().outbox.land();
+            let batches = self.state.lock().outbox.finish_request();
             match sent {
                 Sent::Accepted { rejected } => self.settle(&batches, rejected),
                 Sent::Refused => self.settle(&batches, u64::MAX),
@@ -102,16 +103,16 @@ impl Route {
     }
 
     fn send_snapshot(&self, sender: &mut Sender, encoder: &Encoder) -> Option<Retry> {
-        let (metrics, clock) = (self.tally.metrics.collect(), util::clock());
+        let (metrics, clock) = (self.counters.metrics.collect(), util::clock());
         let pieces: Vec<_> = metrics.iter().flat_map(|metric| encode::pieces(metric, &clock)).collect();
         for (_, message) in batch::fit(&pieces, &|pieces| Ok(encoder.metrics(pieces))) {
             match message.map(|message| sender.send(message)) {
                 Some(Sent::Accepted { rejected }) => {
-                    self.tally.lose(self.kind, rejected.min(u32::MAX.into()))
+                    self.counters.lose(self.kind, rejected.min(u32::MAX.into()))
                 }
                 Some(Sent::Refused) => {}
                 Some(Sent::Later(retry)) => return Some(retry),
-                None => self.tally.fail(self.kind, "refused"),
+                None => self.counters.fail(self.kind, "refused"),
             }
         }
         None
@@ -125,7 +126,7 @@ impl Route {
 
     /// Is done with the batches, of whose items up to `lost` did not arrive.
     fn settle(&self, batches: &[Batch], lost: u64) {
-        self.tally.lose(self.kind, lost.min(items(batches)));
+        self.counters.lose(self.kind, lost.min(items(batches)));
         batches.iter().filter(|batch| batch.is_urgent).for_each(|batch| self.spool.forget(batch.label));
     }
 }

@@ -1,7 +1,7 @@
 //! Sends one signal's requests, says what goes wrong without repeating itself, and knows when to try again.
 
 use super::{
-    Tally,
+    Counters,
     client::Client,
     reply::{Outcome, Verdict},
 };
@@ -15,10 +15,10 @@ const WARN_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Sender {
     client: Client,
-    tally: Tally,
+    counters: Counters,
     failures: u32,
     warned: Option<Instant>,
-    owes_all_clear: bool,
+    must_log_recovery: bool,
     has_named_switch: bool,
 }
 
@@ -40,8 +40,15 @@ pub struct Retry {
 }
 
 impl Sender {
-    pub fn new(client: Client, tally: Tally) -> Self {
-        Self { client, tally, failures: 0, warned: None, owes_all_clear: false, has_named_switch: false }
+    pub fn new(client: Client, counters: Counters) -> Self {
+        Self {
+            client,
+            counters,
+            failures: 0,
+            warned: None,
+            must_log_recovery: false,
+            has_named_switch: false,
+        }
     }
 
     /// Blocks for one attempt.
@@ -51,7 +58,7 @@ impl Sender {
         let name = kind.name();
         match verdict {
             Verdict::Accepted { rejected: 0 } => {
-                if std::mem::take(&mut self.owes_all_clear) {
+                if std::mem::take(&mut self.must_log_recovery) {
                     log::info!("exporting {name} again");
                 }
                 if !words.is_empty() {
@@ -60,18 +67,18 @@ impl Sender {
                 Sent::Accepted { rejected: 0 }
             }
             Verdict::Accepted { rejected } => {
-                self.tally.fail(kind, "rejected");
+                self.counters.fail(kind, "rejected");
                 self.warn(&format!("the backend rejected {rejected} of the {}: {words}", kind.loss()));
                 Sent::Accepted { rejected }
             }
             Verdict::Refused => {
-                self.tally.fail(kind, "refused");
-                self.owes_all_clear |=
+                self.counters.fail(kind, "refused");
+                self.must_log_recovery |=
                     self.warn(&format!("cannot export {name}, and dropping them: {words}"));
                 Sent::Refused
             }
             Verdict::Unsupported => {
-                self.tally.fail(kind, "unsupported");
+                self.counters.fail(kind, "unsupported");
                 if !std::mem::replace(&mut self.has_named_switch, true) {
                     let switch = kind.switch();
                     log::warn!(
@@ -81,8 +88,9 @@ impl Sender {
                 Sent::Refused
             }
             Verdict::Transient { reason, after } => {
-                self.tally.fail(kind, reason);
-                self.owes_all_clear |= self.warn(&format!("cannot export {name}, and will retry: {words}"));
+                self.counters.fail(kind, reason);
+                self.must_log_recovery |=
+                    self.warn(&format!("cannot export {name}, and will retry: {words}"));
                 self.failures = failures.saturating_add(1);
                 let (now, after) = (Instant::now(), after.min(MAX_THROTTLE));
                 Sent::Later(Retry {

@@ -24,7 +24,7 @@ pub fn incident(input: &ReportInput, case: &Case, number: usize) -> Markup {
             }))
             (remedies(case))
             (words::listed("Holders", &diagnosis.holders, SHOWN_ITEMS, |each| words::prose(&view::holder(each))))
-            (course(input, incident))
+            (earlier_diagnoses(input, incident))
             (stacks::stacks(input, case))
             dl.facts.ids {
                 (words::fact("Incident", Some(&incident.id)))
@@ -79,7 +79,7 @@ fn remedies(case: &Case) -> Markup {
 }
 
 /// The verdict above is the last one. If there were others, they matter to whoever asks what came first.
-fn course(input: &ReportInput, incident: &Incident) -> Markup {
+fn earlier_diagnoses(input: &ReportInput, incident: &Incident) -> Markup {
     let mut steps: Vec<_> = (input.timeline.entries.iter())
         .filter_map(|entry| match entry {
             Entry::Incident(step) if step.id == incident.id => Some(&**step),

@@ -3,7 +3,7 @@
 use super::words;
 use crate::{
     model::{Report, ReportInput, Source, journal::Entry, plural},
-    view::report::shortfalls,
+    view::report::data_source_gaps,
 };
 use maud::{Markup, html};
 
@@ -11,8 +11,11 @@ const SHOWN_GAPS: usize = 50;
 
 pub fn node(input: &ReportInput) -> Markup {
     let report = input.report.as_ref();
-    let probes = report.map(|report| report.status.probes).map(|ways| {
-        format!("calls {}, fuse {}, sweep {}, helpers {}", ways.calls, ways.fuse, ways.sweep, ways.helpers)
+    let probes = report.map(|report| report.status.probes).map(|methods| {
+        format!(
+            "calls {}, fuse {}, sweep {}, helpers {}",
+            methods.calls, methods.fuse, methods.sweep, methods.helpers
+        )
     });
     let source = match report.map(|report| report.source) {
         Some(Source::Agent) => "The running agent",
@@ -20,7 +23,7 @@ pub fn node(input: &ReportInput) -> Markup {
         Some(Source::Bundle) => "A bundle",
         None => "The journal alone",
     };
-    let is_whole = report.is_some_and(|report| shortfalls(&report.status).is_empty());
+    let is_whole = report.is_some_and(|report| data_source_gaps(&report.status).is_empty());
     let gaps = gaps(input);
     html! {
         section.node {
@@ -64,7 +67,7 @@ fn gaps(input: &ReportInput) -> Vec<String> {
         (timeline.earlier, "earlier record", "of the journal did not fit the period or the report"),
     ];
     let of_journal = of_journal.into_iter().filter(|(count, ..)| *count > 0);
-    (input.report.iter().flat_map(|report| shortfalls(&report.status)))
+    (input.report.iter().flat_map(|report| data_source_gaps(&report.status)))
         .chain(of_journal.map(|(count, noun, what)| format!("{} {what}.", plural(count, noun))))
         .chain(input.snapshot.iter().flat_map(|snapshot| snapshot.gaps.iter().cloned()))
         .collect()

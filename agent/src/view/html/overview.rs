@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     model::{AttachMethod, Report, ReportInput, plural, view, waiting},
-    view::report::shortfalls,
+    view::report::data_source_gaps,
 };
 use maud::{Markup, html};
 
@@ -92,7 +92,7 @@ fn caveats(input: &ReportInput) -> Vec<String> {
                 "Mount calls were not being watched, so one that is failing now would not show.".to_owned(),
             );
         }
-        if !shortfalls(&report.status).is_empty() {
+        if !data_source_gaps(&report.status).is_empty() {
             caveats.push("This report has gaps, which are listed at its end.".to_owned());
         }
     }

@@ -3,7 +3,7 @@
 use super::{case, html, trace};
 use crate::{
     backend::diagnose,
-    incidents::Ledger,
+    incidents::OpenIncidents,
     model::{AttachMethod, Cause, ClosedReason, Incident, ReportInput, Snapshot, Text, journal::Entry},
 };
 use serde_json::{Value, json};
@@ -16,7 +16,7 @@ fn snapshots() -> &'static Path {
 fn input(file: impl AsRef<Path>) -> ReportInput {
     let snapshot: Snapshot = serde_json::from_slice(&fs::read(snapshots().join(file)).unwrap()).unwrap();
     let (clock, node) = (snapshot.clock, &snapshot.node);
-    let changes = Ledger::default().update(diagnose(&snapshot), clock.now);
+    let changes = OpenIncidents::default().update(diagnose(&snapshot), clock.now);
     let incidents: Vec<_> =
         changes.iter().map(|change| Incident::new(change, node, &clock, vec![])).collect();
     let report = json!({

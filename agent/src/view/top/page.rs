@@ -35,7 +35,7 @@ impl Page {
             Item::Connection(id) => {
                 sample.connections.iter().flatten().find(|each| each.connection == *id).map(connection)
             }
-            Item::Senses(_) => (!sample.status.degraded.is_empty()).then(|| {
+            Item::DataSources(_) => (!sample.status.degraded.is_empty()).then(|| {
                 let reasons =
                     sample.status.degraded.iter().map(|each| (each.sense.as_str(), some(&each.reason)));
                 facts("With these senses degraded, a fault may go unseen or unexplained".to_owned(), reasons)

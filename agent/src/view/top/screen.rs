@@ -198,6 +198,6 @@ fn ending(item: &Item) -> &'static str {
         Item::Incident(_) => "CLOSED: this incident is no longer open. This was its last diagnosis.",
         Item::Call { .. } => "ENDED: this call has returned.",
         Item::Connection(_) => "GONE: this connection has ended.",
-        Item::Senses(_) => "MENDED: no sense is degraded now.",
+        Item::DataSources(_) => "MENDED: no sense is degraded now.",
     }
 }

@@ -13,7 +13,7 @@ use crate::model::{AttachMethod, Culprit, HumanDuration, Severity, Text, view};
 use std::{collections::BTreeSet, fmt::Display, time::Duration};
 
 pub fn tables(sample: &Sample) -> Vec<Table> {
-    let degraded = (!sample.status.degraded.is_empty()).then(|| senses(sample));
+    let degraded = (!sample.status.degraded.is_empty()).then(|| data_sources(sample));
     [incidents(sample), calls(sample), connections(sample)].into_iter().chain(degraded).collect()
 }
 
@@ -166,11 +166,12 @@ fn connections(sample: &Sample) -> Table {
     Table::new(format!("FUSE connections: {total}"), columns, rows)
 }
 
-fn senses(sample: &Sample) -> Table {
+fn data_sources(sample: &Sample) -> Table {
     let degraded = &sample.status.degraded;
     let names = BTreeSet::from_iter(degraded.iter().map(|each| &each.sense));
-    let rows = (degraded.iter().enumerate())
-        .map(|(index, each)| (Item::Senses(index), Tone::Warning, [each.sense.clone(), each.reason.clone()]));
+    let rows = (degraded.iter().enumerate()).map(|(index, each)| {
+        (Item::DataSources(index), Tone::Warning, [each.sense.clone(), each.reason.clone()])
+    });
     let title = format!("Degraded senses: {}", view::list(names, usize::MAX));
     Table::new(title, [("SENSE", Word), ("REASON", Extra)], rows)
 }

@@ -23,7 +23,7 @@ pub enum Item {
     Incident(String),
     Call { tid: u32, started: Option<Moment> },
     Connection(u32),
-    Senses(usize),
+    DataSources(usize),
 }
 
 pub struct Row {

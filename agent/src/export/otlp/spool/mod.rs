@@ -3,7 +3,7 @@
 mod directory;
 
 use super::{
-    Kind, Tally,
+    Counters, Kind,
     batch::{Batch, Label},
     watched::Watched,
 };
@@ -16,7 +16,7 @@ use std::{
 };
 
 /// How long a batch is held back so that it is on disk before it is sent.
-const WRITE_PATIENCE: Duration = Duration::from_millis(250);
+const WRITE_TIMEOUT: Duration = Duration::from_millis(250);
 const HUNG_AFTER: Duration = Duration::from_secs(3);
 /// What a healthy backend takes is gone by then, and so is never flushed to the disk.
 const SYNC_AFTER: Duration = Duration::from_secs(1);
@@ -24,7 +24,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(5);
 
 pub struct Spool {
     path: PathBuf,
-    tally: Tally,
+    counters: Counters,
     state: Watched<State>,
 }
 
@@ -73,19 +73,19 @@ impl State {
 }
 
 impl Spool {
-    pub fn new(path: PathBuf, tally: Tally) -> Self {
-        Self { path, tally, state: Watched::default() }
+    pub fn new(path: PathBuf, counters: Counters) -> Self {
+        Self { path, counters, state: Watched::default() }
     }
 
     /// Waits a moment for the write, unless the disk is known to be in trouble.
     pub fn keep(&self, batch: &Batch) {
         let is_well = self.state.change(|state| {
             state.unwritten.insert(batch.label, batch.clone());
-            !state.is_failing && !state.is_busy_for(WRITE_PATIENCE)
+            !state.is_failing && !state.is_busy_for(WRITE_TIMEOUT)
         });
         let is_settled =
             |state: &State| !is_well || state.is_failing || !state.unwritten.contains_key(&batch.label);
-        self.state.wait(Instant::now() + WRITE_PATIENCE, is_settled);
+        self.state.wait(Instant::now() + WRITE_TIMEOUT, is_settled);
     }
 
     pub fn forget(&self, label: Label) {
@@ -105,7 +105,7 @@ impl Spool {
         let state = self.state.lock();
         let (bytes, is_hung) = (state.stored.values().sum(), state.is_busy_for(HUNG_AFTER));
         drop(state);
-        self.tally.metrics.set_spooled_bytes(bytes);
+        self.counters.metrics.set_spooled_bytes(bytes);
         if is_hung {
             self.fail("it does not answer");
         }
@@ -162,7 +162,7 @@ impl Spool {
             }
             Err(error) => {
                 log::warn!("dropping the damaged entry {} from the spool: {error}", label.serial);
-                self.tally.lose(label.kind, label.items);
+                self.counters.lose(label.kind, label.items);
                 directory.remove(label);
                 None
             }
@@ -171,7 +171,7 @@ impl Spool {
 
     fn write(&self, directory: &Directory, batch: &Batch) -> io::Result<()> {
         let label = batch.label;
-        directory.write(batch).inspect_err(|_| self.tally.fail(label.kind, "spool"))?;
+        directory.write(batch).inspect_err(|_| self.counters.fail(label.kind, "spool"))?;
         let was_failing = self.state.change(|state| {
             if state.unwritten.remove(&label).is_some() {
                 state.stored.insert(label, file_bytes(batch));

@@ -7,8 +7,8 @@ const POD: &str = "/k/pods/u-1/volumes/kubernetes.io~csi/pv/mount";
 const NEXT_POD: &str = "/k/pods/u-2/volumes/kubernetes.io~csi/pv/mount";
 const STAGING: &str = "/k/plugins/kubernetes.io/csi/d/ab/globalmount";
 
-fn stories(share: f64) -> Stories {
-    Stories::new(
+fn traces(share: f64) -> TraceBuilder {
+    TraceBuilder::new(
         &Timeouts { default: Duration::from_secs(10), ..Timeouts::default() },
         Some(Sampler(share)),
         false,
@@ -20,8 +20,8 @@ fn at(second: u64) -> Moment {
 }
 
 /// With no source it is an unmount.
-fn call(stories: &mut Stories, second: u64, source: Option<&str>, target: &str) -> u128 {
-    stories.tick(at(second));
+fn call(traces: &mut TraceBuilder, second: u64, source: Option<&str>, target: &str) -> u128 {
+    traces.tick(at(second));
     let syscall = if source.is_some() { Syscall::Mount } else { Syscall::Umount2 };
     let operation = Operation {
         ended: Some(at(second)),
@@ -31,25 +31,25 @@ fn call(stories: &mut Stories, second: u64, source: Option<&str>, target: &str) 
     };
     let volume = Volume { handle: Some("vol-1".into()), ..Volume::default() };
     let uses = operation.volume_path().map(|path| VolumeMount { path: path.mount_point, pod: None, volume });
-    stories.operation(
+    traces.operation(
         &NamedOperation { operation, uses: uses.into_iter().collect(), caller_pod: None },
         at(second),
     )
 }
 
-fn exported(mut stories: Stories) -> Vec<Span> {
-    stories.end_all();
-    let spans = stories.routine.into_iter().chain(stories.urgent);
+fn exported(mut traces: TraceBuilder) -> Vec<Span> {
+    traces.end_all();
+    let spans = traces.routine.into_iter().chain(traces.urgent);
     spans.filter_map(|signal| if let Signal::Span(span) = signal { Some(span) } else { None }).collect()
 }
 
 #[test]
 fn a_bind_after_a_long_image_pull_joins_its_set_up_and_the_root_leaves_once() {
-    let mut stories = stories(1.0);
-    let trace = call(&mut stories, 1, Some("/dev/sdb"), STAGING);
-    assert_eq!(call(&mut stories, 2, Some(STAGING), POD), trace);
-    assert_eq!(call(&mut stories, 600, Some(POD), "/run/rootfs/data"), trace);
-    let spans = exported(stories);
+    let mut traces = traces(1.0);
+    let trace = call(&mut traces, 1, Some("/dev/sdb"), STAGING);
+    assert_eq!(call(&mut traces, 2, Some(STAGING), POD), trace);
+    assert_eq!(call(&mut traces, 600, Some(POD), "/run/rootfs/data"), trace);
+    let spans = exported(traces);
     let (roots, calls): (Vec<_>, Vec<_>) = spans.iter().partition(|span| span.parent.is_none());
     assert_eq!((roots.len(), calls.len()), (1, 3));
     assert!(calls.iter().all(|call| call.parent == Some(roots[0].id)));
@@ -57,23 +57,23 @@ fn a_bind_after_a_long_image_pull_joins_its_set_up_and_the_root_leaves_once() {
 
 #[test]
 fn a_containers_own_mounts_make_no_span() {
-    let mut stories = stories(1.0);
-    call(&mut stories, 1, Some(POD), "/run/rootfs/data");
-    call(&mut stories, 2, Some("proc"), "/run/rootfs/proc");
-    assert!(exported(stories).is_empty());
+    let mut traces = traces(1.0);
+    call(&mut traces, 1, Some(POD), "/run/rootfs/data");
+    call(&mut traces, 2, Some("proc"), "/run/rootfs/proc");
+    assert!(exported(traces).is_empty());
 }
 
 #[test]
 fn a_quick_restart_is_three_traces_and_the_last_two_are_linked() {
-    let mut stories = stories(1.0);
-    let first = call(&mut stories, 1, Some("/dev/sdb"), STAGING);
-    call(&mut stories, 2, Some(STAGING), POD);
-    let tear_down = call(&mut stories, 3, None, POD);
-    assert_eq!(call(&mut stories, 4, None, STAGING), tear_down);
-    let second = call(&mut stories, 5, Some("/dev/sdb"), STAGING);
-    assert_eq!(call(&mut stories, 6, Some(STAGING), NEXT_POD), second);
+    let mut traces = traces(1.0);
+    let first = call(&mut traces, 1, Some("/dev/sdb"), STAGING);
+    call(&mut traces, 2, Some(STAGING), POD);
+    let tear_down = call(&mut traces, 3, None, POD);
+    assert_eq!(call(&mut traces, 4, None, STAGING), tear_down);
+    let second = call(&mut traces, 5, Some("/dev/sdb"), STAGING);
+    assert_eq!(call(&mut traces, 6, Some(STAGING), NEXT_POD), second);
     assert!(first != second && tear_down != second);
-    let spans = exported(stories);
+    let spans = exported(traces);
     let links = |trace| {
         let root = spans.iter().find(|span| span.trace_id == trace && span.parent.is_none()).unwrap();
         root.links.iter().map(|link| link.trace_id).collect::<Vec<_>>()
@@ -83,11 +83,11 @@ fn a_quick_restart_is_three_traces_and_the_last_two_are_linked() {
 
 #[test]
 fn a_flood_that_is_not_sampled_holds_only_so_much() {
-    let mut stories = stories(0.0);
-    for number in 0..3 * MAX_STORIES {
-        call(&mut stories, 1, Some("tmpfs"), &POD.replace("u-1", &format!("u-{number}")));
+    let mut traces = traces(0.0);
+    for number in 0..3 * MAX_OPEN_TRACES {
+        call(&mut traces, 1, Some("tmpfs"), &POD.replace("u-1", &format!("u-{number}")));
     }
-    let held: usize = stories.stories.values().map(|story| story.held.len()).sum();
-    assert!(held == stories.held_in_all && held <= MAX_HELD_IN_ALL && stories.stories.len() <= MAX_STORIES);
-    assert!(exported(stories).is_empty());
+    let held: usize = traces.traces.values().map(|open| open.held.len()).sum();
+    assert!(held == traces.held_in_all && held <= MAX_HELD_IN_ALL && traces.traces.len() <= MAX_OPEN_TRACES);
+    assert!(exported(traces).is_empty());
 }

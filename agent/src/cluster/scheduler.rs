@@ -4,7 +4,7 @@
 //! series counted up, which keeps it from expiring.
 
 use super::Cluster;
-use crate::model::{Cause, Incident, Pod, bounded::Cache, bulletin::Alarm};
+use crate::model::{Cause, Incident, Pod, bounded::Cache, node_status::Alarm};
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
@@ -47,15 +47,15 @@ impl Posted {
     }
 }
 
-pub struct Agenda<'a> {
+pub struct EventScheduler<'a> {
     cluster: &'a Cluster,
     posted: BTreeMap<Key, Posted>,
     /// Those that are due and have not been posted.
     owed: BTreeSet<Key>,
     /// By the pod's UID: until when nothing is posted on it.
-    resting: Cache<Option<String>, Instant>,
+    paused_until: Cache<Option<String>, Instant>,
     /// By incident and the pod's UID.
-    called_off: Cache<(String, Option<String>), ()>,
+    ended_warnings: Cache<(String, Option<String>), ()>,
 }
 
 pub enum Step {
@@ -81,16 +81,16 @@ fn verdict(incident: &Incident) -> (Cause, String) {
     (incident.diagnosis.cause, format!("{culprit:?}"))
 }
 
-impl<'a> Agenda<'a> {
+impl<'a> EventScheduler<'a> {
     pub fn new(cluster: &'a Cluster) -> Self {
-        let (resting, called_off) = (Cache::new(MAX_POSTED), Cache::new(MAX_POSTED));
-        Self { cluster, posted: BTreeMap::new(), owed: BTreeSet::new(), resting, called_off }
+        let (paused_until, ended_warnings) = (Cache::new(MAX_POSTED), Cache::new(MAX_POSTED));
+        Self { cluster, posted: BTreeMap::new(), owed: BTreeSet::new(), paused_until, ended_warnings }
     }
 
     /// Whether nothing can become due until the board changes.
     pub fn is_idle(&self) -> bool {
-        let board = &self.cluster.board;
-        self.posted.is_empty() && board.contents().open.is_empty() && board.legacies().is_empty()
+        let pending = &self.cluster.pending;
+        self.posted.is_empty() && pending.contents().open.is_empty() && pending.legacies().is_empty()
     }
 
     fn keys(&self, id: &str, alarm: &Alarm) -> Vec<Key> {
@@ -105,7 +105,7 @@ impl<'a> Agenda<'a> {
         if !self.cluster.pods.is_current() {
             return;
         }
-        let legacies = std::mem::take(&mut *self.cluster.board.legacies());
+        let legacies = std::mem::take(&mut *self.cluster.pending.legacies());
         for legacy in legacies {
             let (cause, until) = (legacy.alarm.cause, Instant::now() + legacy.patience.min(EXPIRY));
             let room = MAX_POSTED.saturating_sub(self.posted.len());
@@ -115,15 +115,15 @@ impl<'a> Agenda<'a> {
         }
     }
 
-    fn has_rested(&self, key: &Key) -> bool {
-        self.resting.get(&uid(key)).is_none_or(|until| Instant::now() >= *until)
+    fn may_post(&self, key: &Key) -> bool {
+        self.paused_until.get(&uid(key)).is_none_or(|until| Instant::now() >= *until)
     }
 
     /// The most pressing thing to do now.
     pub fn next_step(&mut self) -> Option<(Key, Step)> {
         self.inherit();
-        let board = &self.cluster.board;
-        let open = board.contents().open;
+        let pending = &self.cluster.pending;
+        let open = pending.contents().open;
         let mut alarms: Vec<_> =
             open.values().filter_map(|each| Some((each, Alarm::of(&each.diagnosis)?))).collect();
         alarms.sort_by_key(|(incident, _)| Reverse(incident.diagnosis.severity));
@@ -137,21 +137,21 @@ impl<'a> Agenda<'a> {
                 holding.insert(key);
             }
         }
-        board.count_lost(self.owed.iter().filter(|(id, _)| !open.contains_key(id)).count());
+        pending.count_lost(self.owed.iter().filter(|(id, _)| !open.contains_key(id)).count());
         self.owed = due.iter().map(|(key, _)| key.clone()).collect();
 
         let may_warn = |key: &Key| {
-            (self.posted.len() < MAX_POSTED || self.posted.contains_key(key)) && self.has_rested(key)
+            (self.posted.len() < MAX_POSTED || self.posted.contains_key(key)) && self.may_post(key)
         };
         let may_go = due.into_iter().filter(|(key, _)| may_warn(key));
-        if let Some((key, incident)) = may_go.min_by_key(|(key, _)| self.resting.get(&uid(key))) {
+        if let Some((key, incident)) = may_go.min_by_key(|(key, _)| self.paused_until.get(&uid(key))) {
             return Some((key, Step::Warn(Arc::clone(incident))));
         }
         self.posted.retain(|(_, pod), _| pod.as_ref().is_none_or(|pod| self.cluster.pods.is_live(&pod.uid)));
         let troubled: BTreeSet<_> = holding.iter().map(uid).collect();
-        self.posted.iter().filter(|(key, _)| self.has_rested(key)).find_map(|(key @ (id, _), posted)| {
+        self.posted.iter().filter(|(key, _)| self.may_post(key)).find_map(|(key @ (id, _), posted)| {
             let has_relapsed =
-                || open.contains_key(id) && self.called_off.get(&(id.clone(), uid(key))).is_some();
+                || open.contains_key(id) && self.ended_warnings.get(&(id.clone(), uid(key))).is_some();
             match posted {
                 Posted::Own { time, path, count, .. } if holding.contains(key) => (time.elapsed()
                     >= REPEAT_AFTER)
@@ -161,7 +161,7 @@ impl<'a> Agenda<'a> {
                 Posted::Inherited { until, .. } if Instant::now() < *until => None,
                 // One that swings between slow and stuck is not called off at every swing.
                 Posted::Own { time, .. } if has_relapsed() && time.elapsed() < REPEAT_AFTER => None,
-                _ if board.was_abandoned(id) => Some((key.clone(), Step::Abandon(posted.cause()))),
+                _ if pending.was_abandoned(id) => Some((key.clone(), Step::Abandon(posted.cause()))),
                 // Kubelet's calls come and go while the volume is in doubt, so the Node's Warning stands.
                 _ if open.get(id).is_some_and(|incident| incident.quiet) => None,
                 _ => {
@@ -173,12 +173,12 @@ impl<'a> Agenda<'a> {
     }
 
     /// Has nothing posted on the key's object for a while.
-    pub fn rest(&mut self, key: &Key) {
-        self.resting.insert(uid(key), Instant::now() + GAP_PER_OBJECT);
+    pub fn pause(&mut self, key: &Key) {
+        self.paused_until.insert(uid(key), Instant::now() + GAP_PER_OBJECT);
     }
 
     pub fn warned(&mut self, key: &Key, incident: &Incident, path: String) {
-        self.rest(key);
+        self.pause(key);
         self.owed.remove(key);
         let posted = Posted::Own { verdict: verdict(incident), path, count: 1, time: Instant::now() };
         self.posted.insert(key.clone(), posted);
@@ -197,7 +197,7 @@ impl<'a> Agenda<'a> {
 
     pub fn recovered(&mut self, key: &Key) {
         self.posted.remove(key);
-        self.called_off.insert((key.0.clone(), uid(key)), ());
+        self.ended_warnings.insert((key.0.clone(), uid(key)), ());
     }
 }
 

@@ -4,11 +4,11 @@
 //! finished `stuck` spans at once, as children of the span that is still to come. IDs are derived from what
 //! they stand for, which lets a child name its parent first.
 
+mod assigner;
 mod incidents;
 mod sampler;
 #[cfg(test)]
 mod tests;
-mod topics;
 
 pub use sampler::Sampler;
 
@@ -17,14 +17,14 @@ use super::{
     span::{Attributes, Link, Signal, Span, Trace},
 };
 use crate::model::{Helper, Moment, Operation, VolumeMount, fuse::Reply, kubelet::VolumePath};
+use assigner::{Part, TraceAssigner};
 use std::{
     collections::HashMap,
     hash::{BuildHasher, Hash, RandomState},
     time::Duration,
 };
-use topics::{Part, Topics};
 
-const MAX_STORIES: usize = 4096;
+const MAX_OPEN_TRACES: usize = 4096;
 /// For `--show-traces`.
 const MAX_KEPT_SPANS: usize = 200;
 /// Spans that wait to see whether their trace comes to matter: for one trace, and for all.
@@ -38,7 +38,7 @@ type TraceId = u128;
 
 /// What a trace is worth. It only ever rises.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-enum Worth {
+enum Priority {
     /// Routine work on no volume, so far.
     Nothing,
     /// It leaves if it is sampled.
@@ -46,11 +46,11 @@ enum Worth {
     Incident,
 }
 
-struct Story {
+struct OpenTrace {
     root: Span,
     /// Its root has left already, and this is a late addition.
     is_reopened: bool,
-    worth: Worth,
+    priority: Priority,
     parts: Vec<Part>,
     held: Vec<Span>,
     kept: Vec<Span>,
@@ -58,7 +58,7 @@ struct Story {
     holds: Vec<String>,
 }
 
-pub struct Stories {
+pub struct TraceBuilder {
     ids: RandomState,
     serial: u64,
     sampler: Sampler,
@@ -68,9 +68,9 @@ pub struct Stories {
     keeps_spans: bool,
     /// Whether anything reads the spans. The IDs of traces are shown in any case.
     describes: bool,
-    stories: HashMap<TraceId, Story>,
+    traces: HashMap<TraceId, OpenTrace>,
     held_in_all: usize,
-    topics: Topics,
+    assigner: TraceAssigner,
     reminders: HashMap<String, incidents::Reminder>,
     /// What is ready to leave: routine spans, incident telemetry, and whole traces if they are kept.
     pub routine: Vec<Signal>,
@@ -78,7 +78,7 @@ pub struct Stories {
     pub finished: Vec<Trace>,
 }
 
-impl Stories {
+impl TraceBuilder {
     /// With no `sampler` there is no backend.
     pub fn new(timeouts: &crate::model::Timeouts, sampler: Option<Sampler>, keeps_spans: bool) -> Self {
         Self {
@@ -89,9 +89,9 @@ impl Stories {
             quiet: timeouts.longest() + Duration::from_secs(5),
             slow: SLOW.min(timeouts.shortest()),
             keeps_spans,
-            stories: HashMap::new(),
+            traces: HashMap::new(),
             held_in_all: 0,
-            topics: Topics::default(),
+            assigner: TraceAssigner::default(),
             reminders: HashMap::new(),
             routine: Vec::new(),
             urgent: Vec::new(),
@@ -121,8 +121,8 @@ impl Stories {
     }
 
     fn make_room(&mut self, count: usize) {
-        if self.stories.len() + count > MAX_STORIES {
-            self.end_stories(|story| story.holds.is_empty() && story.root.start <= story.root.end);
+        if self.traces.len() + count > MAX_OPEN_TRACES {
+            self.end_traces(|open| open.holds.is_empty() && open.root.start <= open.root.end);
         }
     }
 
@@ -132,42 +132,42 @@ impl Stories {
         // Its first span gives it its times.
         let root =
             Span { trace_id, ..span(self.fresh_id(), None, name, (Moment(u64::MAX), Moment(0)), Vec::new()) };
-        self.stories.insert(trace_id, Story::new(root));
+        self.traces.insert(trace_id, OpenTrace::new(root));
         trace_id
     }
 
-    fn add(&mut self, trace: TraceId, mut span: Span, uses: &[VolumeMount], worth: Worth) {
-        let Some(story) = self.stories.get_mut(&trace) else { return };
-        let root = &mut story.root;
+    fn add(&mut self, trace: TraceId, mut span: Span, uses: &[VolumeMount], priority: Priority) {
+        let Some(open) = self.traces.get_mut(&trace) else { return };
+        let root = &mut open.root;
         (span.trace_id, span.parent) = (trace, span.parent.or(Some(root.id)));
         (root.start, root.end) = (root.start.min(span.start), root.end.max(span.end));
         root.error = span.error.clone();
         if root.attribute("k8s.pod.name").is_none() && !uses.is_empty() && self.describes {
             root.attributes = attributes::of_uses(uses);
         }
-        if worth > story.worth {
-            story.worth = worth;
+        if priority > open.priority {
+            open.priority = priority;
         }
-        if self.keeps_spans && story.kept.len() < MAX_KEPT_SPANS {
-            story.kept.push(span.clone());
+        if self.keeps_spans && open.kept.len() < MAX_KEPT_SPANS {
+            open.kept.push(span.clone());
         }
-        let lane = match story.worth {
-            Worth::Incident => &mut self.urgent,
-            Worth::Routine if self.sampler.takes(trace) => &mut self.routine,
+        let lane = match open.priority {
+            Priority::Incident => &mut self.urgent,
+            Priority::Routine if self.sampler.takes(trace) => &mut self.routine,
             _ => {
                 // Parents end last, so it is the oldest that can go without leaving orphans.
-                let is_full = story.held.len() >= MAX_HELD || self.held_in_all >= MAX_HELD_IN_ALL;
-                story.held.push(span);
+                let is_full = open.held.len() >= MAX_HELD || self.held_in_all >= MAX_HELD_IN_ALL;
+                open.held.push(span);
                 if is_full {
-                    story.held.remove(0);
+                    open.held.remove(0);
                 } else {
                     self.held_in_all += 1;
                 }
                 return;
             }
         };
-        self.held_in_all -= story.held.len();
-        lane.extend(std::mem::take(&mut story.held).into_iter().chain([span]).map(Signal::Span));
+        self.held_in_all -= open.held.len();
+        lane.extend(std::mem::take(&mut open.held).into_iter().chain([span]).map(Signal::Span));
     }
 
     /// Adds a call's or a helper's span and, if it was slow, the FUSE requests that it waited for.
@@ -180,7 +180,7 @@ impl Stories {
         replies: &[Reply],
     ) {
         let is_slow = work.end - work.start >= self.slow;
-        let worth = if is_slow || is_on_volume { Worth::Routine } else { Worth::Nothing };
+        let priority = if is_slow || is_on_volume { Priority::Routine } else { Priority::Nothing };
         for reply in replies.iter().filter(|_| is_slow) {
             let (name, attributes) = (format!("FUSE {}", reply.opcode), attributes::of_reply(reply, uses));
             let request = span(self.fresh_id(), Some(work.id), name, (reply.sent, reply.ended), attributes);
@@ -188,10 +188,10 @@ impl Stories {
                 trace,
                 Span { error: reply.errno.map(|errno| errno.to_string()), ..request },
                 uses,
-                worth,
+                priority,
             );
         }
-        self.add(trace, work, uses, worth);
+        self.add(trace, work, uses, priority);
     }
 
     pub fn operation(&mut self, named: &NamedOperation, now: Moment) -> u128 {
@@ -245,46 +245,46 @@ impl Stories {
     pub fn tick(&mut self, now: Moment) {
         self.remind(now);
         let quiet = self.quiet;
-        self.end_stories(|story| story.holds.is_empty() && now - story.root.end >= quiet);
+        self.end_traces(|open| open.holds.is_empty() && now - open.root.end >= quiet);
     }
 
     pub fn end_all(&mut self) {
-        self.end_stories(|_| true);
+        self.end_traces(|_| true);
     }
 
-    fn end_stories(&mut self, is_over: impl Fn(&Story) -> bool) {
+    fn end_traces(&mut self, is_over: impl Fn(&OpenTrace) -> bool) {
         let mut ended: Vec<_> =
-            self.stories.extract_if(|_, story| is_over(story)).map(|(_, story)| story).collect();
+            self.traces.extract_if(|_, open| is_over(open)).map(|(_, open)| open).collect();
         if !ended.is_empty() {
-            self.topics.forget_ended(|trace| self.stories.contains_key(trace));
+            self.assigner.forget_ended(|trace| self.traces.contains_key(trace));
         }
-        ended.sort_by_key(|story| story.root.start);
-        for mut story in ended {
-            self.held_in_all -= story.held.len();
-            if story.worth == Worth::Nothing {
+        ended.sort_by_key(|open| open.root.start);
+        for mut open in ended {
+            self.held_in_all -= open.held.len();
+            if open.priority == Priority::Nothing {
                 continue;
             }
-            if self.keeps_spans && !story.kept.is_empty() {
-                story.kept.push(story.root.clone());
-                self.finished.push(Trace(std::mem::take(&mut story.kept)));
+            if self.keeps_spans && !open.kept.is_empty() {
+                open.kept.push(open.root.clone());
+                self.finished.push(Trace(std::mem::take(&mut open.kept)));
             }
-            let lane = match story.worth {
-                Worth::Incident => &mut self.urgent,
-                _ if self.sampler.takes(story.root.trace_id) => &mut self.routine,
+            let lane = match open.priority {
+                Priority::Incident => &mut self.urgent,
+                _ if self.sampler.takes(open.root.trace_id) => &mut self.routine,
                 _ => continue,
             };
-            self.topics.note_exported(&story);
-            lane.extend((!story.is_reopened).then_some(Signal::Span(story.root)));
+            self.assigner.note_exported(&open);
+            lane.extend((!open.is_reopened).then_some(Signal::Span(open.root)));
         }
     }
 }
 
-impl Story {
+impl OpenTrace {
     fn new(root: Span) -> Self {
         Self {
             root,
             is_reopened: false,
-            worth: Worth::Nothing,
+            priority: Priority::Nothing,
             parts: Vec::new(),
             held: Vec::new(),
             kept: Vec::new(),

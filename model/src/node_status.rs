@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 /// Selects the agents' Leases.
 pub const LABEL: (&str, &str) = ("app.kubernetes.io/name", "mountwatch");
-/// Holds a [`Bulletin`] as JSON.
+/// Holds a [`NodeStatus`] as JSON.
 pub const ANNOTATION: &str = "mountwatch/bulletin";
 /// The `reportingController` of the agents' Events.
 pub const REPORTER: &str = "mountwatch";
@@ -37,7 +37,7 @@ impl Alarm {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Bulletin {
+pub struct NodeStatus {
     pub schema: u32,
     pub node: Text,
     /// The agent has shut down, so that no news is not good news.
@@ -54,3 +54,7 @@ pub fn lease_name(node: &str) -> String {
     let end = node.get(node.len().saturating_sub(240)..).unwrap_or(node);
     format!("mountwatch.{}", end.trim_start_matches(['.', '-']))
 }
+
+/// The first release used this name.
+#[doc(hidden)]
+pub use NodeStatus as Bulletin;

@@ -1,6 +1,6 @@
 //! The spans and log records of an incident.
 
-use super::{Link, MAX_LINKS, Part, Signal, Span, Stories, Story, TraceId, Worth, span};
+use super::{Link, MAX_LINKS, OpenTrace, Part, Priority, Signal, Span, TraceBuilder, TraceId, span};
 use crate::{
     export::{LogRecord, attributes},
     model::{Cause, Change, Finding, Moment, Pod, State, Text, Victim, VolumeMount, view},
@@ -23,7 +23,7 @@ pub struct Reminder {
 }
 
 /// Where one stuck span goes, and whom it is about.
-struct Spot<'a> {
+struct Placement<'a> {
     trace: TraceId,
     parent: Option<u64>,
     since: Moment,
@@ -40,7 +40,7 @@ fn use_among<'a, 'p>(
     paths.find_map(|path| finding.uses.iter().find(|each| path.is_within(&each.path)))
 }
 
-impl Stories {
+impl TraceBuilder {
     /// Returns the IDs of the incident's traces.
     pub fn incident(&mut self, change: &Change) -> Vec<String> {
         let earlier = self.reminders.remove(&change.id);
@@ -95,9 +95,9 @@ impl Stories {
 
     /// One under each stuck call and helper, one beside each retry loop, and one for each other pod, so that any pod's
     /// name finds the incident.
-    fn spots<'a>(&mut self, change: &'a Change, now: Moment) -> Vec<Spot<'a>> {
+    fn placements<'a>(&mut self, change: &'a Change, now: Moment) -> Vec<Placement<'a>> {
         let (finding, diagnosis) = (&*change.finding, &change.finding.diagnosis);
-        let spot = |trace, place: Option<&'a VolumeMount>| Spot {
+        let placement = |trace, place: Option<&'a VolumeMount>| Placement {
             trace,
             parent: None,
             since: finding.age.since,
@@ -105,39 +105,39 @@ impl Stories {
             place,
             victim: diagnosis.victims.first(),
         };
-        let mut spots = Vec::new();
+        let mut placements = Vec::new();
         for call in &finding.calls {
             let (place, parent) = (use_among(finding, call.paths()), Some(self.call_id(call)));
             let victim = diagnosis.victims.iter().find(|victim| victim.tid == call.tid);
-            spots.push(Spot {
+            placements.push(Placement {
                 parent,
                 since: call.started,
                 victim,
-                ..spot(self.promise(call, place), place)
+                ..placement(self.reserve_trace(call, place), place)
             });
         }
         for helper in &finding.helpers {
             let (place, parent) = (use_among(finding, helper.paths.iter()), Some(self.helper_id(helper)));
             let victim = diagnosis.victims.iter().find(|victim| victim.pid == helper.process.pid);
             let since = finding.age.since.max(helper.started);
-            spots.push(Spot {
+            placements.push(Placement {
                 parent,
                 since,
                 victim,
-                ..spot(self.trace_of_helper(helper, None, place), place)
+                ..placement(self.trace_of_helper(helper, None, place), place)
             });
         }
         for call in &finding.failed_calls {
             let place = use_among(finding, call.paths());
-            spots.push(spot(self.trace_of_call(call, place), place));
+            placements.push(placement(self.trace_of_call(call, place), place));
         }
         for helper in &finding.failed_helpers {
             let place = use_among(finding, helper.paths.iter());
-            spots.push(spot(self.trace_of_helper(helper, None, place), place));
+            placements.push(placement(self.trace_of_helper(helper, None, place), place));
         }
         let own = Part::Incident(change.id.clone());
         for pod in diagnosis.pods.iter().take(MAX_PODS) {
-            if spots.iter().any(|spot| spot.pod == Some(pod)) {
+            if placements.iter().any(|placement| placement.pod == Some(pod)) {
                 continue;
             }
             let place = finding.uses.iter().find(|each| each.pod.as_ref() == Some(pod));
@@ -146,67 +146,75 @@ impl Stories {
             let awaited = place.filter(|_| diagnosis.cause.is_of_cluster());
             let trace =
                 awaited.and_then(|place| self.trace_of_volume(&[&place.path], Some(place), tear_down, now));
-            spots.push(Spot {
+            placements.push(Placement {
                 pod: Some(pod),
-                ..spot(trace.unwrap_or_else(|| self.trace_of(own.clone())), place)
+                ..placement(trace.unwrap_or_else(|| self.trace_of(own.clone())), place)
             });
         }
-        if spots.is_empty() {
-            spots.push(Spot { pod: None, ..spot(self.trace_of(own), finding.uses.first()) });
+        if placements.is_empty() {
+            placements.push(Placement { pod: None, ..placement(self.trace_of(own), finding.uses.first()) });
         }
-        spots
+        placements
     }
 
     fn stuck_spans(&mut self, reminder: &mut Reminder, now: Moment) {
         let change = reminder.change.clone();
         // The traces that it begins are not held yet, and must not be ended to make room for each other.
         self.make_room(MAX_TRACES);
-        let (finding, spots) = (&change.finding, self.spots(&change, now));
-        for spot in &spots {
-            if !reminder.traces.contains(&spot.trace) && reminder.traces.len() < MAX_TRACES {
-                self.stories.entry(spot.trace).and_modify(|story| story.holds.push(change.id.clone()));
-                reminder.traces.push(spot.trace);
+        let (finding, placements) = (&change.finding, self.placements(&change, now));
+        for placement in &placements {
+            if !reminder.traces.contains(&placement.trace) && reminder.traces.len() < MAX_TRACES {
+                self.traces.entry(placement.trace).and_modify(|open| open.holds.push(change.id.clone()));
+                reminder.traces.push(placement.trace);
             }
         }
         let raced = finding.uses.first().filter(|_| finding.diagnosis.cause == Cause::UnmountMountRace);
         let related = change.related.iter().filter_map(|id| self.reminders.get(id)?.latest);
         // Roots leave last, so while the fault lasts only a link to a stuck span can be followed.
         let mut links: Vec<_> =
-            raced.and_then(|place| self.topics.last_tear_down(place)).into_iter().chain(related).collect();
-        let own: Vec<_> =
-            spots.iter().map(|spot| Link { trace_id: spot.trace, span_id: self.fresh_id() }).collect();
+            raced.and_then(|place| self.assigner.last_tear_down(place)).into_iter().chain(related).collect();
+        let own: Vec<_> = placements
+            .iter()
+            .map(|placement| Link { trace_id: placement.trace, span_id: self.fresh_id() })
+            .collect();
         for link in &own {
             if links.len() <= MAX_LINKS && links.iter().all(|other| other.trace_id != link.trace_id) {
                 links.push(*link);
             }
         }
         reminder.latest = own.first().copied();
-        for (spot, id) in spots.into_iter().zip(own) {
-            let attributes = attributes::of_incident(&change, spot.pod, spot.place, spot.victim);
+        for (placement, id) in placements.into_iter().zip(own) {
+            let attributes =
+                attributes::of_incident(&change, placement.pod, placement.place, placement.victim);
             let stuck = Span {
                 links: links
                     .iter()
-                    .filter(|link| link.trace_id != spot.trace)
+                    .filter(|link| link.trace_id != placement.trace)
                     .take(MAX_LINKS)
                     .copied()
                     .collect(),
                 error: Some(finding.diagnosis.summary.clone()),
-                ..span(id.span_id, spot.parent, "stuck", (spot.since, now), attributes)
+                ..span(id.span_id, placement.parent, "stuck", (placement.since, now), attributes)
             };
-            self.add(spot.trace, stuck, spot.place.map_or(&[], std::slice::from_ref), Worth::Incident);
+            self.add(
+                placement.trace,
+                stuck,
+                placement.place.map_or(&[], std::slice::from_ref),
+                Priority::Incident,
+            );
         }
     }
 
     fn close_incident(&mut self, reminder: &mut Reminder) {
         let (change, finding) = (&reminder.change, &reminder.change.finding);
         let roots: Vec<_> =
-            reminder.traces.iter().filter_map(|trace| self.stories.get(trace)).map(Story::link).collect();
+            reminder.traces.iter().filter_map(|trace| self.traces.get(trace)).map(OpenTrace::link).collect();
         for (index, trace) in reminder.traces.iter().enumerate() {
             let id = self.fresh_id();
-            let Some(story) = self.stories.get_mut(trace) else { continue };
-            story.holds.retain(|id| *id != change.id);
-            roots.iter().take(MAX_LINKS + 1).for_each(|other| story.link_to(*other));
-            let uid = story.root.attribute("k8s.pod.uid");
+            let Some(open) = self.traces.get_mut(trace) else { continue };
+            open.holds.retain(|id| *id != change.id);
+            roots.iter().take(MAX_LINKS + 1).for_each(|other| open.link_to(*other));
+            let uid = open.root.attribute("k8s.pod.uid");
             let is_of_pod = |each: &&VolumeMount| each.pod.as_ref().map(|pod| pod.uid.as_str()) == uid;
             let place = finding.uses.iter().find(is_of_pod).or(finding.uses.first());
             let pod = place.and_then(|place| place.pod.as_ref());
@@ -216,7 +224,7 @@ impl Stories {
                 *trace,
                 Span { error: Some(finding.diagnosis.summary.clone()), ..whole },
                 &[],
-                Worth::Incident,
+                Priority::Incident,
             );
             if index == 0 {
                 reminder.latest = Some(Link { trace_id: *trace, span_id: id });

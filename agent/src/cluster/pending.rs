@@ -2,7 +2,7 @@
 //! leaves no backlog.
 
 use crate::{
-    model::{ClosedReason, Degraded, Incident, State as Life, bounded::Cache, bulletin::Alarm},
+    model::{ClosedReason, Degraded, Incident, State as Life, bounded::Cache, node_status::Alarm},
     util::lock,
 };
 use std::{
@@ -38,18 +38,18 @@ impl Default for Abandoned {
 }
 
 #[derive(Default)]
-pub struct Board {
+pub struct PendingUpdates {
     abandoned: Mutex<Abandoned>,
     contents: Mutex<Contents>,
     legacies: Mutex<Vec<Legacy>>,
     stall_check: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
     lost_events: Mutex<u64>,
-    has_said_goodbye: Mutex<bool>,
+    is_stop_published: Mutex<bool>,
     pub(super) for_events: Notify,
     pub(super) for_lease: Notify,
 }
 
-impl Board {
+impl PendingUpdates {
     fn change(&self, change: impl FnOnce(&mut Contents)) {
         change(&mut lock(&self.contents));
         self.for_events.notify_one();
@@ -86,10 +86,10 @@ impl Board {
     }
 
     /// Says that the agent stops, and waits up to `limit` for the API to have it.
-    pub fn sign_off(&self, limit: Duration) {
+    pub fn publish_stop(&self, limit: Duration) {
         self.change(|contents| contents.is_stopping = true);
         let start = Instant::now();
-        while !*lock(&self.has_said_goodbye) && start.elapsed() < limit {
+        while !*lock(&self.is_stop_published) && start.elapsed() < limit {
             std::thread::sleep(Duration::from_millis(5));
         }
     }
@@ -119,7 +119,7 @@ impl Board {
         *lock(&self.lost_events) += count as u64;
     }
 
-    pub(super) fn said_goodbye(&self) {
-        *lock(&self.has_said_goodbye) = true;
+    pub(super) fn mark_stop_published(&self) {
+        *lock(&self.is_stop_published) = true;
     }
 }

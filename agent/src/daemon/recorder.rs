@@ -1,7 +1,7 @@
 //! Gives the journal a snapshot of each new verdict, and the list of what is open.
 
 use crate::{
-    incidents::{Carried, Ledger},
+    incidents::{OpenIncidents, SavedIncident},
     journal::Journal,
     model::{Change, Moment, Snapshot, State},
 };
@@ -10,20 +10,20 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 /// A snapshot has the whole node, so incidents that come close together share one.
 const SNAPSHOT_GAP: Duration = Duration::from_secs(1);
 
-pub struct Keeper {
+pub struct SnapshotRecorder {
     pub journal: Arc<Journal>,
     /// The open incidents whose latest verdict has no snapshot yet.
     unsaved: BTreeSet<String>,
     saved_at: Moment,
-    carried: Vec<Carried>,
+    saved: Vec<SavedIncident>,
 }
 
-impl Keeper {
+impl SnapshotRecorder {
     pub fn new(journal: Arc<Journal>) -> Self {
-        Self { journal, unsaved: BTreeSet::new(), saved_at: Moment(0), carried: Vec::new() }
+        Self { journal, unsaved: BTreeSet::new(), saved_at: Moment(0), saved: Vec::new() }
     }
 
-    pub fn keep(&mut self, snapshot: &Snapshot, changes: &[Change], ledger: &Ledger) {
+    pub fn record(&mut self, snapshot: &Snapshot, changes: &[Change], open_incidents: &OpenIncidents) {
         for change in changes {
             if change.state == State::Closed {
                 self.unsaved.remove(&change.id);
@@ -38,10 +38,10 @@ impl Keeper {
         {
             (self.unsaved, self.saved_at) = (BTreeSet::new(), now);
         }
-        let carried = ledger.carried();
-        if carried != self.carried {
-            self.journal.carry(carried.clone());
-            self.carried = carried;
+        let saved = open_incidents.saved();
+        if saved != self.saved {
+            self.journal.save_open(saved.clone());
+            self.saved = saved;
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The identities of the open incidents, kept for the agent that comes next. They hold for one boot, as PIDs do.
 
 use super::frame;
-pub use crate::incidents::Carried;
+pub use crate::incidents::SavedIncident;
 use serde::{Deserialize, Serialize};
 use std::{
     fs::{self, DirBuilder, File, OpenOptions},
@@ -24,7 +24,7 @@ fn boot() -> io::Result<String> {
 }
 
 /// It is not synced: after a power cut, Warnings merely expire instead of being called off.
-pub fn save(directory: &Path, open: &[Carried]) -> io::Result<()> {
+pub fn save(directory: &Path, open: &[SavedIncident]) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
     let (boot, partial) = (boot()?, directory.join(format!("{NAME}.partial")));
     let frames: Vec<_> =
@@ -35,10 +35,10 @@ pub fn save(directory: &Path, open: &[Carried]) -> io::Result<()> {
     fs::rename(partial, directory.join(NAME))
 }
 
-pub fn load(directory: &Path) -> io::Result<Vec<Carried>> {
+pub fn load(directory: &Path) -> io::Result<Vec<SavedIncident>> {
     let (boot, mut open) = (boot()?, Vec::new());
     let file = BufReader::new(File::open(directory.join(NAME))?.take(MAX_BYTES));
-    frame::read_all(file, |mut entry: Entry<Carried>| {
+    frame::read_all(file, |mut entry: Entry<SavedIncident>| {
         entry.incident.is_of_earlier_boot |= entry.boot != boot;
         open.push(entry.incident);
     })?;

@@ -3,7 +3,7 @@
 //! A set-up goes from a device through a staging directory to a pod's, and a tear-down from a pod's directory to the
 //! staging one. A trace has room for one of each, so a volume's second pod gets a trace of its own, with a link.
 
-use super::{Link, MAX_STORIES, Span, Stories, Story, TraceId, Worth};
+use super::{Link, MAX_OPEN_TRACES, OpenTrace, Priority, Span, TraceBuilder, TraceId};
 use crate::model::{
     Helper, HelperKind, Moment, Operation, Syscall, Text, VolumeMount, bounded::Cache, kubelet::VolumePath,
 };
@@ -23,7 +23,7 @@ pub enum Part {
     Incident(String),
 }
 
-pub struct Topics {
+pub struct TraceAssigner {
     of_parts: Cache<Part, TraceId>,
     /// By a volume's handle, and whether it is a tear-down: its latest trace.
     latest: Cache<(Text, bool), Link>,
@@ -34,22 +34,22 @@ pub struct Topics {
     exported: Cache<Part, (Link, Moment)>,
 }
 
-impl Default for Topics {
+impl Default for TraceAssigner {
     fn default() -> Self {
         Self {
-            of_parts: Cache::new(4 * MAX_STORIES),
-            latest: Cache::new(MAX_STORIES / 2),
-            of_helpers: Cache::new(MAX_STORIES),
-            of_calls: Cache::new(MAX_STORIES),
-            exported: Cache::new(MAX_STORIES / 2),
+            of_parts: Cache::new(4 * MAX_OPEN_TRACES),
+            latest: Cache::new(MAX_OPEN_TRACES / 2),
+            of_helpers: Cache::new(MAX_OPEN_TRACES),
+            of_calls: Cache::new(MAX_OPEN_TRACES),
+            exported: Cache::new(MAX_OPEN_TRACES / 2),
         }
     }
 }
 
-impl Topics {
-    pub fn note_exported(&mut self, story: &Story) {
-        if let Some(part) = story.parts.iter().find(|part| matches!(part, Part::Pod(.., false))) {
-            self.exported.insert(part.clone(), (story.link(), story.root.end));
+impl TraceAssigner {
+    pub fn note_exported(&mut self, open: &OpenTrace) {
+        if let Some(part) = open.parts.iter().find(|part| matches!(part, Part::Pod(.., false))) {
+            self.exported.insert(part.clone(), (open.link(), open.root.end));
         }
     }
 
@@ -99,9 +99,9 @@ fn is_device(path: &&Text) -> bool {
     path.as_bytes().starts_with(b"/dev/")
 }
 
-impl Stories {
+impl TraceBuilder {
     fn open_trace(&self, part: &Part) -> Option<TraceId> {
-        self.topics.of_parts.get(part).copied().filter(|trace| self.stories.contains_key(trace))
+        self.assigner.of_parts.get(part).copied().filter(|trace| self.traces.contains_key(trace))
     }
 
     pub(super) fn trace_of(&mut self, part: Part) -> TraceId {
@@ -112,8 +112,8 @@ impl Stories {
     }
 
     fn assign(&mut self, part: Part, trace: TraceId) -> TraceId {
-        self.stories.entry(trace).and_modify(|story| story.parts.push(part.clone()));
-        self.topics.of_parts.insert(part, trace);
+        self.traces.entry(trace).and_modify(|open| open.parts.push(part.clone()));
+        self.assigner.of_parts.insert(part, trace);
         trace
     }
 
@@ -133,70 +133,71 @@ impl Stories {
             return Some(trace);
         }
         let volume = place.and_then(identity);
-        let latest = |tear_down| self.topics.latest.get(&(volume.clone()?, tear_down)).copied();
+        let latest = |tear_down| self.assigner.latest.get(&(volume.clone()?, tear_down)).copied();
         let devices: Vec<_> = paths.iter().copied().filter(is_device).cloned().map(Part::Device).collect();
         let earlier: Vec<_> = (parts.filter_map(|other| self.open_trace(&other)))
             .chain(latest(tear_down).map(|link| link.trace_id))
             .chain(devices.iter().filter_map(|device| self.open_trace(device)))
-            .filter_map(|trace| self.stories.get(&trace))
+            .filter_map(|trace| self.traces.get(&trace))
             .collect();
-        let with_room = earlier.iter().find(|story| !story.parts.iter().any(|taken| taken.is_like(&part)));
-        let with_room = with_room.map(|story| story.root.trace_id);
+        let with_room = earlier.iter().find(|open| !open.parts.iter().any(|taken| taken.is_like(&part)));
+        let with_room = with_room.map(|open| open.root.trace_id);
         // A tear-down that is still open is one that this set-up may be racing.
-        let opposite = latest(true).filter(|_| !tear_down).and_then(|link| self.stories.get(&link.trace_id));
+        let opposite = latest(true).filter(|_| !tear_down).and_then(|link| self.traces.get(&link.trace_id));
         let related: Vec<_> = earlier
             .iter()
             .copied()
             .chain(opposite)
-            .filter(|story| story.worth > Worth::Nothing)
-            .map(Story::link)
+            .filter(|open| open.priority > Priority::Nothing)
+            .map(OpenTrace::link)
             .collect();
 
         let trace = with_room.unwrap_or_else(|| self.begin(part.root_name()));
         // The device's name may soon be another volume's.
         for device in &devices {
-            self.topics.of_parts.remove(device);
+            self.assigner.of_parts.remove(device);
         }
         related.into_iter().for_each(|other| self.link_both(trace, other));
-        if let Some((volume, story)) = volume.zip(self.stories.get(&trace)) {
-            self.topics.latest.insert((volume, tear_down), story.link());
+        if let Some((volume, open)) = volume.zip(self.traces.get(&trace)) {
+            self.assigner.latest.insert((volume, tear_down), open.link());
         }
         Some(self.assign(part, trace))
     }
 
     pub(super) fn link_both(&mut self, trace: TraceId, other: Link) {
-        let Some(story) = self.stories.get_mut(&trace) else { return };
-        story.link_to(other);
-        let own = story.link();
-        self.stories.entry(other.trace_id).and_modify(|other| other.link_to(own));
+        let Some(open) = self.traces.get_mut(&trace) else { return };
+        open.link_to(other);
+        let own = open.link();
+        self.traces.entry(other.trace_id).and_modify(|other| other.link_to(own));
     }
 
     /// Once a staging that has served a pod is undone, the next is a new story. One that is only retried is not.
     fn forget_opposite(&mut self, part: &Part, place: Option<&VolumeMount>) {
         let Part::Staging(path, tear_down) = part else { return };
         let opposite = Part::Staging(path.clone(), !tear_down);
-        let story = self.open_trace(&opposite).and_then(|trace| self.stories.get(&trace));
-        if story.is_some_and(|story| {
-            story.root.error.is_none() && story.parts.iter().any(|part| matches!(part, Part::Pod(..)))
+        let open = self.open_trace(&opposite).and_then(|trace| self.traces.get(&trace));
+        if open.is_some_and(|open| {
+            open.root.error.is_none() && open.parts.iter().any(|part| matches!(part, Part::Pod(..)))
         }) {
-            self.topics.of_parts.remove(&opposite);
+            self.assigner.of_parts.remove(&opposite);
             if let Some(volume) = place.and_then(identity).filter(|_| *tear_down) {
-                self.topics.latest.remove(&(volume, false));
+                self.assigner.latest.remove(&(volume, false));
             }
         }
     }
 
     fn reopen(&mut self, part: &Part, time: Moment) -> Option<TraceId> {
-        let (link, _) = self.topics.exported.remove(part).filter(|(_, ended)| time - *ended < REOPENS_FOR)?;
+        let (link, _) =
+            self.assigner.exported.remove(part).filter(|(_, ended)| time - *ended < REOPENS_FOR)?;
         let root = Span {
             trace_id: link.trace_id,
             ..super::span(link.span_id, None, part.root_name(), (time, time), Vec::new())
         };
         // Its staging, if it had one, is over, and the next must not take this trace for its own.
         let parts = vec![Part::Staging(Text::default(), false)];
-        self.stories.insert(
+        self.traces.insert(
             link.trace_id,
-            Story { is_reopened: true, worth: Worth::Routine, parts, ..Story::new(root) },
+            OpenTrace { is_reopened: true, priority: Priority::Routine, parts, ..OpenTrace::new(root) },
         );
         Some(self.assign(part.clone(), link.trace_id))
     }
@@ -210,7 +211,8 @@ impl Stories {
     ) -> TraceId {
         let first = outermost(helper);
         let key = (first.process.pid, first.started);
-        if let Some(trace) = self.topics.of_helpers.get(&key).filter(|trace| self.stories.contains_key(trace))
+        if let Some(trace) =
+            self.assigner.of_helpers.get(&key).filter(|trace| self.traces.contains_key(trace))
         {
             return *trace;
         }
@@ -227,17 +229,17 @@ impl Stories {
                 let device = paths.iter().copied().find(is_device).filter(|_| prepares);
                 self.trace_of(device.cloned().map_or(Part::Process(key.0), Part::Device))
             });
-        self.topics.of_helpers.insert(key, trace);
+        self.assigner.of_helpers.insert(key, trace);
         trace
     }
 
     pub(super) fn trace_of_call(&mut self, call: &Operation, place: Option<&VolumeMount>) -> TraceId {
-        let promised = self
-            .topics
+        let reserved = self
+            .assigner
             .of_calls
             .get(&(call.tid, call.started))
-            .filter(|trace| self.stories.contains_key(trace));
-        match (promised, &call.helper) {
+            .filter(|trace| self.traces.contains_key(trace));
+        match (reserved, &call.helper) {
             (Some(trace), _) => *trace,
             (None, Some(helper)) => self.trace_of_helper(helper, Some(call), place),
             (None, None) => self
@@ -252,20 +254,20 @@ impl Stories {
     }
 
     /// For a call that a stuck span is about to name as its parent.
-    pub(super) fn promise(&mut self, call: &Operation, place: Option<&VolumeMount>) -> TraceId {
+    pub(super) fn reserve_trace(&mut self, call: &Operation, place: Option<&VolumeMount>) -> TraceId {
         let trace = self.trace_of_call(call, place);
-        self.topics.of_calls.insert((call.tid, call.started), trace);
+        self.assigner.of_calls.insert((call.tid, call.started), trace);
         trace
     }
 
     pub fn expects_call(&self, call: &Operation) -> bool {
-        self.topics.of_calls.get(&(call.tid, call.started)).is_some()
+        self.assigner.of_calls.get(&(call.tid, call.started)).is_some()
     }
 
     /// Whether a span already names this helper or one above it, or a volume's set-up may go on from it.
     pub fn expects(&self, helper: &Helper) -> bool {
         let first = outermost(helper);
-        self.topics.of_helpers.get(&(first.process.pid, first.started)).is_some()
+        self.assigner.of_helpers.get(&(first.process.pid, first.started)).is_some()
             || helper.paths.iter().any(|path| is_device(&path))
     }
 }
