@@ -38,6 +38,8 @@ pub struct Bundle {
 /// The parts that are only for people.
 #[derive(Default)]
 pub struct Extras {
+    /// The report as `why` prints it.
+    pub report_text: String,
     pub activity: Option<Activity>,
     /// By what they are of.
     pub mount_tables: Vec<(String, std::sync::Arc<crate::host::MountTable>)>,

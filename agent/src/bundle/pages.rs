@@ -4,7 +4,6 @@ use super::{Bundle, Extras};
 use crate::{
     host::MountTable,
     model::{HumanDuration, Snapshot, Stack, plural, view::json_line},
-    view,
 };
 use serde_json::json;
 
@@ -19,7 +18,7 @@ pub fn all(bundle: &Bundle, extras: &Extras) -> Vec<(String, String)> {
         "in_trouble": troubled.collect::<Vec<_>>(),
     });
     let fixed = [
-        ("why.txt", view::report(&bundle.report, None)),
+        ("why.txt", extras.report_text.clone()),
         ("stacks.txt", stacks(snapshot)),
         ("fuse.json", json_line(&fuse)),
         ("kernel-log.txt", extras.kernel_log.join("\n")),

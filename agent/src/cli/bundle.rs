@@ -7,6 +7,7 @@ use crate::{
     host::{KernelLog, Node},
     journal::{self, Stream, frame},
     model::{Question, Report},
+    view,
 };
 use anyhow::{Context, Result};
 use std::{
@@ -47,7 +48,8 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
             missing.push(format!("The kernel log: {error}."));
             Vec::new()
         });
-    let mut extras = Extras { activity: answer.activity, kernel_log, ..Extras::default() };
+    let report_text = view::report(&report, None);
+    let mut extras = Extras { report_text, activity: answer.activity, kernel_log, ..Extras::default() };
     add_mount_tables(options, &report, &mut extras, &mut missing);
     missing.iter().for_each(|what| log::warn!("left out: {what}"));
     let system = rustix::system::uname();

@@ -6,10 +6,9 @@ use super::{
     start::start,
 };
 use crate::{
-    cluster::{Legacy, WriteOptions},
+    cluster::WriteOptions,
     daemon::{OutputMode, control::Socket},
     export::{Exporter, Sampler, TraceBuilder},
-    incidents::SavedIncident,
     journal::Journal,
     model::MAX_OPEN_INCIDENTS,
     util::on_worker,
@@ -56,11 +55,15 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
         let state_dir = options.state_dir.clone();
         let inheritance =
             on_worker("state-dir", b"", move || Journal::inheritance(&state_dir)).unwrap_or_default();
-        let legacy = |saved: &SavedIncident| {
-            Some(Legacy { id: saved.id.clone(), alarm: saved.alarm.clone()?, patience: saved.patience })
-        };
         if let Some(cluster) = &started.names.cluster {
-            cluster.pending.inherit(inheritance.iter().take(MAX_OPEN_INCIDENTS).filter_map(legacy).collect());
+            cluster.pending.inherit(
+                inheritance
+                    .iter()
+                    .take(MAX_OPEN_INCIDENTS)
+                    .filter(|saved| saved.alarm.is_some())
+                    .cloned()
+                    .collect(),
+            );
         }
         started.investigator.record_in(journal.clone(), inheritance);
     }

@@ -23,7 +23,6 @@ pub use connect::Connection;
 pub use lookups::{Fact, SOON};
 pub use migration::{Migrated, directory_of};
 pub use objects::{Attachment, Csi};
-pub use pending::Legacy;
 pub use pod::{PodFacts, Source, Stage};
 pub use pods::KnownPod;
 pub use volume::PersistentVolume;

@@ -2,7 +2,7 @@
 //! leaves no backlog.
 
 use crate::{
-    model::{ClosedReason, Degraded, Incident, State as Life, bounded::Cache, node_status::Alarm},
+    model::{ClosedReason, Degraded, Incident, SavedIncident, State as Life, bounded::Cache},
     util::lock,
 };
 use std::{
@@ -20,14 +20,6 @@ pub(super) struct Contents {
     pub is_stopping: bool,
 }
 
-/// An incident of which the agent before this one has warned.
-pub struct Legacy {
-    pub id: String,
-    pub alarm: Alarm,
-    /// If it has not been found again after this long, it is over.
-    pub patience: Duration,
-}
-
 /// The IDs of the incidents that closed with nothing to show that their volume works.
 struct Abandoned(Cache<String, ()>);
 
@@ -41,7 +33,7 @@ impl Default for Abandoned {
 pub struct PendingUpdates {
     abandoned: Mutex<Abandoned>,
     contents: Mutex<Contents>,
-    legacies: Mutex<Vec<Legacy>>,
+    inherited: Mutex<Vec<SavedIncident>>,
     stall_check: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
     lost_events: Mutex<u64>,
     is_stop_published: Mutex<bool>,
@@ -75,8 +67,8 @@ impl PendingUpdates {
         self.change(|contents| contents.degraded = degraded.to_vec());
     }
 
-    pub fn inherit(&self, legacies: Vec<Legacy>) {
-        *lock(&self.legacies) = legacies;
+    pub fn inherit(&self, inherited: Vec<SavedIncident>) {
+        *lock(&self.inherited) = inherited;
         self.for_events.notify_one();
     }
 
@@ -107,8 +99,8 @@ impl PendingUpdates {
         lock(&self.abandoned).0.get(id).is_some()
     }
 
-    pub(super) fn legacies(&self) -> MutexGuard<'_, Vec<Legacy>> {
-        lock(&self.legacies)
+    pub(super) fn inherited(&self) -> MutexGuard<'_, Vec<SavedIncident>> {
+        lock(&self.inherited)
     }
 
     pub(super) fn is_stale(&self) -> bool {

@@ -90,7 +90,7 @@ impl<'a> EventScheduler<'a> {
     /// Whether nothing can become due until the board changes.
     pub fn is_idle(&self) -> bool {
         let pending = &self.cluster.pending;
-        self.posted.is_empty() && pending.contents().open.is_empty() && pending.legacies().is_empty()
+        self.posted.is_empty() && pending.contents().open.is_empty() && pending.inherited().is_empty()
     }
 
     fn keys(&self, id: &str, alarm: &Alarm) -> Vec<Key> {
@@ -105,11 +105,12 @@ impl<'a> EventScheduler<'a> {
         if !self.cluster.pods.is_current() {
             return;
         }
-        let legacies = std::mem::take(&mut *self.cluster.pending.legacies());
-        for legacy in legacies {
-            let (cause, until) = (legacy.alarm.cause, Instant::now() + legacy.patience.min(EXPIRY));
+        let inherited = std::mem::take(&mut *self.cluster.pending.inherited());
+        for saved in inherited {
+            let Some(alarm) = &saved.alarm else { continue };
+            let (cause, until) = (alarm.cause, Instant::now() + saved.patience.min(EXPIRY));
             let room = MAX_POSTED.saturating_sub(self.posted.len());
-            for key in self.keys(&legacy.id, &legacy.alarm).into_iter().take(room / 2) {
+            for key in self.keys(&saved.id, alarm).into_iter().take(room / 2) {
                 self.posted.entry(key).or_insert(Posted::Inherited { cause, until });
             }
         }

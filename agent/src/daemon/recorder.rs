@@ -1,9 +1,9 @@
 //! Gives the journal a snapshot of each new verdict, and the list of what is open.
 
 use crate::{
-    incidents::{OpenIncidents, SavedIncident},
+    incidents::OpenIncidents,
     journal::Journal,
-    model::{Change, Moment, Snapshot, State},
+    model::{Change, Moment, SavedIncident, Snapshot, State},
 };
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 

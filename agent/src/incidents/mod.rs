@@ -1,15 +1,14 @@
 //! Turns successive findings into incidents that open, update and close. It is pure.
 
-mod inheritance;
 mod open;
 mod quiet;
 mod recurrence;
 
-pub use inheritance::SavedIncident;
 pub use open::Scan;
 
 use crate::model::{
-    Aftermath, Change, ClosedReason, Finding, MAX_OPEN_INCIDENTS, Moment, Root, State, snapshot::Age,
+    Aftermath, Change, ClosedReason, Finding, MAX_OPEN_INCIDENTS, Moment, Root, SavedIncident, State,
+    snapshot::Age,
 };
 use open::{Holds, Open};
 use std::{

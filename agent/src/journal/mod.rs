@@ -7,12 +7,11 @@ mod saved;
 mod segments;
 mod timeline;
 
-pub use saved::SavedIncident;
 pub use segments::{Stream, read};
 pub use timeline::{ReadErrors, timeline};
 
 use crate::{
-    model::{Moment, Snapshot, journal::Record},
+    model::{Moment, SavedIncident, Snapshot, journal::Record},
     util,
     util::{Queue, lock},
 };

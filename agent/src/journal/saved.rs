@@ -1,7 +1,7 @@
 //! The identities of the open incidents, kept for the agent that comes next. They hold for one boot, as PIDs do.
 
 use super::frame;
-pub use crate::incidents::SavedIncident;
+use crate::model::SavedIncident;
 use serde::{Deserialize, Serialize};
 use std::{
     fs::{self, DirBuilder, File, OpenOptions},

@@ -1,6 +1,6 @@
 //! Recognises the faults that the agent before this one had open.
 
-use crate::model::{Cause, Finding, Moment, Root, Text, node_status::Alarm};
+use super::{Cause, Finding, Moment, Root, Text, node_status::Alarm};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
