@@ -3,6 +3,7 @@
 use super::{
     Cluster,
     api::{Api, Backoff, Failed, Pace, escaped},
+    clues::{self, Clues},
     note,
     scheduler::{EventScheduler, Key, Step},
 };
@@ -18,11 +19,11 @@ const BURST: u32 = 25;
 
 struct Poster<'a> {
     api: &'a Api<'a>,
-    node: &'a str,
+    cluster: &'a Cluster,
 }
 
 pub async fn post(api: &Api<'_>, cluster: &Cluster) {
-    let (poster, mut scheduler) = (Poster { api, node: &cluster.node_name }, EventScheduler::new(cluster));
+    let (poster, mut scheduler) = (Poster { api, cluster }, EventScheduler::new(cluster));
     let (mut pace, mut backoff) = (Pace::new(INTERVAL, BURST), Backoff::default());
     loop {
         let Some((key, step)) = scheduler.next_step() else {
@@ -46,8 +47,8 @@ impl Poster<'_> {
     async fn take(&self, key: &Key, step: Step, scheduler: &mut EventScheduler<'_>) -> Result<(), Failed> {
         match step {
             Step::Warn(incident) => {
-                let (reason, note) =
-                    (note::reason(incident.diagnosis.cause), note::warning(&incident, key.1.as_ref()));
+                let (reason, clues) = (note::reason(incident.diagnosis.cause), self.clues(key).await);
+                let note = note::warning(&incident, key.1.as_ref(), &clues);
                 scheduler.warned(key, &incident, self.create(key, "Warning", &reason, &note).await?);
             }
             Step::Repeat { path, count } => {
@@ -73,9 +74,17 @@ impl Poster<'_> {
         Ok(())
     }
 
+    async fn clues(&self, (id, pod): &Key) -> Clues {
+        let Some(mut clues) = self.cluster.pending.clues(id) else { return Clues::default() };
+        if let Some(pod) = pod {
+            clues.kubelet_message = clues::kubelet_message(&self.cluster.lookups, pod).await;
+        }
+        clues
+    }
+
     /// Returns the Event's path.
     async fn create(&self, (id, pod): &Key, kind: &str, reason: &str, note: &str) -> Result<String, Failed> {
-        let node = self.node;
+        let node = &self.cluster.node_name;
         // These are the UIDs under which `kubectl describe` looks: a Node's name, and a static pod's hash.
         let regarding = match pod {
             Some(pod) => {

@@ -5,6 +5,7 @@
 
 mod api;
 mod attachments;
+mod clues;
 mod connect;
 mod events;
 mod lease;

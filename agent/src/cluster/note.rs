@@ -1,10 +1,12 @@
 //! The words of an Event. Whoever may read a namespace reads its Events, so one on a pod names nothing of another.
 
-use super::screen::Screen;
+use super::{clues::Clues, screen::Screen};
 use crate::model::{Cause, Culprit, Incident, Pod, plural, view};
 
 const MAX_BYTES: usize = 1024;
 const MAX_CULPRIT_BYTES: usize = 400;
+const MAX_SOURCE_BYTES: usize = 160;
+const MAX_KUBELET_BYTES: usize = 400;
 
 /// `FuseDaemonStopped`.
 pub fn reason(cause: Cause) -> String {
@@ -13,7 +15,7 @@ pub fn reason(cause: Cause) -> String {
 }
 
 /// For a pod, or with `None` for the Node, whose Events are in the `default` namespace and so name no pod at all.
-pub fn warning(incident: &Incident, pod: Option<&Pod>) -> String {
+pub fn warning(incident: &Incident, pod: Option<&Pod>, clues: &Clues) -> String {
     let diagnosis = &incident.diagnosis;
     let namespace = pod.and_then(|pod| pod.namespace.as_ref());
     let is_foreign = |other: &Pod| namespace.is_none() || other.namespace.as_ref() != namespace;
@@ -40,11 +42,23 @@ pub fn warning(incident: &Incident, pod: Option<&Pod>) -> String {
         Some(_) => String::new(),
     };
     let end = format!(
-        " Culprit: {}.{blocked} More: kubectl mountwatch why {ask}",
+        "{} Culprit: {}.{blocked} More: kubectl mountwatch why {ask}",
+        describe(clues, &screen),
         cut(&culprit, MAX_CULPRIT_BYTES)
     );
     let start = format!("{}: {}", diagnosis.cause, screen.pass(&diagnosis.summary));
     cut(&(cut(&start, MAX_BYTES.saturating_sub(end.len())) + &end), MAX_BYTES)
+}
+
+fn describe(clues: &Clues, screen: &Screen) -> String {
+    let errno = clues.errno.map(|errno| format!(" Error: {errno}."));
+    let source = clues.source.as_ref().map(|source| {
+        format!(" Source: {}.", cut(&screen.pass_source(&source.to_string()), MAX_SOURCE_BYTES))
+    });
+    let kubelet = clues.kubelet_message.as_ref().map(|message| {
+        format!(" Kubelet says: \"{}\".", cut(&screen.pass(&message.to_string()), MAX_KUBELET_BYTES))
+    });
+    [errno, source, kubelet].into_iter().flatten().collect()
 }
 
 pub fn recovery(cause: Cause, lasts: bool, pod: Option<&Pod>) -> String {
@@ -70,7 +84,12 @@ fn cut(text: &str, most: usize) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::Errno;
     use serde_json::json;
+
+    fn warning(incident: &Incident, pod: Option<&Pod>) -> String {
+        super::warning(incident, pod, &Clues::default())
+    }
 
     fn incident(summary: &str) -> Incident {
         let pod = |namespace: &str, name: &str| json!({"uid": format!("uid-{name}"), "namespace": namespace, "name": name});
@@ -134,5 +153,29 @@ mod tests {
         let note = warning(&incident, incident.diagnosis.pods.first());
         assert!(note.len() <= MAX_BYTES && note.contains("... Culprit: juicefs"), "{note}");
         assert_eq!(reason(incident.diagnosis.cause), "FuseDaemonStopped");
+    }
+
+    #[test]
+    fn an_unknown_cause_gives_the_errno_the_source_and_kubelets_words() {
+        let mut incident = incident(&"long ".repeat(400));
+        (incident.diagnosis.cause, incident.diagnosis.culprit) = (Cause::Unknown, None);
+        let own = incident.diagnosis.pods[0].clone();
+        let note = |incident: &Incident, source: &str| {
+            let kubelet_message = Some("SetUp failed at /k/pods/uid-ledger/x".into());
+            let clues = Clues { errno: Some(Errno(libc::EIO)), source: Some(source.into()), kubelet_message };
+            super::warning(incident, Some(&own), &clues)
+        };
+        for (source, shown) in
+            [("srv:/bank vault", "srv:<hidden>"), ("bank-bucket", "<hidden>"), ("/dev/sda", "/dev/sda")]
+        {
+            let expected =
+                format!("... Error: EIO. Source: {shown}. Kubelet says: \"SetUp failed at <hidden>\".");
+            let note = note(&incident, source);
+            assert!(note.contains(&expected) && note.len() <= MAX_BYTES, "{note}");
+        }
+
+        incident.diagnosis.pods.truncate(1);
+        incident.diagnosis.volumes.clear();
+        assert!(note(&incident, "srv:/shop").contains("Source: srv:/shop."));
     }
 }

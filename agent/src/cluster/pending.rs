@@ -1,8 +1,9 @@
 //! What the agent has to say to the cluster. The writers bring the API up to it whenever they can, so an outage
 //! leaves no backlog.
 
+use super::clues::Clues;
 use crate::{
-    model::{ClosedReason, Degraded, Incident, SavedIncident, State as Life, bounded::Cache},
+    model::{ClosedReason, Degraded, Finding, Incident, SavedIncident, State as Life, bounded::Cache},
     util::lock,
 };
 use std::{
@@ -33,6 +34,8 @@ impl Default for Abandoned {
 pub struct PendingUpdates {
     abandoned: Mutex<Abandoned>,
     contents: Mutex<Contents>,
+    /// The clues of each open incident whose cause is unknown, by its ID.
+    clues: Mutex<BTreeMap<String, Clues>>,
     inherited: Mutex<Vec<SavedIncident>>,
     stall_check: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
     lost_events: Mutex<u64>,
@@ -48,7 +51,11 @@ impl PendingUpdates {
         self.for_lease.notify_one();
     }
 
-    pub fn post(&self, incident: &Incident) {
+    pub fn post(&self, incident: &Incident, finding: &Finding) {
+        match Clues::of(finding).filter(|_| incident.state != Life::Closed) {
+            Some(clues) => lock(&self.clues).insert(incident.id.clone(), clues),
+            None => lock(&self.clues).remove(&incident.id),
+        };
         match incident.closed_reason {
             Some(ClosedReason::Abandoned) => lock(&self.abandoned).0.insert(incident.id.clone(), ()),
             _ => drop(lock(&self.abandoned).0.remove(&incident.id)),
@@ -93,6 +100,10 @@ impl PendingUpdates {
 
     pub(super) fn contents(&self) -> Contents {
         lock(&self.contents).clone()
+    }
+
+    pub(super) fn clues(&self, id: &str) -> Option<Clues> {
+        lock(&self.clues).get(id).cloned()
     }
 
     pub(super) fn was_abandoned(&self, id: &String) -> bool {

@@ -40,6 +40,15 @@ impl<'a> Screen<'a> {
         text.split(' ').map(pass_word).collect::<Vec<_>>().join(" ")
     }
 
+    /// Screens a mount's source. A bare name, such as a bucket's, can also be another tenant's.
+    pub fn pass_source(&self, source: &str) -> String {
+        match self.harmless_start(source) {
+            Some(start) => format!("{start}{HIDDEN}"),
+            None if self.is_shared && !source.starts_with("/dev/") => HIDDEN.to_owned(),
+            None => source.to_owned(),
+        }
+    }
+
     /// `None` if all of it may be shown.
     fn harmless_start<'w>(&self, word: &'w str) -> Option<&'w str> {
         if self.foreign_uids.iter().any(|uid| word.contains(uid)) {

@@ -184,7 +184,10 @@ impl Publisher {
                     .map(|trace_builder| trace_builder.incident(&change))
                     .unwrap_or_default();
                 let incident = Incident::new(&change, &self.node_name, clock, traces);
-                self.names.cluster.iter().for_each(|cluster| cluster.pending.post(&incident));
+                self.names
+                    .cluster
+                    .iter()
+                    .for_each(|cluster| cluster.pending.post(&incident, &change.finding));
                 if change.is_news
                     || self.journalled.get(&change.id).is_none_or(|time| change.time - *time >= JOURNAL_GAP)
                 {
