@@ -12,6 +12,7 @@ use crate::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use std::{
+    borrow::Cow,
     collections::BTreeMap,
     fs::File,
     io::Read,
@@ -101,22 +102,14 @@ impl Config {
     }
 }
 
-/// UTF-8, or UTF-16 with a byte-order mark, as Windows editors and shells save it.
-fn decode(bytes: &[u8]) -> Result<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    Ok(match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => match str::from_utf8(rest) {
-            Ok(text) => text.to_owned(),
-            Err(error) => bail!(
-                "line {} is not UTF-8: save the file as UTF-8",
-                rest[..error.valid_up_to()].split(|byte| *byte == b'\n').count()
-            ),
-        },
-    })
+/// Reads UTF-8, or UTF-16 with a byte-order mark, as Windows editors and shells save it.
+fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed {
+        let line = text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count() + 1;
+        bail!("line {line} is not {}: save the file as UTF-8", encoding.name());
+    }
+    Ok(text)
 }
 
 #[cfg(test)]
@@ -154,5 +147,11 @@ mod tests {
             let message = Config::parse(text.as_bytes()).unwrap_err().to_string();
             assert!(message.starts_with(expected), "{message}");
         }
+    }
+
+    #[test]
+    fn a_file_in_a_legacy_encoding_is_refused_with_its_line() {
+        let message = Config::parse(b"\nnode-name = \"caf\xe9\"").unwrap_err().to_string();
+        assert_eq!(message, "line 2 is not UTF-8: save the file as UTF-8");
     }
 }

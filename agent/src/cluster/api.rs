@@ -7,6 +7,7 @@ use crate::{
 };
 use http::{Method, Request, header::CONTENT_TYPE};
 use kube::{Client, Config};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use std::{collections::BTreeMap, sync::Mutex, time::Duration};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -135,11 +136,8 @@ pub const UNREADABLE: &str = "the API server's answer is not understood";
 
 /// A name as one part of a path or query. Some come from directories and messages, and can hold anything.
 pub fn escaped(name: &str) -> String {
-    let escape = |byte: u8| match byte {
-        b'-' | b'.' | b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' => char::from(byte).to_string(),
-        _ => format!("%{byte:02X}"),
-    };
-    name.bytes().map(escape).collect()
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
+    utf8_percent_encode(name, RESERVED).to_string()
 }
 
 /// Between half and all of `longest`, so that thousands of agents do not move in step.
