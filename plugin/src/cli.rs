@@ -46,7 +46,7 @@ struct Why {
     #[arg(long)]
     live: bool,
     /// The form of the answer
-    #[arg(long, short, default_value = "text")]
+    #[arg(long, short, default_value = "text", ignore_case = true)]
     output: Output,
 }
 
@@ -201,5 +201,15 @@ fn print(text: &str) -> Result<()> {
             Err(anyhow!("cannot write the answer: {error}"))
         }
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_output_format_is_read_in_any_case() {
+        assert!(Cli::try_parse_from(["kubectl-mountwatch", "why", "-o", "JSON"]).is_ok());
     }
 }

@@ -3,7 +3,7 @@
 use super::{
     duration,
     options::{Output, Switch},
-    values::{Address, Retention, Size},
+    values::{Address, Retention, Size, choice},
 };
 use crate::{
     kernel::{CallsChoice, FuseChoice},
@@ -28,6 +28,7 @@ pub struct Config {
     pub timeout: Option<Timeout>,
     #[serde(default)]
     pub timeouts: TimeoutTables,
+    #[serde(default, deserialize_with = "choice")]
     pub output: Option<Output>,
     #[serde(alias = "state_dir")]
     pub state_dir: Option<PathBuf>,
@@ -42,14 +43,20 @@ pub struct Config {
     #[serde(alias = "cluster_timeout")]
     pub cluster_timeout: Option<Timeout>,
     pub listen: Option<Address>,
+    #[serde(default, deserialize_with = "choice")]
     pub cluster: Option<Switch>,
     pub kubeconfig: Option<PathBuf>,
+    #[serde(default, deserialize_with = "choice")]
     pub events: Option<Switch>,
     #[serde(alias = "pod_name")]
     pub pod_name: Option<String>,
+    #[serde(default, deserialize_with = "choice")]
     pub calls: Option<CallsChoice>,
+    #[serde(default, deserialize_with = "choice")]
     pub fuse: Option<FuseChoice>,
+    #[serde(default, deserialize_with = "choice")]
     pub sweep: Option<Switch>,
+    #[serde(default, deserialize_with = "choice")]
     pub helpers: Option<Switch>,
     #[serde(alias = "show_file_names")]
     pub show_file_names: Option<bool>,
@@ -153,5 +160,26 @@ mod tests {
     fn a_file_in_a_legacy_encoding_is_refused_with_its_line() {
         let message = Config::parse(b"\nnode-name = \"caf\xe9\"").unwrap_err().to_string();
         assert_eq!(message, "line 2 is not UTF-8: save the file as UTF-8");
+    }
+
+    #[test]
+    fn a_choice_is_read_in_any_case() {
+        let file = |value: fn(&str) -> String| {
+            let pairs = [
+                ("output", "json"),
+                ("cluster", "off"),
+                ("events", "off"),
+                ("calls", "fentry"),
+                ("fuse", "kprobe"),
+                ("sweep", "auto"),
+                ("helpers", "off"),
+                ("listen", "off"),
+            ];
+            let text = pairs.map(|(key, word)| format!("{key} = \"{}\"\n", value(word))).concat();
+            Config::parse(text.as_bytes()).unwrap()
+        };
+        assert_eq!(file(str::to_uppercase), file(str::to_owned));
+        let message = Config::parse(b"output = \"yaml\"").unwrap_err().to_string();
+        assert!(message.ends_with("write one of: text, json"), "{message}");
     }
 }

@@ -13,22 +13,19 @@ use crate::{
 use anyhow::Result;
 use clap::{Args, ValueEnum, builder::BoolishValueParser};
 use log::LevelFilter;
-use serde::Deserialize;
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const DEFAULT_JOURNAL: Limits = Limits { bytes: 64 << 20, age: Duration::from_secs(7 * 24 * 3600) };
 const DEFAULT_STATE_DIR: &str = "/var/lib/mountwatch";
 
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Output {
     Text,
     Json,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Switch {
     Auto,
     Off,
@@ -44,7 +41,7 @@ pub struct Flags {
     #[arg(long, global = true, env = "MOUNTWATCH_CLUSTER_TIMEOUT", value_name = "DURATION", value_parser = duration::timeout)]
     cluster_timeout: Option<Duration>,
     /// Results go to stdout in this form, and logs to stderr [default: text]
-    #[arg(long, short, global = true, env = "MOUNTWATCH_OUTPUT")]
+    #[arg(long, short, global = true, env = "MOUNTWATCH_OUTPUT", ignore_case = true)]
     output: Option<Output>,
     /// Holds the root-only control socket, the journal and the spool [default: /var/lib/mountwatch]
     #[arg(long, global = true, env = "MOUNTWATCH_STATE_DIR", value_name = "DIR")]
@@ -68,28 +65,28 @@ pub struct Flags {
     #[arg(long, global = true, env = "MOUNTWATCH_LISTEN", value_name = "ADDR")]
     listen: Option<Address>,
     /// Whether to use the Kubernetes API, by --kubeconfig or the pod's service account [default: auto]
-    #[arg(long, global = true, env = "MOUNTWATCH_CLUSTER", value_name = "WAY")]
+    #[arg(long, global = true, env = "MOUNTWATCH_CLUSTER", value_name = "WAY", ignore_case = true)]
     cluster: Option<Switch>,
     /// Reach the Kubernetes API with this file [default: the pod's service account]
     #[arg(long, global = true, env = "MOUNTWATCH_KUBECONFIG", value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// Whether to post Warning Events [default: auto]
-    #[arg(long, global = true, env = "MOUNTWATCH_EVENTS", value_name = "WAY")]
+    #[arg(long, global = true, env = "MOUNTWATCH_EVENTS", value_name = "WAY", ignore_case = true)]
     events: Option<Switch>,
     /// The pod that the agent runs in, for `kubectl mountwatch why --live`
     #[arg(long, global = true, env = "MOUNTWATCH_POD_NAME", value_name = "NAME")]
     pod_name: Option<String>,
     /// How to see mount calls [default: auto]
-    #[arg(long, global = true, env = "MOUNTWATCH_CALLS", value_name = "WAY")]
+    #[arg(long, global = true, env = "MOUNTWATCH_CALLS", value_name = "WAY", ignore_case = true)]
     calls: Option<CallsChoice>,
     /// How to see FUSE requests [default: auto]
-    #[arg(long, global = true, env = "MOUNTWATCH_FUSE", value_name = "WAY")]
+    #[arg(long, global = true, env = "MOUNTWATCH_FUSE", value_name = "WAY", ignore_case = true)]
     fuse: Option<FuseChoice>,
     /// Whether to look for waiting threads [default: auto]
-    #[arg(long, global = true, env = "MOUNTWATCH_SWEEP", value_name = "WAY")]
+    #[arg(long, global = true, env = "MOUNTWATCH_SWEEP", value_name = "WAY", ignore_case = true)]
     sweep: Option<Switch>,
     /// Whether to follow helpers, and the exits of FUSE daemons [default: auto]
-    #[arg(long, global = true, env = "MOUNTWATCH_HELPERS", value_name = "WAY")]
+    #[arg(long, global = true, env = "MOUNTWATCH_HELPERS", value_name = "WAY", ignore_case = true)]
     helpers: Option<Switch>,
     /// Show the names of files inside volumes, in every output
     #[arg(long, global = true, env = "MOUNTWATCH_SHOW_FILE_NAMES", num_args = 0..=1, require_equals = true,

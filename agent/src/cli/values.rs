@@ -1,6 +1,7 @@
 //! Values that a flag and the config file write in the same way.
 
 use super::duration;
+use clap::ValueEnum;
 use serde::{Deserialize, Deserializer, de::Error};
 use std::{net::SocketAddr, str::FromStr, time::Duration};
 
@@ -11,6 +12,7 @@ pub struct Address(pub Option<SocketAddr>);
 impl FromStr for Address {
     type Err = &'static str;
     fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.to_lowercase();
         let whole = match text.trim().rsplit_once(':') {
             None if text.trim() == "off" => return Ok(Self(None)),
             Some(("", port)) => format!("0.0.0.0:{port}"),
@@ -64,6 +66,16 @@ impl FromStr for Retention {
         let age = Some(duration::parse(text)?).filter(|age| *age >= Duration::from_secs(60));
         age.map(Self).ok_or_else(|| "a journal keeps records for at least 1m".to_owned())
     }
+}
+
+/// Reads one of a flag's possible values from the config file, in any case.
+pub fn choice<'de, D: Deserializer<'de>, T: ValueEnum>(deserializer: D) -> Result<Option<T>, D::Error> {
+    let value = toml::Value::deserialize(deserializer)?;
+    T::from_str(value.as_str().unwrap_or_default().trim(), true).map(Some).map_err(|_| {
+        let values = T::value_variants().iter().filter_map(T::to_possible_value);
+        let names: Vec<_> = values.map(|value| value.get_name().to_owned()).collect();
+        D::Error::custom(format!("write one of: {}", names.join(", ")))
+    })
 }
 
 macro_rules! deserialize_by_parsing {
