@@ -153,9 +153,11 @@ impl Pipeline {
         let mut written = spawn("stdout", move || write_lines(&queue, &counts))?;
         let (queue, counts) = (Arc::clone(&telemetry), Arc::clone(&losses));
         let lose = move |what, count| counts.add(what, count);
-        let delivery = exporter.map(|exporter| exporter.start(Arc::clone(&metrics), lose)).transpose()?;
-        let exported =
-            spawn("export", move || delivery.inspect(|delivery| export_signals(&queue, delivery)))?;
+        let mut delivery = exporter.map(|exporter| exporter.start(Arc::clone(&metrics), lose)).transpose()?;
+        let exported = spawn("export", move || {
+            delivery.iter_mut().for_each(|delivery| export_signals(&queue, delivery));
+            delivery
+        })?;
 
         self.runtime.block_on(async {
             socket.map(|socket| tokio::spawn(socket.serve(requests.clone())));

@@ -59,7 +59,7 @@ pub fn write_lines(queue: &Queue<Line>, losses: &Losses) -> io::Result<()> {
 }
 
 /// Returns once the queue is closed and empty.
-pub fn export_signals(queue: &Queue<Signal>, delivery: &Delivery) {
+pub fn export_signals(queue: &Queue<Signal>, delivery: &mut Delivery) {
     while let Some((urgent, routine)) = queue.take_by_lane(BATCH) {
         let is_trickle = (1..BATCH).contains(&urgent.len()) && routine.len() < BATCH;
         delivery.submit(urgent, true);

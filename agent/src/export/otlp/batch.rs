@@ -46,7 +46,7 @@ pub fn join(batches: &[Batch]) -> io::Result<Vec<u8>> {
 }
 
 /// Halves the items until each part fits a request. Gives each part's count, and its message if it can have one.
-pub fn fit<T>(items: &[T], encode: &impl Fn(&[T]) -> Result<Vec<u8>>) -> Vec<(u64, Option<Vec<u8>>)> {
+pub fn fit<T>(items: &[T], encode: &mut impl FnMut(&[T]) -> Result<Vec<u8>>) -> Vec<(u64, Option<Vec<u8>>)> {
     let limit = match items.len() {
         0 => return Vec::new(),
         1 => MAX_REQUEST_BYTES,
@@ -65,7 +65,7 @@ mod tests {
 
     #[test]
     fn an_item_that_is_too_large_costs_only_itself() {
-        let parts = fit(&[1, 2, 4 << 20, 2 << 20], &|sizes: &[usize]| Ok(vec![0; sizes.iter().sum()]));
+        let parts = fit(&[1, 2, 4 << 20, 2 << 20], &mut |sizes: &[usize]| Ok(vec![0; sizes.iter().sum()]));
         let sizes: Vec<_> =
             parts.into_iter().map(|(count, message)| (count, message.map(|it| it.len()))).collect();
         assert_eq!(sizes, [(2, Some(3)), (1, None), (1, Some(2 << 20))]);

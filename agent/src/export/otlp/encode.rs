@@ -43,10 +43,18 @@ use std::{
 const POINTS_PER_PIECE: usize = 256;
 const CUMULATIVE: i32 = AggregationTemporality::Cumulative as i32;
 
+/// Encodes log records and metrics. It never changes, so threads can share it.
 pub struct Encoder {
-    spans: SpanExporter,
-    encoded: RequestCapture,
     resource: resource::Resource,
+    scope: InstrumentationScope,
+}
+
+/// Encodes spans with opentelemetry-otlp, which leaves each request in one shared slot.
+///
+/// Two calls at once could take each other's request. Encoding needs `&mut self`, so the compiler rules that out.
+pub struct SpanEncoder {
+    exporter: SpanExporter,
+    encoded: RequestCapture,
     scope: InstrumentationScope,
 }
 
@@ -62,48 +70,28 @@ impl HttpClient for RequestCapture {
     }
 }
 
-impl Encoder {
+fn scope() -> InstrumentationScope {
+    InstrumentationScope::builder("mountwatch").with_version(env!("CARGO_PKG_VERSION")).build()
+}
+
+impl SpanEncoder {
     pub fn new(resource: &Resource) -> Result<Self> {
         let encoded = RequestCapture::default();
-        let mut spans = SpanExporter::builder()
+        let mut exporter = SpanExporter::builder()
             .with_http()
             .with_protocol(Protocol::HttpBinary)
             // Never contacted. It keeps the library from parsing the variables.
             .with_endpoint("http://localhost")
             .with_http_client(encoded.clone())
             .build()?;
-        spans.set_resource(resource);
-        let attributes = ResourceAttributesWithSchema::from(resource).attributes.0;
-        let scope =
-            InstrumentationScope::builder("mountwatch").with_version(env!("CARGO_PKG_VERSION")).build();
-        Ok(Self { spans, encoded, resource: resource::Resource { attributes, ..Default::default() }, scope })
+        exporter.set_resource(resource);
+        Ok(Self { exporter, encoded, scope: scope() })
     }
 
-    /// Only one thread may call this.
-    pub fn spans(&self, spans: &[Span], clock: &Clock) -> Result<Vec<u8>> {
+    pub fn encode(&mut self, spans: &[Span], clock: &Clock) -> Result<Vec<u8>> {
         let batch = spans.iter().map(|span| self.span(span, clock)).collect();
-        self.spans.export(batch).now_or_never().context("the encoder did not finish")??;
+        self.exporter.export(batch).now_or_never().context("the encoder did not finish")??;
         Ok(std::mem::take(&mut *lock(&self.encoded.0)).into())
-    }
-
-    pub fn logs(&self, records: &[LogRecord], clock: &Clock) -> Vec<u8> {
-        let log_records = records.iter().map(|record| log_record(record, clock)).collect();
-        let scope_logs = vec![logs::ScopeLogs { scope: self.scope(), log_records, ..Default::default() }];
-        let group =
-            logs::ResourceLogs { resource: Some(self.resource.clone()), scope_logs, ..Default::default() };
-        ExportLogsServiceRequest { resource_logs: vec![group] }.encode_to_vec()
-    }
-
-    pub fn metrics(&self, pieces: &[metrics::Metric]) -> Vec<u8> {
-        let scoped =
-            metrics::ScopeMetrics { scope: self.scope(), metrics: pieces.to_vec(), ..Default::default() };
-        let resource = Some(self.resource.clone());
-        let group = metrics::ResourceMetrics { resource, scope_metrics: vec![scoped], ..Default::default() };
-        ExportMetricsServiceRequest { resource_metrics: vec![group] }.encode_to_vec()
-    }
-
-    fn scope(&self) -> Option<common::InstrumentationScope> {
-        Some((&self.scope, None).into())
     }
 
     fn span(&self, span: &Span, clock: &Clock) -> SpanData {
@@ -124,6 +112,33 @@ impl Encoder {
             status: span.error.clone().map_or(Status::Unset, Status::error),
             instrumentation_scope: self.scope.clone(),
         }
+    }
+}
+
+impl Encoder {
+    pub fn new(resource: &Resource) -> Self {
+        let attributes = ResourceAttributesWithSchema::from(resource).attributes.0;
+        Self { resource: resource::Resource { attributes, ..Default::default() }, scope: scope() }
+    }
+
+    pub fn logs(&self, records: &[LogRecord], clock: &Clock) -> Vec<u8> {
+        let log_records = records.iter().map(|record| log_record(record, clock)).collect();
+        let scope_logs = vec![logs::ScopeLogs { scope: self.scope(), log_records, ..Default::default() }];
+        let group =
+            logs::ResourceLogs { resource: Some(self.resource.clone()), scope_logs, ..Default::default() };
+        ExportLogsServiceRequest { resource_logs: vec![group] }.encode_to_vec()
+    }
+
+    pub fn metrics(&self, pieces: &[metrics::Metric]) -> Vec<u8> {
+        let scoped =
+            metrics::ScopeMetrics { scope: self.scope(), metrics: pieces.to_vec(), ..Default::default() };
+        let resource = Some(self.resource.clone());
+        let group = metrics::ResourceMetrics { resource, scope_metrics: vec![scoped], ..Default::default() };
+        ExportMetricsServiceRequest { resource_metrics: vec![group] }.encode_to_vec()
+    }
+
+    fn scope(&self) -> Option<common::InstrumentationScope> {
+        Some((&self.scope, None).into())
     }
 }
 

@@ -26,7 +26,7 @@ use crate::{
 use anyhow::Result;
 use batch::{Batch, Label};
 use client::Client;
-use encode::Encoder;
+use encode::{Encoder, SpanEncoder};
 use kind::Kind;
 use route::Route;
 use sender::Sender;
@@ -49,6 +49,7 @@ const TIDYING: Duration = Duration::from_millis(100);
 pub struct Exporter {
     clients: Vec<Client>,
     encoder: Arc<Encoder>,
+    span_encoder: SpanEncoder,
     spool: PathBuf,
     metric_interval: Duration,
     batch_delay: Duration,
@@ -58,6 +59,7 @@ pub struct Delivery {
     /// How long routine spans should wait for company.
     pub batch_delay: Duration,
     encoder: Arc<Encoder>,
+    span_encoder: SpanEncoder,
     routes: Vec<Arc<Route>>,
     spool: Arc<Spool>,
     counters: Counters,
@@ -92,7 +94,8 @@ impl Exporter {
         let clients = settings.destinations.into_iter().map(|each| Client::new(each, runtime.clone()));
         Ok(Some(Self {
             clients: clients.collect::<Result<_>>()?,
-            encoder: Arc::new(Encoder::new(&settings.resource)?),
+            encoder: Arc::new(Encoder::new(&settings.resource)),
+            span_encoder: SpanEncoder::new(&settings.resource)?,
             spool: state_dir.join("spool"),
             metric_interval: settings.metric_interval,
             batch_delay: settings.batch_delay,
@@ -105,7 +108,7 @@ impl Exporter {
         metrics: Arc<Metrics>,
         lose: impl Fn(&'static str, u64) + Send + Sync + 'static,
     ) -> Result<Delivery> {
-        let Self { clients, encoder, spool, metric_interval, batch_delay } = self;
+        let Self { clients, encoder, span_encoder, spool, metric_interval, batch_delay } = self;
         let counters = Counters { metrics, lose: Arc::new(lose) };
         let spool = Arc::new(Spool::new(spool, counters.clone()));
         let mut routes = Vec::new();
@@ -129,13 +132,13 @@ impl Exporter {
             };
             spawn("spool", move || spool.run(&kinds, restore))?;
         }
-        Ok(Delivery { batch_delay, encoder, routes, spool, counters, serial: Cell::new(0) })
+        Ok(Delivery { batch_delay, encoder, span_encoder, routes, spool, counters, serial: Cell::new(0) })
     }
 }
 
 impl Delivery {
     /// Never waits for the backend, and only for a moment for the disk.
-    pub fn submit(&self, signals: Vec<Signal>, is_urgent: bool) {
+    pub fn submit(&mut self, signals: Vec<Signal>, is_urgent: bool) {
         let (mut spans, mut logs, clock) = (Vec::new(), Vec::new(), util::clock());
         for signal in signals {
             match signal {
@@ -145,8 +148,8 @@ impl Delivery {
         }
         for route in &self.routes {
             let parts = match route.kind {
-                Kind::Traces => batch::fit(&spans, &|spans| self.encoder.spans(spans, &clock)),
-                Kind::Logs => batch::fit(&logs, &|logs| Ok(self.encoder.logs(logs, &clock))),
+                Kind::Traces => batch::fit(&spans, &mut |spans| self.span_encoder.encode(spans, &clock)),
+                Kind::Logs => batch::fit(&logs, &mut |logs| Ok(self.encoder.logs(logs, &clock))),
                 Kind::Metrics => continue,
             };
             for (items, message) in parts {

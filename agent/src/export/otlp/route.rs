@@ -105,7 +105,7 @@ impl Route {
     fn send_snapshot(&self, sender: &mut Sender, encoder: &Encoder) -> Option<Retry> {
         let (metrics, clock) = (self.counters.metrics.collect(), util::clock());
         let pieces: Vec<_> = metrics.iter().flat_map(|metric| encode::pieces(metric, &clock)).collect();
-        for (_, message) in batch::fit(&pieces, &|pieces| Ok(encoder.metrics(pieces))) {
+        for (_, message) in batch::fit(&pieces, &mut |pieces| Ok(encoder.metrics(pieces))) {
             match message.map(|message| sender.send(message)) {
                 Some(Sent::Accepted { rejected }) => {
                     self.counters.lose(self.kind, rejected.min(u32::MAX.into()))
