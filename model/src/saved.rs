@@ -1,6 +1,6 @@
 //! Recognises the faults that the agent before this one had open.
 
-use super::{Cause, Finding, Moment, Root, Text, node_status::Alarm};
+use super::{Cause, Finding, Moment, NoteKind, Root, Text, node_status::Alarm};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -36,7 +36,7 @@ impl SavedIncident {
     pub fn new(id: &str, finding: &Finding) -> Self {
         // A loop can also be how a dead server or mount shows: calls that fail on it, or waiters that are killed.
         let is_loop = matches!(finding.root, Root::Retry(..) | Root::Path(Cause::HelperFailed, _))
-            || finding.diagnosis.evidence.iter().any(|note| note.kind == "retries")
+            || finding.diagnosis.evidence.iter().any(|note| NoteKind::Retries.marks(note))
             || finding.diagnosis.cause.is_of_cluster();
         Self {
             id: id.to_owned(),

@@ -1,12 +1,10 @@
 //! What an incident says while its fault does not show, and is not yet known to be over.
 
-use crate::model::{Aftermath, Diagnosis, Finding, Note, Remedy, plural};
-
-const KIND: &str = "outcome";
+use crate::model::{Aftermath, Diagnosis, Finding, Note, NoteKind, Remedy, plural};
 
 /// The evidence that says how the stuck work ended.
 pub fn note(diagnosis: &Diagnosis) -> Option<&Note> {
-    diagnosis.evidence.iter().find(|note| note.kind == KIND)
+    diagnosis.evidence.iter().find(|note| NoteKind::Outcome.marks(note))
 }
 
 /// Nobody waits, so no step that can lose anything is called for.
@@ -27,7 +25,7 @@ pub fn reword(mut finding: Finding, aftermath: &Aftermath, recurrences: u32) -> 
     };
     let diagnosis = &mut finding.diagnosis;
     diagnosis.summary = format!("{state}. Before that: {}", diagnosis.summary);
-    diagnosis.evidence.insert(0, Note::new(KIND, state));
+    diagnosis.evidence.insert(0, NoteKind::Outcome.note(state));
     (diagnosis.victim_count, diagnosis.progressing) = (0, false);
     diagnosis.victims.clear();
     diagnosis.blocked.clear();

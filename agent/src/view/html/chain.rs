@@ -1,7 +1,7 @@
 //! The wait chain as a diagram of boxes and arrows, or a race as a timeline.
 
 use super::words;
-use crate::model::{Cause, Diagnosis, Note, view};
+use crate::model::{Cause, Diagnosis, Note, NoteKind, view};
 use maud::{Markup, html};
 
 const SHOWN_LINKS: usize = 32;
@@ -11,9 +11,9 @@ pub fn chain(diagnosis: &Diagnosis) -> Markup {
     let notes = &diagnosis.chain;
     let shown = &notes[..notes.len().min(SHOWN_LINKS)];
     html! {
-        @if let Some(first) = notes.first() {
+        @if !notes.is_empty() {
             section.chain {
-                @if first.kind == "timeline" { (race(shown)) } @else { (links(diagnosis, shown)) }
+                @if notes.iter().all(|note| NoteKind::Timeline.marks(note)) { (race(shown)) } @else { (links(diagnosis, shown)) }
                 (words::more(notes.len(), SHOWN_LINKS))
             }
         }
@@ -22,7 +22,8 @@ pub fn chain(diagnosis: &Diagnosis) -> Markup {
 
 fn links(diagnosis: &Diagnosis, shown: &[Note]) -> Markup {
     // Where nothing waits, as in a retry loop, the chain starts at the pods that are affected.
-    let has_waiter = shown.iter().any(|note| matches!(&*note.kind, "thread" | "pod"));
+    let has_waiter =
+        shown.iter().any(|note| matches!(NoteKind::of(note), Some(NoteKind::Thread | NoteKind::Pod)));
     let starts_at_pods = !has_waiter && !diagnosis.pods.is_empty();
     html! {
         h3 { "Wait chain" }
@@ -50,9 +51,11 @@ fn links(diagnosis: &Diagnosis, shown: &[Note]) -> Markup {
 
 /// How the link before leads to this one.
 fn relation(note: &Note) -> &'static str {
-    match &*note.kind {
-        "caller" | "failure" | "network-namespace" | "mount-table" => "because",
-        "fuse-daemon" => "depends on",
+    match NoteKind::of(note) {
+        Some(NoteKind::Caller | NoteKind::Failure | NoteKind::NetworkNamespace | NoteKind::MountTable) => {
+            "because"
+        }
+        Some(NoteKind::FuseDaemon) => "depends on",
         _ => "waits for",
     }
 }
@@ -61,10 +64,7 @@ fn race(events: &[Note]) -> Markup {
     html! {
         h3 { "Timeline of the race" }
         ol.events {
-            @for event in events {
-                @let (time, text) = event.text.split_once(' ').unwrap_or(("", &event.text));
-                li { strong { (time) } " " span { (text) } }
-            }
+            @for event in events { li { (event.text) } }
         }
     }
 }

@@ -4,7 +4,9 @@ use super::{case, html, trace};
 use crate::{
     backend::diagnose,
     incidents::OpenIncidents,
-    model::{AttachMethod, Cause, ClosedReason, Incident, ReportInput, Snapshot, Text, journal::Entry},
+    model::{
+        AttachMethod, Cause, ClosedReason, Incident, NoteKind, ReportInput, Snapshot, Text, journal::Entry,
+    },
 };
 use serde_json::{Value, json};
 use std::{collections::BTreeSet, fs, path::Path};
@@ -196,4 +198,17 @@ fn the_page_is_all_clear_only_if_the_node_was_seen_to_be() {
     input.report = None;
     let page = html(&input);
     assert!(!page.contains(all_clear) && page.contains("End not seen") && !page.contains("First step"));
+}
+
+#[test]
+fn the_rules_still_write_the_kinds_of_note_that_the_agent_acts_on() {
+    let mut kinds = Vec::new();
+    for file in fs::read_dir(snapshots()).unwrap() {
+        for Incident { diagnosis, .. } in input(file.unwrap().file_name()).report.unwrap().incidents {
+            kinds.extend(diagnosis.chain.iter().chain(&diagnosis.evidence).filter_map(NoteKind::of));
+        }
+    }
+    // An outcome is added later, when an incident goes quiet.
+    let missing: Vec<_> = NoteKind::ALL.into_iter().filter(|kind| !kinds.contains(kind)).collect();
+    assert_eq!(missing, [NoteKind::Outcome]);
 }
