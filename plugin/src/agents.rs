@@ -116,7 +116,8 @@ impl Agent {
     }
 
     fn read_node_status(&mut self, lease: &Lease, now: SystemTime) -> Result<()> {
-        let json = lease.metadata.annotations.get(node_status::ANNOTATION).context("it has no bulletin")?;
+        let json =
+            lease.metadata.annotations.get(node_status::ANNOTATION).context("it has no node status")?;
         let mut json: Value = serde_json::from_str(json)?;
         self.take_incidents(&mut json)?;
         let status: NodeStatus = serde_json::from_value(json)?;
@@ -135,7 +136,7 @@ impl Agent {
         }
         if status.omitted > 0 {
             let omitted = plural(status.omitted, "incident");
-            self.doubts.push(format!("{omitted} had no room on the Lease: use --live"));
+            self.doubts.push(format!("{omitted} did not fit on the Lease: use --live"));
         }
         if ["calls", "sweep"].iter().all(|sense| self.degraded.iter().any(|each| each.sense == *sense)) {
             self.doubts.push(BLIND.into());

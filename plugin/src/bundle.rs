@@ -37,13 +37,13 @@ pub fn fetch(kubectl: &dyn Kubectl, request: &BundleRequest, now: SystemTime) ->
     let only_node = scope.nodes.first().filter(|_| scope.is_confined);
     let Access::Granted(agents) = Agents::find(kubectl, request.agent_namespace.as_ref(), only_node, now)?
     else {
-        bail!("you may not read the agents' Leases, which say what pod to ask");
+        bail!("you may not read the agents' Leases, which name the agents' pods");
     };
     let (node, namespace) = (choose_node(&scope, &agents)?, &agents.namespace);
     let agent =
         agents.on(&node).with_context(|| format!("node {node} has no agent in namespace {namespace}"))?;
     let pod = (agent.pod.as_ref()).with_context(|| {
-        format!("the agent of node {node} is in no pod: run `mountwatch bundle` on the node")
+        format!("the agent of node {node} does not run in a pod: run `mountwatch bundle` on the node")
     })?;
 
     let since = request.since.map(|since| format!("--since={}s", since.as_secs()));
@@ -51,8 +51,7 @@ pub fn fetch(kubectl: &dyn Kubectl, request: &BundleRequest, now: SystemTime) ->
     arguments.extend(["--", "mountwatch", "bundle", "--file", "-"].into_iter().chain(since.as_deref()));
     let output = kubectl.run(&arguments)?;
     ensure!(output.succeeded, "the agent of node {node} gave no bundle: {}", output.stderr_text);
-    require_whole(&output.stdout)
-        .with_context(|| format!("the bundle of node {node} did not arrive whole"))?;
+    require_whole(&output.stdout).with_context(|| format!("the bundle of node {node} arrived incomplete"))?;
     Ok(Bundle { node, archive: output.stdout, remarks: output.stderr_text })
 }
 
@@ -64,7 +63,7 @@ fn choose_node(scope: &Scope, agents: &Agents) -> Result<Name> {
     let nodes = if troubled.is_empty() { &scope.nodes } else { &troubled };
     match (nodes.first(), &scope.doubt) {
         (Some(only), _) if nodes.len() == 1 => Ok(only.clone()),
-        (Some(_), _) => bail!("a bundle is of one node: name one of {} as node/NAME", view::list(nodes, 8)),
+        (Some(_), _) => bail!("a bundle covers one node: name one of {} as node/NAME", view::list(nodes, 8)),
         (None, Some(doubt)) => bail!("{doubt}: name a node as node/NAME"),
         (None, None) => bail!("no node has a pod or an incident {}: name one as node/NAME", scope.title),
     }

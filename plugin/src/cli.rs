@@ -30,9 +30,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Say what is stuck. Exits with 0 if nothing is above info, 1 if something is or a pod waits for a volume, and 2 if it could not look
+    /// Show what is stuck. Exit code: 0 if no incident is above info, 1 if one is or a pod waits for a volume, 2 if it cannot tell
     Why(Why),
-    /// Save the support bundle of one node. It runs in the agent, and the right to do so amounts to root on the node
+    /// Save the support bundle of one node. This needs exec in the agent's pod, which is the same as root on the node
     Bundle(Bundle),
 }
 
@@ -42,10 +42,10 @@ struct Why {
     subject: Option<String>,
     #[command(flatten)]
     namespaces: Namespaces,
-    /// Also run `mountwatch why` in the agents concerned. The right to do so amounts to root on the node
+    /// Also run `mountwatch why` on the affected nodes. This needs exec in the agent's pod, which is the same as root on the node
     #[arg(long)]
     live: bool,
-    /// The form of the answer
+    /// The format of the answer
     #[arg(long, short, default_value = "text", ignore_case = true)]
     output: Output,
 }
@@ -95,7 +95,7 @@ struct Connection {
     /// A group to impersonate; may be repeated
     #[arg(long = "as-group", global = true)]
     group: Vec<OsString>,
-    /// End a run of kubectl that takes longer than this
+    /// Stop any kubectl call that takes longer than this
     #[arg(long, global = true, default_value = "60s", value_name = "DURATION", value_parser = timeout)]
     request_timeout: Duration,
 }
@@ -158,7 +158,7 @@ fn run_bundle(Bundle { subject, namespaces, file, since }: Bundle, kubectl: &Pro
     let target = Target::parse(Some(&subject), namespaces.namespace)?;
     let to_stdout = file.as_ref().is_some_and(|file| file.as_os_str() == "-");
     if to_stdout {
-        ensure!(!io::stdout().is_terminal(), "an archive is not for a terminal: redirect it, or name a file");
+        ensure!(!io::stdout().is_terminal(), "stdout is a terminal: redirect it, or give a file name");
     } else if let Some(file) = &file {
         bundle::require_free(file)?;
     }

@@ -45,7 +45,7 @@ pub fn refresh(kubectl: &dyn Kubectl, scope: &Scope, agents: &mut Agents, answer
         answer.note(
             "live",
             None,
-            "no agent has an incident or a pod of this, so none was asked: name a node",
+            "no agent was asked, because no node has a matching incident or pod: give node/NAME",
         );
     }
     concerned.truncate(MOST_NODES);
@@ -99,7 +99,7 @@ pub fn ask_holders(kubectl: &dyn Kubectl, namespace: &Name, answer: &mut Answer,
 fn say_unasked(nodes: usize, answer: &mut Answer) {
     if nodes > MOST_NODES {
         let rest = plural(nodes - MOST_NODES, "more node");
-        answer.note("live", None, format!("only {MOST_NODES} nodes are asked at once, and not {rest}"));
+        answer.note("live", None, format!("only {MOST_NODES} nodes were asked; skipped: {rest}"));
     }
 }
 
@@ -126,7 +126,8 @@ fn exec(
     agent: &Agent,
     subject: Option<&str>,
 ) -> Result<(Value, Agent)> {
-    let pod = agent.pod.as_ref().context("its agent is in no pod: run `mountwatch why` on the node")?;
+    let pod =
+        agent.pod.as_ref().context("its agent does not run in a pod: run `mountwatch why` on the node")?;
     let mut arguments = vec!["exec", pod, "--namespace", namespace, "--container=mountwatch"];
     arguments.extend(["--", "mountwatch", "why", "--output=json"].into_iter().chain(subject));
     let output = kubectl.run(&arguments)?;
@@ -150,9 +151,9 @@ fn exec(
         fresh.doubts.push(crate::agents::BLIND.into());
     }
     if source != Source::Agent {
-        fresh
-            .doubts
-            .push("the agent did not answer, and a look without it sees no call that keeps failing".into());
+        fresh.doubts.push(
+            "the agent did not answer, and a scan without the agent misses calls that keep failing".into(),
+        );
     }
     (fresh.degraded, fresh.waiting_pods) = (status.degraded, waiting_pods);
     Ok((json, fresh))

@@ -74,7 +74,9 @@ fn verdict(answer: &Answer) -> String {
         (0, 0) => format!("Nothing is stuck {title}{source}."),
         (0, warnings) => format!("{} {title}.", plural(warnings, "open warning")),
         (count @ ..=IN_FULL, _) => format!("{} {title}{source}.", plural(count, "incident")),
-        (count, _) => format!("{count} incidents {title}{source}. For one in full, name its pod or volume."),
+        (count, _) => format!(
+            "{count} incidents {title}{source}. To see the details of one, add its pod or volume to the command."
+        ),
     };
     waits.into_iter().chain([rest]).collect::<Vec<_>>().join(" ")
 }

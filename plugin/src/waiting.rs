@@ -55,7 +55,7 @@ impl Search<'_> {
         self.answer.doubt(
             DATA_SOURCE,
             None,
-            format!("{why}, so a pod that waits for a volume may go unnoticed"),
+            format!("{why}, so a pod that waits for a volume may be missed"),
         );
     }
 
@@ -145,7 +145,7 @@ impl Search<'_> {
         let (checked, rest) = pods.split_at(pods.len().min(MAX_CHECKED_PODS));
         if !rest.is_empty() {
             self.doubt(&format!(
-                "{MAX_CHECKED_PODS} pods were checked, and not {}",
+                "{MAX_CHECKED_PODS} pods were checked and {} skipped",
                 plural(rest.len(), "other")
             ));
         }

@@ -47,7 +47,7 @@ pub fn ask(kubectl: &dyn Kubectl, question: &Question, now: SystemTime) -> Resul
                 match events::warnings(kubectl, &scope, now) {
                     Ok(events) => {
                         answer.events = events;
-                        let reason = "you may not read the agents' Leases, so this is from Events, which do not \
+                        let reason = "you may not read the agents' Leases, so this answer is from Events, which cannot \
                                       show that an agent runs";
                         answer.doubt("leases", None, reason);
                     }
@@ -55,7 +55,7 @@ pub fn ask(kubectl: &dyn Kubectl, question: &Question, now: SystemTime) -> Resul
                     Err(error) => answer.doubt("leases", None, format!("{error:#}")),
                 }
                 if question.live {
-                    answer.note("live", None, "only its Lease says which pod to ask");
+                    answer.note("live", None, "--live needs the Lease, which names the agent's pod");
                 }
             }
         }
@@ -64,7 +64,7 @@ pub fn ask(kubectl: &dyn Kubectl, question: &Question, now: SystemTime) -> Resul
         answer.doubt("subject", None, doubt);
     }
     if let Some(error) = scope.unlisted_users {
-        let consequence = "a pod that waits for it, or whose node has no agent, goes unnoticed";
+        let consequence = "a pod that waits for it, or whose node has no agent, is missed";
         answer.doubt("subject", None, format!("{error:#}, so {consequence}"));
     }
     answer.sort();
@@ -75,7 +75,7 @@ pub fn ask(kubectl: &dyn Kubectl, question: &Question, now: SystemTime) -> Resul
 fn compare_with_nodes(kubectl: &dyn Kubectl, agents: &mut Agents, answer: &mut Answer) {
     let nodes = match kubectl.first_column(&["nodes"]).and_then(|read| read.granted("list nodes")) {
         Ok(nodes) => nodes,
-        Err(error) => return answer.unlisted("nodes", &error, "any that have no agent go unnoticed"),
+        Err(error) => return answer.unlisted("nodes", &error, "nodes without an agent are missed"),
     };
     let mut unwatched: BTreeSet<_> = nodes.into_iter().map(Text::from).collect();
     agents.all.retain(|agent| unwatched.remove(&agent.node) || agent.is_current);

@@ -29,7 +29,7 @@ pub struct Arguments {
     /// Where to write it; - is standard output [default: mountwatch-NODE-TIME.tar.gz]
     #[arg(long, value_name = "FILE")]
     file: Option<PathBuf>,
-    /// How much of the journal to put in
+    /// How much of the journal to include
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = duration::parse)]
     since: Duration,
 }
@@ -92,7 +92,7 @@ fn journal(options: &Options, period: Duration, missing: &mut Vec<String>) -> Re
         })?;
         if dropped + errors.damaged + errors.newer_files > 0 {
             missing.push(format!(
-                "Of the journal's {}: {dropped} older records that had no room, {} damaged ones, and {} files of a newer format.",
+                "From the journal's {}: {dropped} older records that did not fit, {} damaged records, and {} files of a newer format.",
                 stream.name(),
                 errors.damaged,
                 errors.newer_files
@@ -120,7 +120,7 @@ fn add_mount_tables(options: &Options, report: &Report, extras: &mut Extras, mis
     let mut mounts_read = 0;
     for pid in pids.take(8 * MAX_OTHER_TABLES) {
         if seen.len() > MAX_OTHER_TABLES || mounts_read >= MAX_OTHER_MOUNTS {
-            return missing.push("The mount tables of further processes: they had no room.".to_owned());
+            return missing.push("The mount tables of more processes: they did not fit.".to_owned());
         }
         let Ok(table) = node.mounts_of(pid) else { continue };
         mounts_read += table.all().len();

@@ -41,11 +41,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run the agent: print incidents, and operations that touch a pod volume, fail or are slow
+    /// Run the agent: print incidents, and mount calls that touch a pod's volume, fail or are slow
     Run(run::Arguments),
-    /// Print every mount-family call as it ends, and say so when one is overdue
+    /// Print every mount and unmount call when it ends or passes the timeout
     Trace(trace::Arguments),
-    /// Diagnose now. Exits with 0 if nothing is above info, 1 if something is or a pod waits for a volume, and 2 if it could not look
+    /// Diagnose what is stuck now. Exit code: 0 if no incident is above info, 1 if one is or a pod waits for a volume, 2 if it cannot tell
     Why(why::Arguments),
     /// Show what happened to a pod, a claim, a path or the node. It needs no running agent
     History(history::Arguments),
@@ -55,7 +55,7 @@ enum Command {
     Bundle(bundle::Arguments),
     /// Watch open incidents, mount calls in flight and FUSE connections. Prints one table when piped
     Top,
-    /// Say what this kernel and these privileges allow, and how to mend what is missing
+    /// Show which data sources work here, and how to fix those that do not
     Check,
 }
 

@@ -34,19 +34,19 @@ pub enum Switch {
 #[derive(Args)]
 #[command(next_help_heading = "Options of every command")]
 pub struct Flags {
-    /// Whatever lasts this long is an incident: 500ms, 10s, 2m [default: 10s]
+    /// Report anything that is stuck for this long, such as 500ms, 10s or 2m [default: 10s]
     #[arg(long, global = true, env = "MOUNTWATCH_TIMEOUT", value_name = "DURATION", value_parser = duration::timeout)]
     timeout: Option<Duration>,
-    /// The same for a wait in which no call is made [default: 60s]
+    /// The timeout for a pod that waits while no mount call is made [default: 60s]
     #[arg(long, global = true, env = "MOUNTWATCH_CLUSTER_TIMEOUT", value_name = "DURATION", value_parser = duration::timeout)]
     cluster_timeout: Option<Duration>,
-    /// Results go to stdout in this form, and logs to stderr [default: text]
+    /// The format of the results. Results go to stdout, and logs go to stderr [default: text]
     #[arg(long, short, global = true, env = "MOUNTWATCH_OUTPUT", ignore_case = true)]
     output: Option<Output>,
-    /// Holds the root-only control socket, the journal and the spool [default: /var/lib/mountwatch]
+    /// The directory for the control socket, the journal and the spool [default: /var/lib/mountwatch]
     #[arg(long, global = true, env = "MOUNTWATCH_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
-    /// The most room that the journal takes, as in 64MiB; 0 keeps none [default: 64MiB]
+    /// The maximum size of the journal, such as 64MiB; 0 turns it off [default: 64MiB]
     #[arg(long, global = true, env = "MOUNTWATCH_JOURNAL_SIZE", value_name = "SIZE")]
     journal_size: Option<Size>,
     /// How long the journal keeps a record [default: 7d]
@@ -55,7 +55,7 @@ pub struct Flags {
     /// A TOML file with any of these options, and timeouts by kind, filesystem type and driver
     #[arg(long, global = true, env = "MOUNTWATCH_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
-    /// What to call this node [default: the host name]
+    /// The name of this node [default: the host name]
     #[arg(long, global = true, env = "MOUNTWATCH_NODE_NAME", value_name = "NAME")]
     node_name: Option<String>,
     /// A process in the node's mount namespace [default: kubelet, else PID 1]
@@ -65,28 +65,28 @@ pub struct Flags {
     #[arg(long, global = true, env = "MOUNTWATCH_LISTEN", value_name = "ADDR")]
     listen: Option<Address>,
     /// Whether to use the Kubernetes API, by --kubeconfig or the pod's service account [default: auto]
-    #[arg(long, global = true, env = "MOUNTWATCH_CLUSTER", value_name = "WAY", ignore_case = true)]
+    #[arg(long, global = true, env = "MOUNTWATCH_CLUSTER", value_name = "MODE", ignore_case = true)]
     cluster: Option<Switch>,
     /// Reach the Kubernetes API with this file [default: the pod's service account]
     #[arg(long, global = true, env = "MOUNTWATCH_KUBECONFIG", value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// Whether to post Warning Events [default: auto]
-    #[arg(long, global = true, env = "MOUNTWATCH_EVENTS", value_name = "WAY", ignore_case = true)]
+    #[arg(long, global = true, env = "MOUNTWATCH_EVENTS", value_name = "MODE", ignore_case = true)]
     events: Option<Switch>,
     /// The pod that the agent runs in, for `kubectl mountwatch why --live`
     #[arg(long, global = true, env = "MOUNTWATCH_POD_NAME", value_name = "NAME")]
     pod_name: Option<String>,
-    /// How to see mount calls [default: auto]
-    #[arg(long, global = true, env = "MOUNTWATCH_CALLS", value_name = "WAY", ignore_case = true)]
+    /// The attach method for tracing mount calls [default: auto]
+    #[arg(long, global = true, env = "MOUNTWATCH_CALLS", value_name = "MODE", ignore_case = true)]
     calls: Option<CallsChoice>,
-    /// How to see FUSE requests [default: auto]
-    #[arg(long, global = true, env = "MOUNTWATCH_FUSE", value_name = "WAY", ignore_case = true)]
+    /// The attach method for tracing FUSE requests [default: auto]
+    #[arg(long, global = true, env = "MOUNTWATCH_FUSE", value_name = "MODE", ignore_case = true)]
     fuse: Option<FuseChoice>,
-    /// Whether to look for waiting threads [default: auto]
-    #[arg(long, global = true, env = "MOUNTWATCH_SWEEP", value_name = "WAY", ignore_case = true)]
+    /// Whether to scan for blocked threads [default: auto]
+    #[arg(long, global = true, env = "MOUNTWATCH_SWEEP", value_name = "MODE", ignore_case = true)]
     sweep: Option<Switch>,
-    /// Whether to follow helpers, and the exits of FUSE daemons [default: auto]
-    #[arg(long, global = true, env = "MOUNTWATCH_HELPERS", value_name = "WAY", ignore_case = true)]
+    /// Whether to trace mount helpers and the exits of FUSE daemons [default: auto]
+    #[arg(long, global = true, env = "MOUNTWATCH_HELPERS", value_name = "MODE", ignore_case = true)]
     helpers: Option<Switch>,
     /// Show the names of files inside volumes, in every output
     #[arg(long, global = true, env = "MOUNTWATCH_SHOW_FILE_NAMES", num_args = 0..=1, require_equals = true,

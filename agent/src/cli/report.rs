@@ -41,7 +41,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
         let is_known = input.report.as_ref().is_none_or(|report| report.subject_known);
         ensure!(
             is_known || input.timeline.has_news(),
-            "{node} knows no {subject}: ask without a subject to see the whole node"
+            "{node} knows no {subject}: leave out the subject to see the whole node"
         );
     }
     let path = arguments.file.clone().unwrap_or_else(|| save::default_name(&node, &input.time, "html"));

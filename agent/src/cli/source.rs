@@ -88,7 +88,7 @@ fn ask_until_fetched(options: &Options, question: &Question) -> Option<Answer> {
 /// `None` if there is no agent, it does not answer, or it judges by another timeout than was asked for.
 fn ask_agent(options: &Options, question: &Question) -> Option<Answer> {
     let answer = control::ask(connect(&options.state_dir)?, question)
-        .inspect_err(|error| log::warn!("the agent does not answer ({error}); looking without it"))
+        .inspect_err(|error| log::warn!("the agent does not answer ({error}); scanning the node without it"))
         .ok()?;
     (!options.timeout_is_explicit
         || u128::from(answer.report.timeout_ms) == options.timeouts.default.as_millis())
@@ -146,7 +146,7 @@ impl Watcher {
                 let (reply, answer) = tokio::sync::oneshot::channel();
                 requests
                     .send(Request::Ask(question.clone(), reply))
-                    .map_err(|_| anyhow!("the senses have stopped"))?;
+                    .map_err(|_| anyhow!("the probes have stopped"))?;
                 Ok(answer.blocking_recv()?)
             }
         }

@@ -52,7 +52,7 @@ impl FromStr for Size {
             .ok()
             .filter(is_allowed)
             .map(|bytes| Self(bytes as u64))
-            .ok_or("a journal takes from 1MB to 1GiB, or 0 for none")
+            .ok_or("write a size from 1MB to 1GiB, or 0 to turn the journal off")
     }
 }
 
@@ -64,7 +64,7 @@ impl FromStr for Retention {
     type Err = String;
     fn from_str(text: &str) -> Result<Self, String> {
         let age = Some(duration::parse(text)?).filter(|age| *age >= Duration::from_secs(60));
-        age.map(Self).ok_or_else(|| "a journal keeps records for at least 1m".to_owned())
+        age.map(Self).ok_or_else(|| "write a duration of at least 1m".to_owned())
     }
 }
 

@@ -23,7 +23,7 @@ const MAX_MERGES: usize = 8;
 pub struct Arguments {
     /// A path, a PID, an incident's ID, a pod UID, NS/POD, pod/[NS/]NAME, pvc/[NS/]NAME or pv/NAME [default: the node]
     subject: Option<OsString>,
-    /// Also write the facts that the diagnosis rests on, as JSON
+    /// Also save the facts behind the diagnosis, as JSON
     #[arg(long, value_name = "FILE")]
     save_snapshot: Option<PathBuf>,
     /// Diagnose this bundle instead of the node. It needs no privileges
@@ -68,15 +68,17 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
                 "that was read as NAMESPACE/POD. A path starts with / or ./, and a pod that has not started may be \
                  known only by its UID"
             }
-            _ if bundle.is_some() => "a bundle has only what was in trouble, so ask without a subject",
-            _ if report.volume_mounted == Some(false) => "it is neither mounted nor awaited there",
+            _ if bundle.is_some() => "a bundle holds only what had a problem, so leave out the subject",
+            _ if report.volume_mounted == Some(false) => {
+                "it is not mounted there, and no pod there waits for it"
+            }
             Subject::Claim { .. } => {
-                "no pod there has it, or the API server is not in use: then ask for its volume as pv/NAME"
+                "no pod there uses it, or the API server is not in use. Try its volume, as pv/NAME"
             }
             Subject::Pod { .. } => {
-                "without the API server a pod has a name only once its volumes are up, so ask for its UID"
+                "without the API server, a pod's name is known only after its volumes are mounted. Try its UID"
             }
-            _ => "ask without a subject to see the whole node",
+            _ => "leave out the subject to see the whole node",
         };
         bail!("{} knows no {subject}: {hint}", report.node);
     }

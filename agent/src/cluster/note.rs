@@ -63,15 +63,15 @@ fn describe(clues: &Clues, screen: &Screen) -> String {
 
 pub fn recovery(cause: Cause, lasts: bool, pod: Option<&Pod>) -> String {
     let news = match (lasts, pod) {
-        (false, _) => "this is over",
+        (false, _) => "the fault is over",
         (true, Some(_)) => "this pod is no longer affected",
-        (true, None) => "kubelet and the runtime are no longer blocked, but the fault lasts",
+        (true, None) => "kubelet and the runtime are no longer blocked, but the fault continues",
     };
     format!("{cause}: {news}.")
 }
 
 pub fn abandonment(cause: Cause) -> String {
-    format!("{cause}: nobody waits any more, but nothing has shown that the volume works.")
+    format!("{cause}: nothing waits any more, but nothing has shown that the volume works.")
 }
 
 fn cut(text: &str, most: usize) -> String {

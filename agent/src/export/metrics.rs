@@ -210,7 +210,12 @@ impl Metrics {
                 "Mount-family calls that have ended.",
                 Data::Counter(calls.collect()),
             ),
-            ("mountwatch.call.duration", "s", "How long they took.", Data::Histogram(durations.collect())),
+            (
+                "mountwatch.call.duration",
+                "s",
+                "How long mount-family calls took.",
+                Data::Histogram(durations.collect()),
+            ),
             (
                 "mountwatch.fuse.request.duration",
                 "s",
@@ -263,7 +268,7 @@ impl Metrics {
             (
                 "mountwatch.degraded",
                 "{sense}",
-                "1 while a sense is degraded.",
+                "1 while a data source is degraded.",
                 Data::Gauge(degraded.collect()),
             ),
             (

@@ -19,7 +19,7 @@ pub fn reword(mut finding: Finding, aftermath: &Aftermath, recurrences: u32) -> 
         _ if aftermath.has_recovered() => {
             format!("It works at the moment, but the fault has come back {}", plural(recurrences, "time"))
         }
-        _ if aftermath.is_awaited => "The pod is still held up, and a new try has begun".to_owned(),
+        _ if aftermath.is_awaited => "The pod still waits, and a new attempt has started".to_owned(),
         Some((_, how)) => format!("Nothing has shown that the volume works since {how}"),
         None => "Nobody waits now, but nothing has shown that the volume works".to_owned(),
     };
@@ -31,7 +31,7 @@ pub fn reword(mut finding: Finding, aftermath: &Aftermath, recurrences: u32) -> 
     diagnosis.blocked.clear();
     keep_harmless(diagnosis, &aftermath.exited);
     let test = aftermath.mount_point.as_ref().filter(|_| !aftermath.has_recovered()).map(|point| {
-        let advice = "Test the volume, then try the work that was stuck. The incident closes when that is seen to succeed.";
+        let advice = "Test the volume, then retry the work that was stuck. The incident closes when the agent sees it succeed.";
         Remedy::new(format!("timeout 10 stat --file-system {}", point.quoted()), &aftermath.node, advice)
     });
     diagnosis.remedy.extend(test);

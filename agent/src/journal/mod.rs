@@ -137,7 +137,7 @@ impl Journal {
         let shared = lock(&self.shared);
         let has_stalled = shared.busy_since.is_some_and(|since| util::now() - since >= STALLED_AFTER);
         let why = has_stalled.then(|| "its disk does not answer".to_owned()).or(shared.failure.clone())?;
-        Some(format!("history is not being kept, because {why}: mend the disk, or set --state-dir"))
+        Some(format!("history is not being kept, because {why}: fix the disk, or set --state-dir"))
     }
 
     /// Waits up to `limit` for what has been handed in to be written.

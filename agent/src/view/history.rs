@@ -25,22 +25,25 @@ pub fn history(timeline: &Timeline, subject: Option<&Subject>, period: Duration)
                 (first, if is_new { names } else { Vec::new() })
             }
             Entry::AgentStarted { .. } => ("the agent started".to_owned(), Vec::new()),
-            Entry::Lost { count, .. } => {
-                (format!("LOST     {} from before this", plural(*count, "record")), Vec::new())
-            }
+            Entry::Lost { count, .. } => (
+                format!("LOST     {} before this time could not be written", plural(*count, "record")),
+                Vec::new(),
+            ),
         };
         lines.push(format!("{} {first}", time_of_day(entry.time())));
         lines.extend(more.into_iter().map(|line| format!("{:18}{line}", "")));
     }
     if !timeline.has_news() {
         let about = subject.map(|subject| format!(" for {subject}")).unwrap_or_default();
-        lines
-            .push(format!("Nothing is on record{about} in the last {}.", humantime::format_duration(period)));
+        lines.push(format!(
+            "The journal has no records{about} in the last {}.",
+            humantime::format_duration(period)
+        ));
     }
     let unended = timeline.incidents.iter().filter(|incident| incident.state != State::Closed);
     lines.extend(unended.map(|incident| {
         format!(
-            "Incident {} has no end on record: `mountwatch why` says whether it still holds.",
+            "Incident {} has no recorded end. Run `mountwatch why` to see whether it is still open.",
             incident.id
         )
     }));

@@ -62,7 +62,7 @@ pub fn helper(named: &NamedHelper, clock: &Clock) -> String {
 }
 
 pub fn lost(what: &str, count: u64) -> String {
-    format!("LOST {count} {what}: a buffer was full, or their destination refused them")
+    format!("LOST {count} {what}: a buffer was full, or the destination refused them")
 }
 
 pub fn ready(word: &str, status: &Status) -> String {

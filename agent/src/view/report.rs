@@ -14,7 +14,7 @@ const IN_BRIEF: usize = 12;
 fn data_sources(status: &Status) -> [(&'static str, AttachMethod, &'static str); 4] {
     let probes = status.probes;
     [
-        ("calls", probes.calls, "mount calls, their failures, and ownership walks"),
+        ("calls", probes.calls, "mount calls, their failures, and recursive ownership changes"),
         ("fuse", probes.fuse, "the age, latency and replies of FUSE requests"),
         ("sweep", probes.sweep, "waiting threads and their stacks"),
         ("helpers", probes.helpers, "the start of helpers, and how helpers and daemons end"),
@@ -44,7 +44,7 @@ pub fn report(report: &Report, subject: Option<&Subject>) -> String {
     }
     match report.incidents.len() {
         0 if report.has_unseen_end() => parts.push(
-            "Cannot tell whether the fault is over, because its end was not seen: ask about its pod or the node."
+            "Cannot tell whether the fault is over, because the agent did not see it recover. Check its pod or the whole node."
                 .to_owned(),
         ),
         0 if !report.recorded_incidents.is_empty() => {}
@@ -56,16 +56,16 @@ pub fn report(report: &Report, subject: Option<&Subject>) -> String {
             HumanDuration(Duration::from_millis(report.timeout_ms))
         )),
         count if count > IN_FULL => {
-            parts.push(format!("{count} incidents in all. For one in full, name its pod, path or PID."))
+            parts.push(format!("{count} incidents in all. To see the details of one, add its pod, path or PID to the command."))
         }
         _ => {}
     }
     if report.volume_mounted == Some(false) {
-        parts.push("It is not mounted on this node.".to_owned());
+        parts.push("The volume is not mounted on this node.".to_owned());
     }
     if report.other_incidents > 0 {
         parts.push(format!(
-            "The node has {}: run `mountwatch why` alone.",
+            "The node has {}. To see the whole node, leave out the subject.",
             plural(report.other_incidents, "other incident")
         ));
     }
@@ -82,11 +82,11 @@ pub fn report(report: &Report, subject: Option<&Subject>) -> String {
     }
     let (scope, who) = match report.source {
         Source::Agent => (report.looked_at, "The running agent"),
-        Source::OwnLook => (report.looked_at, "With no agent to ask, this command"),
+        Source::OwnLook => (report.looked_at, "No agent was used. This command"),
         Source::Bundle => (report.looked_at, "When the bundle was made, mountwatch"),
     };
     parts.push(format!(
-        "{who} looked at {}, {} ({} of volumes) and {}.",
+        "{who} scanned {}, {} ({} for volumes) and {}.",
         plural(scope.threads, "thread"),
         plural(scope.mounts, "mount"),
         scope.volumes,
@@ -128,9 +128,12 @@ pub fn data_source_gaps(status: &Status) -> Vec<String> {
     let off = data_sources(status)
         .into_iter()
         .filter(|(name, method, _)| *method == AttachMethod::Off && !is_explained(name));
-    off.map(|(name, _, sees)| format!("Sense {name} is off, so it did not see {sees}."))
+    off.map(|(name, _, sees)| format!("Data source {name} is off, so these were not seen: {sees}."))
         .chain(
-            status.degraded.iter().map(|each| format!("Sense {} is degraded: {}", each.sense, each.reason)),
+            status
+                .degraded
+                .iter()
+                .map(|each| format!("Data source {} is degraded: {}", each.sense, each.reason)),
         )
         .collect()
 }
@@ -141,10 +144,10 @@ pub fn check(kernel: &str, status: &Status) -> String {
         data_sources(status).map(|(name, method, sees)| format!("{name:<9}{:<12}{sees}", method.to_string())),
     );
     if status.probes.calls == AttachMethod::Tracepoint {
-        lines.push("Syscall tracepoints add about 100 ns to every syscall on the node. Where fentry loads, it is used instead.".to_owned());
+        lines.push("Syscall tracepoints add about 100 ns to every syscall on the node. The agent uses fentry instead on kernels that support it.".to_owned());
     }
     if status.probes.fuse == AttachMethod::Waiting {
-        lines.push("The fuse module is not loaded. The agent attaches when it is.".to_owned());
+        lines.push("The fuse module is not loaded. The agent attaches to it as soon as it loads.".to_owned());
     }
     lines.extend(status.degraded.iter().map(|each| format!("degraded {}: {}", each.sense, each.reason)));
     if status.degraded.is_empty() {

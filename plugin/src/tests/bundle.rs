@@ -81,7 +81,7 @@ fn an_archive_that_is_cut_short_or_damaged_is_refused() {
     let cuts = (0..archive().len()).map(|length| archive()[..length].to_vec());
     for reply in cuts.chain([damaged, b"a line of text".to_vec()]) {
         let error = fetch(node_a(), "node/a", "a", reply).err().unwrap().to_string();
-        assert!(error.contains("did not arrive whole"), "{error}");
+        assert!(error.contains("arrived incomplete"), "{error}");
     }
 }
 

@@ -166,12 +166,12 @@ fn no_news_is_not_good_news() {
         (String::new(), "no agent has reported"),
         (stale(lease("a", &[])).to_string(), "has not reported for 1h00m"),
         (lease_with("a", json!({"stopped": true})).to_string(), "stopped 1m00s ago"),
-        (lease_with("a", json!({"omitted": 2})).to_string(), "2 incidents had no room"),
+        (lease_with("a", json!({"omitted": 2})).to_string(), "2 incidents did not fit"),
         (lease_with("a", json!({"schema": 2})).to_string(), "upgrade this plugin"),
         (lease_with("a", json!({"degraded": blind})).to_string(), "sees neither"),
         (lease_with("a", json!({"degraded": unread})).to_string(), "cluster causes may be missing"),
         (lease("a", &[garbled]).to_string(), "1 incident cannot be read"),
-        (json!({"metadata": {"name": "mountwatch.a"}}).to_string(), "has no bulletin"),
+        (json!({"metadata": {"name": "mountwatch.a"}}).to_string(), "has no node status"),
     ] {
         let answer = Script::with_pod().on(LEASE, reply).on(NAMESPACES, "mountwatch x").ask("pod/shop/web");
         expect(&answer, 2, &[], words);
@@ -230,11 +230,11 @@ fn a_list_that_fails_does_not_cost_the_incidents() {
     for (failure, code) in [(FORBIDDEN, 0), ("Error from server (Timeout): slow", 2)] {
         let leases = list([lease("a", &[incident("1", "critical", "web")])]);
         let script = Script::with_claim().on(LEASES, leases).on("get nodes", failure).on("get pods", failure);
-        expect(&script.ask(""), 1, &["1"], "go unnoticed");
-        expect(&script.ask("pvc/shop/data"), 1, &["1"], "goes unnoticed");
+        expect(&script.ask(""), 1, &["1"], "missed");
+        expect(&script.ask("pvc/shop/data"), 1, &["1"], "is missed");
         let quiet = script.on(LEASES, list([lease("a", &[])]));
-        expect(&quiet.ask(""), code, &[], "unnoticed");
-        expect(&quiet.ask("pvc/shop/data"), 2, &[], "unnoticed");
+        expect(&quiet.ask(""), code, &[], "missed");
+        expect(&quiet.ask("pvc/shop/data"), 2, &[], "missed");
     }
 }
 

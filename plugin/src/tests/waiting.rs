@@ -26,7 +26,7 @@ fn of_many_pods_some_are_checked_and_fewer_shown() {
         .on(EVENTS, list(names().map(|name| warning(&name))));
     let answer = script.ask("node/a");
     expect(&answer, 1, &[], "and 38 more, which --output json lists\n48 pods are waiting for a volume.");
-    expect(&answer, 1, &[], "not 12 others");
+    expect(&answer, 1, &[], "12 others skipped");
 }
 
 #[test]

@@ -58,12 +58,12 @@ fn a_restart_of_kubelet_clears_the_node_but_does_not_end_the_fault() -> Result<(
     api.expect(AGENTS_EVENTS, event(&tenant, &incident, "FuseDaemonStopped"))?;
 
     kubelet.kill()?;
-    require_mention(&api.expect(AGENTS_EVENTS, on_node("VolumeRecovered"))?["note"], "the fault lasts")?;
+    require_mention(&api.expect(AGENTS_EVENTS, on_node("VolumeRecovered"))?["note"], "the fault continues")?;
     let on_pod = event(&tenant, &incident, "VolumeRecovered");
     ensure!(api.list(AGENTS_EVENTS, &on_pod)?.is_empty(), "the pod's Warning is called off too");
 
     hang.release()?;
-    require_mention(&api.expect(AGENTS_EVENTS, on_pod)?["note"], "this is over")
+    require_mention(&api.expect(AGENTS_EVENTS, on_pod)?["note"], "the fault is over")
 }
 
 #[test]

@@ -180,7 +180,10 @@ fn without_an_agent_or_colour_an_odd_name_stays_in_its_column_at_any_size() -> R
     let window = Window::open(&node, &no_agent(&node)?, &["NO_COLOR=1", "MOUNTWATCH_HELPERS=off"])?;
     window.expect(&["> CRITICAL", "fuse-daemon-stopped", "shop/odd", "日"])?;
     let screen = window.until("the twin at work", shows_twin_at_work)?;
-    ensure!(screen.contains("without an agent") && screen.contains("Degraded senses: helpers"), "{screen}");
+    ensure!(
+        screen.contains("without an agent") && screen.contains("Degraded data sources: helpers"),
+        "{screen}"
+    );
     ensure!(!window.has_colour()?, "{screen}");
     ensure!(line_with(&screen, &["日", "shop/odd", " >", "s STATFS"]).is_some(), "{screen}");
     let column = |pod: &str| {

@@ -81,7 +81,7 @@ fn the_id_of_an_incident_that_is_not_open_leads_to_the_journal() -> Result<()> {
 
     // The agent stopped while this one held, which is no recovery.
     let unended = ask(&["why", other_id]).text().finish()?;
-    assert!(unended.code == 2 && unended.stdout.contains("its end was not seen"), "{unended:#?}");
+    assert!(unended.code == 2 && unended.stdout.contains("did not see it recover"), "{unended:#?}");
     for command in ["why", "history", "report"] {
         require_mention(ask(&[command, "0000000000000001"]).refusal()?, "incident")?;
     }

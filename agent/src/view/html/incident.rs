@@ -66,10 +66,10 @@ fn remedies(case: &Case) -> Markup {
             section.remedies {
                 @if case.is_open() {
                     h3 { "What to do" }
-                    p.faint { "mountwatch has run none of these. Read the risk first." }
+                    p.faint { "mountwatch has not run these commands. Read each risk before you run one." }
                 } @else {
-                    h3 { "What was advised then" }
-                    p.caveat { "Do not run these now: their PIDs and connection numbers may belong to something else." }
+                    h3 { "Advice at the time" }
+                    p.caveat { "Do not run these now. Their PIDs and connection numbers may have been reused." }
                 }
                 ol { @for remedy in remedies.iter().take(SHOWN_ITEMS) { li { (verdict::remedy(remedy)) } } }
                 (words::more(remedies.len(), SHOWN_ITEMS))
@@ -91,7 +91,7 @@ fn earlier_diagnoses(input: &ReportInput, incident: &Incident) -> Markup {
     if steps.len() < 2 {
         return html! {};
     }
-    words::listed("How the verdict changed", &steps, SHOWN_ITEMS, |step| {
+    words::listed("Earlier diagnoses", &steps, SHOWN_ITEMS, |step| {
         let diagnosis = &step.diagnosis;
         html! {
             (view::time_of_day(&step.time)) " " strong { (diagnosis.severity) " " (diagnosis.cause) } ": "

@@ -19,26 +19,26 @@ pub fn node(input: &ReportInput) -> Markup {
     });
     let source = match report.map(|report| report.source) {
         Some(Source::Agent) => "The running agent",
-        Some(Source::OwnLook) => "One look at the node, without the agent",
+        Some(Source::OwnLook) => "One scan of the node, without the agent",
         Some(Source::Bundle) => "A bundle",
-        None => "The journal alone",
+        None => "Only the journal",
     };
     let is_whole = report.is_some_and(|report| data_source_gaps(&report.status).is_empty());
     let gaps = gaps(input);
     html! {
         section.node {
-            h2 { "The node, and what was looked at" }
+            h2 { "The node, and what was scanned" }
             dl.facts {
                 (words::fact("Node", Some(words::node(input))))
                 (words::fact("Kernel", Some(&input.kernel)))
                 (words::fact("mountwatch", Some(&input.version)))
                 (words::fact("Source", Some(source)))
-                (words::fact("Looked at", report.map(scope)))
+                (words::fact("Scanned", report.map(scope)))
                 (words::fact("Timeout", report.map(|report| words::span(report.timeout_ms as f64 / 1e3))))
-                (words::fact("Senses", probes))
+                (words::fact("Data sources", probes))
                 (words::fact("Degraded", is_whole.then_some("Nothing")))
             }
-            (words::listed("What this report lacks", &gaps, SHOWN_GAPS, |gap| html! { (gap) }))
+            (words::listed("Missing from this report", &gaps, SHOWN_GAPS, |gap| html! { (gap) }))
         }
     }
 }
@@ -46,7 +46,7 @@ pub fn node(input: &ReportInput) -> Markup {
 fn scope(report: &Report) -> String {
     let scope = report.looked_at;
     format!(
-        "{}, {} ({} of volumes) and {}",
+        "{}, {} ({} for volumes) and {}",
         plural(scope.threads, "thread"),
         plural(scope.mounts, "mount"),
         scope.volumes,

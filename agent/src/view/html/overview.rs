@@ -18,9 +18,9 @@ pub fn overview(input: &ReportInput, cases: &[Case]) -> Markup {
     let mut degraded = input.report.iter().flat_map(|report| &report.status.degraded);
     let past = match cases.len() - open {
         0 if degraded.any(|each| each.sense == "journal") => "Earlier incidents are not known.".to_owned(),
-        0 => "No earlier incident is on record for the period.".to_owned(),
-        1 => "1 earlier incident is on record.".to_owned(),
-        count => format!("{count} earlier incidents are on record."),
+        0 => "The journal has no earlier incident in this period.".to_owned(),
+        1 => "The journal has 1 earlier incident.".to_owned(),
+        count => format!("The journal has {count} earlier incidents."),
     };
     let has_loose_end = cases.iter().any(|case| case.standing == Standing::EndNotSeen);
     let caveats = caveats(input);
@@ -34,16 +34,16 @@ pub fn overview(input: &ReportInput, cases: &[Case]) -> Markup {
             Some(Report { waiting_pods_unknown: Some(why), .. }) => (banner(
                 "warning",
                 "No incident is open, but a pod may be waiting for a volume",
-                &format!("That cannot be told, because {why}. {past}"),
+                &format!("mountwatch cannot tell, because {why}. {past}"),
             )),
             Some(report) if !report.subject_known => (banner(
                 "warning",
                 "The node does not know this name now",
-                &format!("It may be misspelt, gone, or on another node. {past}"),
+                &format!("The name may be wrong, or the object may be deleted or on another node. {past}"),
             )),
             Some(report) if is_blind_to_calls(report) && has_loose_end => (banner(
                 "warning",
-                "No wait is stuck, but an incident was not seen to end",
+                "No thread is blocked, but an earlier incident may not be over",
                 &past,
             )),
             Some(report) => (all_clear(input, report, &past)),
@@ -65,7 +65,7 @@ fn is_blind_to_calls(report: &Report) -> bool {
 
 fn all_clear(input: &ReportInput, report: &Report, past: &str) -> Markup {
     let about = input.subject.as_ref().map(|subject| format!(" for {subject}")).unwrap_or_default();
-    let detail = format!("No wait or bad state is past its timeout. {past}");
+    let detail = format!("No wait or wrong mount has lasted longer than its timeout. {past}");
     match report.other_incidents {
         0 => banner("good", &format!("Nothing is stuck now{about}"), &detail),
         _ if input.timeline.incidents.is_empty() => {
@@ -89,11 +89,11 @@ fn caveats(input: &ReportInput) -> Vec<String> {
         }
         if is_blind_to_calls(report) {
             caveats.push(
-                "Mount calls were not being watched, so one that is failing now would not show.".to_owned(),
+                "Mount calls were not traced, so this report misses calls that are failing now.".to_owned(),
             );
         }
         if !data_source_gaps(&report.status).is_empty() {
-            caveats.push("This report has gaps, which are listed at its end.".to_owned());
+            caveats.push("Some data is missing. The end of this report lists it.".to_owned());
         }
     }
     if input.timeline.damaged > 0 || input.timeline.newer_files > 0 {
@@ -121,7 +121,7 @@ pub fn others(cases: &[Case]) -> Markup {
         @if !others.is_empty() {
             section.index #others {
                 h2 { (plural(others.len(), "more incident")) }
-                p.faint { "For one in full, run " code { "mountwatch report --incident ID" } "." }
+                p.faint { "To see the details of one, run " code { "mountwatch report --incident ID" } "." }
                 ul.rows { @for case in others.iter().take(IN_INDEX) { (line(case, None)) } }
                 (words::more(others.len(), IN_INDEX))
             }

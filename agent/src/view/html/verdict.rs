@@ -27,7 +27,7 @@ pub fn verdict(case: &Case) -> Markup {
                     dd {
                         @match culprit {
                             Some(name) => strong { (name) },
-                            None => "Not known. The evidence points to no one.",
+                            None => "Not known.",
                         }
                     }
                 }
@@ -62,12 +62,12 @@ fn period(case: &Case) -> Markup {
             Standing::Open => {
                 "For " (age) ", since " (since) ". "
                 @if incident.diagnosis.severity == Severity::Info {
-                    "This is no alarm: the work progresses, or the wait is normal for its kind."
+                    "This is only for information: the work is making progress, or this kind of wait is normal."
                 }
             }
             Standing::Recovered => { "It lasted " (age) ", from " (since) ", and recovered at " (until) "." }
             Standing::Abandoned => {
-                "It began at " (since) ". By " (until) " nobody was waiting any more, "
+                "It began at " (since) ". By " (until) " nothing was waiting any more, "
                 "and nothing had shown that the volume works."
             }
             Standing::Merged => {
@@ -77,7 +77,7 @@ fn period(case: &Case) -> Markup {
             Standing::EndNotSeen => {
                 "It began at " (since) ", and had lasted " (age) " at " (until) ", when "
                 @if incident.closed_reason == Some(ClosedReason::AgentStopped) { "the agent stopped." } @else { "it was last recorded." }
-                " It may have gone on."
+                " The fault may have continued."
             }
         }
     }
@@ -91,13 +91,13 @@ fn affected(diagnosis: &Diagnosis) -> Markup {
     });
     html! {
         @match diagnosis.pods.len() {
-            0 => p { "No pod that is known" },
+            0 => p { "No known pod" },
             count => p { strong { (plural(count, "pod")) } ": " (view::list(&diagnosis.pods, SHOWN_PODS)) },
         }
         @if diagnosis.victim_count > 0 {
             p {
                 (plural(diagnosis.victim_count, "waiting thread"))
-                @if !diagnosis.blocked.is_empty() { ", holding up " (view::list(roles, Role::ALL.len())) }
+                @if !diagnosis.blocked.is_empty() { ", blocking " (view::list(roles, Role::ALL.len())) }
             }
         }
     }

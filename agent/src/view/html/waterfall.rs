@@ -19,7 +19,7 @@ pub fn waterfall(input: &ReportInput, case: &Case) -> Markup {
             h3 { "Trace" }
             p.faint {
                 "Time 0 is " (words::time(&case.incident.since)) ", when the incident began."
-                @if rows.len() == 1 { " No mount call or helper is on record for it." }
+                @if rows.len() == 1 { " The journal has no mount call or helper for this incident." }
             }
             div.axis aria-hidden="true" {
                 div.track {

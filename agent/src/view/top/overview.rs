@@ -16,7 +16,7 @@ const COMFORTABLE_HEIGHT: usize = 18;
 pub fn heading(sample: &Sample) -> (String, String) {
     let source = match sample.source {
         Source::Agent => "from the running agent",
-        _ => "looking by itself, without an agent",
+        _ => "scanning without an agent",
     };
     (
         steady(&format!("mountwatch on {}, {source}", sample.node)),
@@ -87,7 +87,7 @@ fn summary(sample: &Sample, selected: Option<&Item>, room: usize) -> Vec<Line> {
     let chosen =
         sample.incidents.iter().find(|each| matches!(selected, Some(Item::Incident(id)) if *id == each.id));
     let Some(incident) = chosen.or(sample.incidents.first()) else { return Vec::new() };
-    let label = if chosen.is_some() { "Selected" } else { "Gravest" };
+    let label = if chosen.is_some() { "Selected" } else { "Most severe" };
     let text = steady(&format!("  {label}: {}", incident.diagnosis.summary));
     let mut lines = wrap_within(&text, room, 2, SUMMARY_LINES);
     lines.resize(SUMMARY_LINES, String::new());

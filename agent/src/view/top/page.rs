@@ -38,7 +38,10 @@ impl Page {
             Item::DataSources(_) => (!sample.status.degraded.is_empty()).then(|| {
                 let reasons =
                     sample.status.degraded.iter().map(|each| (each.sense.as_str(), some(&each.reason)));
-                facts("With these senses degraded, a fault may go unseen or unexplained".to_owned(), reasons)
+                facts(
+                    "These data sources are degraded, so mountwatch may miss a fault or its cause".to_owned(),
+                    reasons,
+                )
             }),
         }
     }
@@ -118,7 +121,7 @@ fn call(call: &Call) -> Page {
 fn connection(connection: &Connection) -> Page {
     let traffic = match (connection.requests_per_second, latency(connection)) {
         (None, _) => "not measured".to_owned(),
-        (_, None) => "no request has ended since the last look".to_owned(),
+        (_, None) => "no request has ended since the last refresh".to_owned(),
         (_, Some(mean)) => format!("{} requests a second, which took {mean} on average", rate(connection)),
     };
     let daemon = match &connection.daemon {

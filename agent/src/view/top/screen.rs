@@ -170,7 +170,7 @@ impl Screen {
                 .to_owned()
             }
             (None, None) => {
-                lines.push(Tone::Plain.line("Waiting for the first look at the node."));
+                lines.push(Tone::Plain.line("Waiting for the first scan of the node."));
                 "q quit".to_owned()
             }
         };
@@ -198,6 +198,6 @@ fn ending(item: &Item) -> &'static str {
         Item::Incident(_) => "CLOSED: this incident is no longer open. This was its last diagnosis.",
         Item::Call { .. } => "ENDED: this call has returned.",
         Item::Connection(_) => "GONE: this connection has ended.",
-        Item::DataSources(_) => "MENDED: no sense is degraded now.",
+        Item::DataSources(_) => "FIXED: no data source is degraded now.",
     }
 }

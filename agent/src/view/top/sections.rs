@@ -86,9 +86,9 @@ fn incidents(sample: &Sample) -> Table {
     let verdict = match sample.incidents.is_empty() {
         false => view::list(counts, usize::MAX),
         true if probes.calls == AttachMethod::Off && probes.sweep == AttachMethod::Off => {
-            "not known, since neither calls nor waiting threads can be seen".to_owned()
+            "not known, because the data sources calls and sweep are off".to_owned()
         }
-        true => format!("none. Whatever is stuck for {} shows here", millis(sample.timeout_ms)),
+        true => format!("none. Anything that is stuck for {} appears here", millis(sample.timeout_ms)),
     };
     let columns = [
         ("SEVERITY", Word),
@@ -125,7 +125,7 @@ fn calls(sample: &Sample) -> Table {
         ];
         (Item::Call { tid: call.tid, started: call.started }, late_tone(sample, call.age_ms), cells)
     });
-    let total = sample.call_count.map_or("not traced, so only long waits show".to_owned(), count);
+    let total = sample.call_count.map_or("not traced, so only long waits are listed".to_owned(), count);
     let mut table = Table::new(format!("Mount calls in flight: {total}"), columns, rows);
     table.unlisted = sample.call_count.unwrap_or_default().saturating_sub(sample.calls.len());
     table
@@ -161,7 +161,7 @@ fn connections(sample: &Sample) -> Table {
         let tone = if each.daemon_is_gone { Tone::Warning } else { late_tone(sample, age_ms) };
         (Item::Connection(each.connection), tone, cells)
     });
-    let too_old = "not known, since the agent is older than this command".to_owned();
+    let too_old = "not known, because the agent is older than this command".to_owned();
     let total = sample.connections.as_ref().map_or(too_old, |all| count(all.len()));
     Table::new(format!("FUSE connections: {total}"), columns, rows)
 }
@@ -172,6 +172,6 @@ fn data_sources(sample: &Sample) -> Table {
     let rows = (degraded.iter().enumerate()).map(|(index, each)| {
         (Item::DataSources(index), Tone::Warning, [each.sense.clone(), each.reason.clone()])
     });
-    let title = format!("Degraded senses: {}", view::list(names, usize::MAX));
-    Table::new(title, [("SENSE", Word), ("REASON", Extra)], rows)
+    let title = format!("Degraded data sources: {}", view::list(names, usize::MAX));
+    Table::new(title, [("SOURCE", Word), ("REASON", Extra)], rows)
 }

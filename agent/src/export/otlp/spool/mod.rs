@@ -193,7 +193,7 @@ impl Spool {
         if !self.state.change(|state| std::mem::replace(&mut state.is_failing, true)) {
             let path = self.path.display();
             log::warn!(
-                "cannot spool to {path} ({why}): undelivered incidents wait in memory, and end with the agent"
+                "cannot spool to {path} ({why}): undelivered incidents wait in memory, and are lost if the agent stops"
             );
         }
     }
