@@ -1,6 +1,6 @@
 //! A timeline as text, a line for each thing that happened.
 
-use super::{list, time_of_day};
+use super::{blame, list, time_of_day};
 use crate::model::{
     HumanDuration, Incident, State, Subject, Text,
     journal::{Entry, Timeline, Work},
@@ -73,7 +73,7 @@ fn incident(incident: &Incident) -> (String, Vec<String>) {
     let severity = diagnosis.severity.to_string().to_uppercase();
     let head =
         format!("{severity:<8} {}, since {} (incident {id})", diagnosis.cause, time_of_day(&incident.since));
-    let culprit = diagnosis.culprit.as_ref().map(|found| format!("culprit: {}", culprit(found)));
+    let culprit = blame::culprit(diagnosis).map(|found| format!("culprit: {}", culprit(found)));
     let pods = (!diagnosis.pods.is_empty()).then(|| format!("pods: {}", list(&diagnosis.pods, 4)));
     (head, [diagnosis.summary.clone()].into_iter().chain(culprit).chain(pods).collect())
 }

@@ -1,5 +1,6 @@
 //! Text for people. Whatever came from the node is escaped, so that it cannot move the cursor or forge a line.
 
+mod blame;
 mod history;
 mod html;
 mod lines;

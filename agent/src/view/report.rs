@@ -1,6 +1,6 @@
 //! The answers of `why` and `check`.
 
-use super::{incident, list, time_of_day};
+use super::{blame, incident, list, time_of_day};
 use crate::model::{
     AttachMethod, HumanDuration, Incident, Report, Source, Status, Subject, Text, plural, view, waiting,
 };
@@ -29,7 +29,7 @@ pub fn report(report: &Report, subject: Option<&Subject>) -> String {
         format!(
             "{} {}: {}",
             each.diagnosis.severity.to_string().to_uppercase(),
-            each.diagnosis.cause,
+            blame::heading(&each.diagnosis),
             each.diagnosis.summary
         )
     }));
@@ -117,7 +117,7 @@ fn recorded(incident: &Incident) -> Vec<String> {
         (None, None) => format!("was last recorded at {time}, after {age}"),
     };
     let head = format!("Incident {} ({}) {end}.", incident.id, diagnosis.cause);
-    let culprit = diagnosis.culprit.as_ref().map(|found| format!("  Culprit: {}", view::culprit(found)));
+    let culprit = blame::culprit(diagnosis).map(|found| format!("  Culprit: {}", view::culprit(found)));
     let pods = (!diagnosis.pods.is_empty()).then(|| format!("  Pods: {}", list(&diagnosis.pods, 4)));
     [head, format!("  At the time: {}", diagnosis.summary)].into_iter().chain(culprit).chain(pods).collect()
 }

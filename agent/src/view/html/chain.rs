@@ -1,7 +1,10 @@
 //! The wait chain as a diagram of boxes and arrows, or a race as a timeline.
 
 use super::words;
-use crate::model::{Cause, Diagnosis, Note, NoteKind, view};
+use crate::{
+    model::{Cause, Diagnosis, Note, NoteKind, view},
+    view::blame,
+};
 use maud::{Markup, html};
 
 const SHOWN_LINKS: usize = 32;
@@ -24,6 +27,7 @@ fn links(diagnosis: &Diagnosis, shown: &[Note]) -> Markup {
     // Where nothing waits, as in a retry loop, the chain starts at the pods that are affected.
     let has_waiter =
         shown.iter().any(|note| matches!(NoteKind::of(note), Some(NoteKind::Thread | NoteKind::Pod)));
+    let has_cause = diagnosis.cause != Cause::Unknown && !blame::is_healthy(diagnosis);
     let starts_at_pods = !has_waiter && !diagnosis.pods.is_empty();
     html! {
         h3 { "Wait chain" }
@@ -32,7 +36,7 @@ fn links(diagnosis: &Diagnosis, shown: &[Note]) -> Markup {
                 li { div.link { span.kind { "pod" } " " span { (view::list(&diagnosis.pods, SHOWN_PODS)) } } }
             }
             @for (index, note) in shown.iter().enumerate() {
-                @let is_cause = index + 1 == diagnosis.chain.len() && diagnosis.cause != Cause::Unknown;
+                @let is_cause = index + 1 == diagnosis.chain.len() && has_cause;
                 li {
                     @if index > 0 {
                         div.arrow { (relation(note)) }

@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     model::{AttachMethod, Report, ReportInput, plural, view, waiting},
-    view::report::data_source_gaps,
+    view::{blame, report::data_source_gaps},
 };
 use maud::{Markup, html};
 
@@ -135,8 +135,8 @@ fn line(case: &Case, number: Option<usize>) -> Markup {
         li.(case.tone()) {
             span { strong.tinted { (case.status()) } ", " (diagnosis.severity) }
             @match number {
-                Some(number) => a href={ "#incident-" (number) } { (diagnosis.cause) },
-                None => strong { (diagnosis.cause) },
+                Some(number) => a href={ "#incident-" (number) } { (blame::heading(diagnosis)) },
+                None => strong { (blame::heading(diagnosis)) },
             }
             span { (view::list(&diagnosis.pods, SHOWN_PODS)) }
             span.faint { (words::time(&incident.since)) ", for " (view::age(incident)) }

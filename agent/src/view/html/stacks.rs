@@ -1,7 +1,10 @@
 //! The kernel stacks of an incident's culprit and victims.
 
 use super::{case::Case, words};
-use crate::model::{ReportInput, Stack, Victim, plural};
+use crate::{
+    model::{ReportInput, Stack, Victim, plural},
+    view::blame,
+};
 use maud::{Markup, html};
 
 const SHOWN_STACKS: usize = 8;
@@ -10,7 +13,7 @@ const SHOWN_FRAMES: usize = 40;
 pub fn stacks(input: &ReportInput, case: &Case) -> Markup {
     let diagnosis = &case.incident.diagnosis;
     let culprit = case.snapshot(input).and_then(|snapshot| {
-        let pid = diagnosis.culprit.as_ref()?.pid?;
+        let pid = blame::culprit(diagnosis)?.pid?;
         let process = snapshot.processes.get(&pid)?;
         Some((pid, &process.comm, &process.detail.as_ref()?.stacks))
     });

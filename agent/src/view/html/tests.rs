@@ -212,3 +212,16 @@ fn the_rules_still_write_the_kinds_of_note_that_the_agent_acts_on() {
     let missing: Vec<_> = NoteKind::ALL.into_iter().filter(|kind| !kinds.contains(kind)).collect();
     assert_eq!(missing, [NoteKind::Outcome]);
 }
+
+#[test]
+fn healthy_slow_work_has_no_culprit() {
+    let mut input = input("fuse-daemon-stopped--signal-6.12.json");
+    input.report.as_mut().unwrap().incidents.truncate(1);
+    let blames =
+        |input: &ReportInput| [">Culprit<", ">culprit<", ">cause<"].map(|word| html(input).contains(word));
+    assert_eq!(blames(&input), [true; 3]);
+    let diagnosis = &mut input.report.as_mut().unwrap().incidents[0].diagnosis;
+    (diagnosis.severity, diagnosis.progressing) = (crate::model::Severity::Info, true);
+    assert_eq!(blames(&input), [false; 3]);
+    assert!(html(&input).contains("> slow but progressing <"));
+}

@@ -4,7 +4,10 @@ use super::{
     case::{Case, Standing},
     words,
 };
-use crate::model::{ClosedReason, Diagnosis, Remedy, Role, Severity, plural, view};
+use crate::{
+    model::{ClosedReason, Diagnosis, Remedy, Role, Severity, plural, view},
+    view::blame,
+};
 use maud::{Markup, html};
 
 const SHOWN_PODS: usize = 3;
@@ -16,18 +19,20 @@ pub fn verdict(case: &Case) -> Markup {
     html! {
         header.verdict {
             h2 {
-                span.badge { (diagnosis.severity) } " " (diagnosis.cause) " "
+                span.badge { (diagnosis.severity) } " " (blame::heading(diagnosis)) " "
                 span.status.tinted { (case.status()) }
             }
             p.summary { (words::prose(&diagnosis.summary)) }
             p { (period(case)) }
             dl.parties {
-                div.culprit {
-                    dt { "Culprit" }
-                    dd {
-                        @match culprit {
-                            Some(name) => strong { (name) },
-                            None => "Not known.",
+                @if !blame::is_healthy(diagnosis) {
+                    div.culprit {
+                        dt { "Culprit" }
+                        dd {
+                            @match culprit {
+                                Some(name) => strong { (name) },
+                                None => "Not known.",
+                            }
                         }
                     }
                 }

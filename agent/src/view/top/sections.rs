@@ -9,7 +9,10 @@ use super::{
     },
     text::Tone,
 };
-use crate::model::{AttachMethod, Culprit, HumanDuration, Severity, Text, view};
+use crate::{
+    model::{AttachMethod, Culprit, HumanDuration, Severity, Text, view},
+    view::blame,
+};
 use std::{collections::BTreeSet, fmt::Display, time::Duration};
 
 pub fn tables(sample: &Sample) -> Vec<Table> {
@@ -103,9 +106,9 @@ fn incidents(sample: &Sample) -> Table {
         let cells = [
             diagnosis.severity.to_string().to_uppercase(),
             age(incident.age_ms, incident.age_is_lower_bound),
-            diagnosis.cause.to_string(),
+            blame::heading(diagnosis),
             or_dash(first_of(diagnosis.pods.iter())),
-            culprit(diagnosis.culprit.as_ref()),
+            if blame::is_healthy(diagnosis) { "-".to_owned() } else { culprit(diagnosis.culprit.as_ref()) },
             diagnosis.summary.clone(),
         ];
         (Item::Incident(incident.id.clone()), tone(diagnosis.severity), cells)

@@ -158,3 +158,14 @@ proptest::proptest! {
         assert_eq!(lines.concat().replace(' ', ""), text.replace(' ', ""));
     }
 }
+
+#[test]
+fn healthy_slow_work_has_no_culprit() {
+    for is_progressing in [false, true] {
+        let mut slow = incident("web", "info");
+        slow["progressing"] = json!(is_progressing);
+        let text = plain(&take(&mut Sampler::default(), answer(1, &[slow], &[])));
+        assert_eq!(text.contains("[7]"), !is_progressing, "{text}");
+        assert_eq!(text.contains("unresponsive"), !is_progressing, "{text}");
+    }
+}
