@@ -15,6 +15,8 @@ pub const INCIDENT_ANNOTATION: &str = "mountwatch/incident";
 pub const RECOVERED: &str = "VolumeRecovered";
 /// The reason of the Event that says nobody waits any more, although nothing has shown that the volume works.
 pub const ABANDONED: &str = "VolumeWaitAbandoned";
+/// A Warning's note ends with this text, and then the subject to ask about.
+pub const MORE: &str = " More: kubectl mountwatch why ";
 /// How the reason of a degraded `cluster` begins if the agent cannot read the API, and not only cannot write to it.
 pub const CAUSES_MAY_BE_MISSING: &str = "names from the API and cluster causes may be missing";
 

@@ -5,7 +5,7 @@ use crate::{
     events::Warning,
     live::{LiveResult, Outcome},
 };
-use mountwatch_model::{HumanDuration, Text, plural, view, waiting};
+use mountwatch_model::{HumanDuration, Text, node_status::MORE, plural, view, waiting};
 use std::time::Duration;
 
 /// Beyond these, incidents get a line each.
@@ -57,7 +57,9 @@ fn in_brief(found: &Found) -> String {
 
 fn warning(warning: &Warning) -> String {
     let ago = HumanDuration(Duration::from_millis(warning.silent_ms));
-    format!("WARNING on pod {}, last seen {ago} ago: {}", warning.pod, warning.note)
+    // The note ends by suggesting the command that the reader has just run.
+    let note = warning.note.rsplit_once(MORE).map_or(warning.note.as_str(), |(note, _)| note);
+    format!("WARNING on pod {}, last seen {ago} ago: {note}", warning.pod)
 }
 
 fn verdict(answer: &Answer) -> String {
@@ -114,4 +116,17 @@ fn gap(alike: &[&Gap]) -> String {
     let nodes = view::list(alike.iter().filter_map(|gap| gap.node.as_ref()), 3);
     let place = if nodes.is_empty() { nodes } else { format!(" on {nodes}") };
     format!("Degraded ({}){place}: {}", alike[0].sense, alike[0].reason)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_warning_does_not_send_the_reader_back_to_the_plugin() {
+        let note = "unknown: It is stuck. More: kubectl mountwatch why pod/shop/web".to_owned();
+        let (reason, time, incident) = Default::default();
+        let line = warning(&Warning { pod: "shop/web".into(), incident, reason, note, time, silent_ms: 0 });
+        assert!(line.ends_with("ago: unknown: It is stuck."), "{line}");
+    }
 }

@@ -1,7 +1,7 @@
 //! The words of an Event. Whoever may read a namespace reads its Events, so one on a pod names nothing of another.
 
 use super::{clues::Clues, screen::Screen};
-use crate::model::{Cause, Culprit, Incident, Pod, plural, view};
+use crate::model::{Cause, Culprit, Incident, Pod, node_status::MORE, plural, view};
 
 const MAX_BYTES: usize = 1024;
 const MAX_CULPRIT_BYTES: usize = 400;
@@ -42,7 +42,7 @@ pub fn warning(incident: &Incident, pod: Option<&Pod>, clues: &Clues) -> String 
         Some(_) => String::new(),
     };
     let end = format!(
-        "{} Culprit: {}.{blocked} More: kubectl mountwatch why {ask}",
+        "{} Culprit: {}.{blocked}{MORE}{ask}",
         describe(clues, &screen),
         cut(&culprit, MAX_CULPRIT_BYTES)
     );
