@@ -1,4 +1,4 @@
-//! Each way in for bytes from outside, followed to what would be printed. For the property tests and the fuzzer.
+//! Exposes each parser of outside input, through to its printed output, for the property tests and the fuzzer.
 
 use crate::{
     backend, bundle,
@@ -13,7 +13,7 @@ use crate::{
 };
 use std::time::{Duration, SystemTime};
 
-/// The lines that `trace` would print for these ring records, as text and as JSON.
+/// Returns the lines that `trace` would print for these ring records, as text and as JSON.
 pub fn kernel_records<'a>(records: impl Iterator<Item = &'a [u8]>) -> Vec<String> {
     let (mut decoder, mut tracker) = (Decoder::new(8), Tracker::default());
     for record in records {
@@ -31,7 +31,7 @@ pub fn kernel_records<'a>(records: impl Iterator<Item = &'a [u8]>) -> Vec<String
     tracker.take_ended().into_iter().chain(tracker.unfinished(clock.now)).flat_map(lines).collect()
 }
 
-/// Each mount's point and source, and the place that it is on.
+/// Returns each mount's point, source and location.
 pub fn mount_table(bytes: &[u8]) -> Vec<String> {
     let table = MountTable::read(bytes, backend::catalog()).unwrap_or_default();
     let line = |mount: &crate::host::Mount| {
@@ -41,12 +41,12 @@ pub fn mount_table(bytes: &[u8]) -> Vec<String> {
     table.all().iter().map(line).collect()
 }
 
-/// The refusal, if there is one.
+/// Returns the error, if there is one.
 pub fn config(bytes: &[u8]) -> Option<String> {
     Config::parse(bytes).err().map(|error| format!("{error:#}"))
 }
 
-/// A record with a checksum that fits, so that the reader goes on to its content.
+/// Frames a record with a valid checksum, so that the reader goes on to parse its content.
 pub fn journal_frame(record: &serde_json::Value) -> Vec<u8> {
     frame::encode(record)
 }
@@ -58,12 +58,12 @@ fn timeline(frames: &[u8], subject: Option<&Subject>) -> Timeline {
     journal::timeline(read, &[Stream::Work], subject, "").unwrap_or_default()
 }
 
-/// What `history` prints.
+/// Returns what `history` prints.
 pub fn journal(frames: &[u8], subject: Option<&Subject>) -> String {
     view::history(&timeline(frames, subject), subject, Duration::ZERO)
 }
 
-/// What `why --from` and `report --from` print, or the refusal.
+/// Returns what `why --from` and `report --from` print, or the error.
 pub fn bundle(bytes: &[u8]) -> Result<[String; 2], String> {
     let bundle = bundle::read(bytes).map_err(|error| format!("{error:#}"))?;
     let (report, manifest) = (bundle.diagnose(None), bundle.manifest);

@@ -1,4 +1,4 @@
-//! What an agent publishes about its node, on a Lease, so that the plugin needs neither exec nor kubelet.
+//! Declares the status that an agent publishes on a Lease, so that the plugin needs neither exec nor kubelet.
 
 use super::{Cause, Degraded, Diagnosis, Incident, Role, Severity, Text};
 use serde::{Deserialize, Serialize};
@@ -7,20 +7,20 @@ use serde::{Deserialize, Serialize};
 pub const LABEL: (&str, &str) = ("app.kubernetes.io/name", "mountwatch");
 /// Holds a [`NodeStatus`] as JSON.
 pub const ANNOTATION: &str = "mountwatch/bulletin";
-/// The `reportingController` of the agents' Events.
+/// The agents' Events have this `reportingController`.
 pub const REPORTER: &str = "mountwatch";
-/// On an Event: the ID of its incident.
+/// This annotation on an Event holds the ID of its incident.
 pub const INCIDENT_ANNOTATION: &str = "mountwatch/incident";
-/// The reason of the Event that says an incident is over.
+/// An Event with this reason says that an incident is over.
 pub const RECOVERED: &str = "VolumeRecovered";
-/// The reason of the Event that says nobody waits any more, although nothing has shown that the volume works.
+/// An Event with this reason says that nothing waits any more, but nothing has shown that the volume works.
 pub const ABANDONED: &str = "VolumeWaitAbandoned";
 /// A Warning's note ends with this text, and then the subject to ask about.
 pub const MORE: &str = " More: kubectl mountwatch why ";
-/// How the reason of a degraded `cluster` begins if the agent cannot read the API, and not only cannot write to it.
+/// The reason for a degraded `cluster` starts with this text if reads fail, and not only writes.
 pub const CAUSES_MAY_BE_MISSING: &str = "names from the API and cluster causes may be missing";
 
-/// Who gets a Warning about an incident.
+/// Says which objects get a Warning about an incident.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Alarm {
     pub cause: Cause,
@@ -42,16 +42,16 @@ impl Alarm {
 pub struct NodeStatus {
     pub schema: u32,
     pub node: Text,
-    /// The agent has shut down, so that no news is not good news.
+    /// The agent has shut down, so an empty list does not mean that the node is healthy.
     pub stopped: bool,
     pub degraded: Vec<Degraded>,
-    /// Those that are open, gravest first. Each one's age is as of its `time`.
+    /// Open incidents are listed most severe first. Each age is as of the incident's `time`.
     pub incidents: Vec<Incident>,
-    /// How many more had no room.
+    /// This many more incidents did not fit.
     pub omitted: usize,
 }
 
-/// A node's name can be as long as a Lease's. The end of such a name is what tells it from others.
+/// A long node name does not fit in a Lease's name. Its end is kept, because names usually differ there.
 pub fn lease_name(node: &str) -> String {
     let end = node.get(node.len().saturating_sub(240)..).unwrap_or(node);
     format!("mountwatch.{}", end.trim_start_matches(['.', '-']))

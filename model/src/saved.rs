@@ -1,4 +1,4 @@
-//! Recognises the faults that the agent before this one had open.
+//! Recognises the faults that the previous agent had open.
 
 use super::{Cause, Finding, Moment, NoteKind, Root, Text, node_status::Alarm};
 use serde::{Deserialize, Serialize};
@@ -8,24 +8,24 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
 const MAX_KEPT: usize = 16;
 /// A retry loop is found again only at its third try, and kubelet backs off to two minutes.
 const RETRIES_NEED: Duration = Duration::from_secs(480);
-/// For the first look, and for the API server's answers.
+/// This allows for the first scan and for the API server's answers.
 const SLACK: Duration = Duration::from_secs(30);
 
-/// What is kept of an open incident across a restart. Later releases must be able to read it.
+/// This part of an open incident survives a restart. Later releases must be able to read it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SavedIncident {
     pub id: String,
     pub since: Moment,
     pub is_lower_bound: bool,
     root: Root,
-    /// How long a new agent may take to find it again.
+    /// A new agent has this long to find the fault again.
     pub patience: Duration,
     tids: Vec<u32>,
     paths: Vec<Text>,
-    /// For calling its Warnings off, if it is not found again.
+    /// A new agent uses this to end the Warnings if it does not find the fault again.
     #[serde(default)]
     pub alarm: Option<Alarm>,
-    /// Its numbers and times mean nothing now, so it is never found again.
+    /// After a reboot the IDs and times are meaningless, so the incident never matches a finding.
     #[serde(default)]
     pub is_of_earlier_boot: bool,
     #[serde(default)]
@@ -34,7 +34,7 @@ pub struct SavedIncident {
 
 impl SavedIncident {
     pub fn new(id: &str, finding: &Finding) -> Self {
-        // A loop can also be how a dead server or mount shows: calls that fail on it, or waiters that are killed.
+        // A dead server or mount can also show as a loop of failing calls or killed waiters.
         let is_loop = matches!(finding.root, Root::Retry(..) | Root::Path(Cause::HelperFailed, _))
             || finding.diagnosis.evidence.iter().any(|note| NoteKind::Retries.marks(note))
             || finding.diagnosis.cause.is_of_cluster();
@@ -61,7 +61,7 @@ impl SavedIncident {
         running_for > self.patience
     }
 
-    /// The numbers of devices are used again, and those of locks hold for one run, so a root alone is not enough.
+    /// Device numbers are reused, and lock IDs last for one run, so an equal root alone is not a match.
     pub fn is(&self, finding: &Finding) -> bool {
         let has_a_victim = self.tids.iter().any(|tid| finding.ids.contains(tid));
         let has_a_path = self.paths.iter().any(|path| finding.paths.contains(path));

@@ -1,4 +1,4 @@
-//! Reads what the agents have published on their Leases, and how far it can be relied on.
+//! Reads what the agents have published on their Leases, and decides how reliable it is.
 
 use crate::{
     kubectl::{Access, Kubectl},
@@ -22,21 +22,21 @@ const USUAL_NAMESPACE: &str = "mountwatch";
 pub const SCHEMA: u64 = 1;
 pub const BLIND: &str = "the agent sees neither mount calls nor waiting threads";
 
-/// The news from one node.
+/// Holds what one node's agent reports.
 #[derive(Default)]
 pub struct Agent {
     pub node: Text,
-    /// `None` for an agent that runs straight on the node.
+    /// This is `None` for an agent that runs directly on the node.
     pub pod: Option<Name>,
-    /// The agent runs, and these are its incidents now.
+    /// The agent is running, so its incidents are current.
     pub is_current: bool,
-    /// It was asked about the subject, and has chosen its incidents itself.
+    /// The agent was asked about the subject, and has filtered its incidents itself.
     pub is_live: bool,
     pub incidents: Vec<Incident>,
-    /// Only a live answer has them.
+    /// Only a live answer lists waiting pods.
     pub waiting_pods: Vec<WaitingPod>,
     pub degraded: Vec<Degraded>,
-    /// Why there may be more than `incidents`.
+    /// Each entry is a reason why `incidents` may be incomplete.
     pub doubts: Vec<String>,
 }
 
@@ -46,7 +46,7 @@ pub struct Agents {
 }
 
 impl Agents {
-    /// Of one node, or of all. Anyone can make a Lease in a namespace of their own, so only one is believed.
+    /// Finds one node's agent, or all. Tenants can create Leases too, so only one namespace is trusted.
     pub fn find(
         kubectl: &dyn Kubectl,
         namespace: Option<&Name>,
@@ -144,7 +144,7 @@ impl Agent {
         Ok(())
     }
 
-    /// From a bulletin or a report, one by one, so that a cause from a newer agent does not hide the rest.
+    /// Parses the incidents one by one, so that an unreadable one from a newer agent does not hide the rest.
     pub fn take_incidents(&mut self, json: &mut Value) -> Result<()> {
         ensure!(json["schema"] == SCHEMA, "its schema is not {SCHEMA}, so upgrade this plugin");
         let listed = std::mem::take(json["incidents"].as_array_mut().context("it lists no incidents")?);

@@ -1,4 +1,4 @@
-//! What was found, what could not be seen, and the exit code that follows.
+//! Holds what was found and what could not be seen, and derives the exit code.
 
 use crate::{events::Warning, kubectl::Forbidden, live::LiveResult};
 use mountwatch_model::{Incident, Severity, Text, waiting::WaitingPod};
@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 
 const INCIDENT: u8 = 1;
 pub const COULD_NOT_LOOK: u8 = 2;
-/// The sense of the gap that says that an ID is not open, and where its record is. In text it is the verdict.
+/// A gap with this `sense` says that an ID is not open, and where its record is. Text output shows it as the result.
 pub const NOT_OPEN: &str = "incident";
 
 #[derive(Default, Serialize)]
@@ -15,7 +15,7 @@ pub struct Answer {
     pub schema: u64,
     #[serde(skip)]
     pub title: String,
-    /// Whose word this is, as in "3 agents in namespace mountwatch".
+    /// This names who reported, as in "3 agents in namespace mountwatch".
     #[serde(skip)]
     pub sources: Option<String>,
     pub degraded: Vec<Gap>,
@@ -31,9 +31,9 @@ pub struct Answer {
 pub struct Found {
     #[serde(flatten)]
     pub incident: Incident,
-    /// False if it is the last word of an agent that has gone silent.
+    /// This is false if the incident is from an agent that has stopped reporting.
     pub current: bool,
-    /// It is here because one of the subject's own incidents leads to it.
+    /// The incident is listed only because one of the subject's incidents refers to it.
     #[serde(skip)]
     pub is_related: bool,
 }
@@ -43,7 +43,7 @@ pub struct Gap {
     pub sense: String,
     pub node: Option<Text>,
     pub reason: String,
-    /// With this gap, no news is not good news.
+    /// With this gap, finding nothing does not mean that all is well.
     #[serde(skip)]
     pub blinds: bool,
 }
@@ -67,7 +67,7 @@ impl Answer {
         });
     }
 
-    /// Someone may lack the right to a list on purpose, and still wants to hear that all is well.
+    /// A forbidden list is only a note, because the user may lack that permission on purpose.
     pub fn unlisted(&mut self, sense: &str, error: &anyhow::Error, consequence: &str) {
         let say = if error.is::<Forbidden>() { Self::note } else { Self::doubt };
         say(self, sense, None, format!("{error:#}, so {consequence}"));
@@ -87,7 +87,7 @@ impl Answer {
         }
     }
 
-    /// The subject's own incidents first, then by gravity, by the pods affected and by age.
+    /// Sorts the subject's own incidents first, then by severity, number of pods and age.
     pub fn sort(&mut self) {
         self.incidents.sort_by_key(|Found { incident, current, is_related }| {
             let diagnosis = &incident.diagnosis;

@@ -1,4 +1,4 @@
-//! `bundle`: has one node's agent make a support bundle, and saves it whole or not at all.
+//! `bundle` asks one node's agent for a support bundle, and saves it atomically.
 
 use crate::{
     agents::{Agent, Agents},
@@ -28,7 +28,7 @@ pub struct BundleRequest {
 pub struct Bundle {
     pub node: Name,
     pub archive: Vec<u8>,
-    /// What the agent or kubectl warned of.
+    /// This holds the warnings of the agent and of kubectl.
     pub remarks: String,
 }
 
@@ -55,7 +55,7 @@ pub fn fetch(kubectl: &dyn Kubectl, request: &BundleRequest, now: SystemTime) ->
     Ok(Bundle { node, archive: output.stdout, remarks: output.stderr_text })
 }
 
-/// The node on which the subject has an incident, else the one that it is on.
+/// Returns the node on which the subject has an incident, or else the node that the subject is on.
 fn choose_node(scope: &Scope, agents: &Agents) -> Result<Name> {
     let is_troubled = |agent: &&Agent| agent.incidents.iter().any(|incident| scope.includes(incident));
     let troubled: BTreeSet<Name> =
@@ -69,7 +69,7 @@ fn choose_node(scope: &Scope, agents: &Agents) -> Result<Name> {
     }
 }
 
-/// An exec stream can end early while kubectl still succeeds. The archive's checksum tells.
+/// Verifies the archive's checksum, because an exec stream can end early while kubectl still succeeds.
 fn require_whole(archive: &[u8]) -> Result<()> {
     let limit = MAX_UNPACKED_MIB << 20;
     let unpacked = io::copy(&mut MultiGzDecoder::new(archive).take(limit + 1), &mut io::sink())?;
@@ -82,7 +82,7 @@ fn taken(path: &Path) -> anyhow::Error {
     anyhow!("{} exists already: remove it, or choose another --file", path.display())
 }
 
-/// So that a mistake in `--file` shows before the wait.
+/// Checks `--file` first, so that a mistake shows before the long wait.
 pub fn require_free(path: &Path) -> Result<()> {
     if path.symlink_metadata().is_ok() {
         return Err(taken(path));
@@ -90,7 +90,7 @@ pub fn require_free(path: &Path) -> Result<()> {
     draft_beside(path).map(drop)
 }
 
-/// Only its owner can read it, and it is removed when dropped.
+/// Creates a temporary file that only its owner can read, and that is removed when dropped.
 fn draft_beside(path: &Path) -> Result<NamedTempFile> {
     let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     NamedTempFile::with_prefix_in(".mountwatch-", directory)
@@ -100,7 +100,7 @@ fn draft_beside(path: &Path) -> Result<NamedTempFile> {
 impl Bundle {
     pub fn usual_name(&self, now: SystemTime) -> PathBuf {
         let time = humantime::format_rfc3339_seconds(now).to_string().replace(['-', ':'], "");
-        // A node's name can be nearly as long as a file's.
+        // A node's name can be nearly as long as the limit for a file name.
         format!("mountwatch-{:.200}-{time}.tar.gz", &*self.node).into()
     }
 

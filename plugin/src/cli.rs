@@ -1,4 +1,4 @@
-//! The command line.
+//! Parses the command line, and runs the command.
 
 use crate::{
     bundle::{self, BundleRequest},
@@ -121,7 +121,7 @@ fn timeout(text: &str) -> Result<Duration, &'static str> {
     parsed.ok_or("write a duration from 1s to 1h, with its unit")
 }
 
-/// For the man pages and completions.
+/// Returns the whole command line, for the manual pages and completions.
 pub fn command() -> clap::Command {
     Cli::command()
 }
@@ -190,13 +190,13 @@ fn run_bundle(Bundle { subject, namespaces, file, since }: Bundle, kubectl: &Pro
 }
 
 fn remark(message: &str) {
-    // With stderr gone there is nobody left to tell.
+    // If stderr is gone, the error cannot be reported anywhere.
     let _ = writeln!(io::stderr(), "kubectl mountwatch: {}", Text::from(message));
 }
 
 fn print(text: &str) -> Result<()> {
     match writeln!(io::stdout(), "{text}") {
-        // A reader that has had enough, such as `head`, is no error.
+        // It is not an error if the reader, such as `head`, closes the pipe.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(anyhow!("cannot write the answer: {error}"))
         }

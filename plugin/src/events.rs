@@ -1,4 +1,4 @@
-//! The answer for a tenant, who may read the Events of their own pods and nothing of the agents'.
+//! Answers for a tenant, who may read the Events of their own pods but not the agents' Leases.
 
 use crate::{
     kubectl::{Access, Kubectl},
@@ -10,7 +10,7 @@ use mountwatch_model::{Subject, node_status};
 use serde::Serialize;
 use std::{collections::BTreeMap, time::SystemTime};
 
-/// The latest Warning of an incident, if no Event has since called it off.
+/// Holds an incident's latest Warning, if no later Event has ended it.
 #[derive(Serialize)]
 pub struct Warning {
     pub pod: String,
@@ -18,7 +18,7 @@ pub struct Warning {
     pub reason: String,
     pub note: String,
     pub time: String,
-    /// How long ago it was last repeated.
+    /// The Warning was last repeated this long ago.
     pub silent_ms: u64,
 }
 
@@ -42,7 +42,7 @@ pub fn warnings(kubectl: &dyn Kubectl, scope: &Scope, now: SystemTime) -> Result
         let incident = event.incident();
         let of_pod = latest.entry(&event.involved_object.name).or_default();
         match [node_status::RECOVERED, node_status::ABANDONED].contains(&event.reason.as_str()) {
-            // An agent says so only while no incident has the pod, and a restart can cost the word on one of them.
+            // An agent posts these only when no incident affects the pod, and a restart can lose one, so all end here.
             true => of_pod.clear(),
             false => drop(of_pod.insert(incident, (time, event))),
         }
@@ -61,11 +61,11 @@ pub fn warnings(kubectl: &dyn Kubectl, scope: &Scope, now: SystemTime) -> Result
     Ok(warnings.filter(is_asked).collect())
 }
 
-/// The Events of a pod outlive it, so they are told from its successor's by UID.
+/// Matches by UID, because a pod's Events outlive it and a new pod can have the same name.
 fn concerns(scope: &Scope, event: &Event) -> bool {
     let object = &event.involved_object;
     if scope.incident_id().is_some() {
-        // The word that its pod is well may come under another ID.
+        // The Event that ends a pod's Warning may have another incident's ID.
         return true;
     }
     if scope.pods.is_empty() {

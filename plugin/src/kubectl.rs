@@ -19,17 +19,17 @@ const STDERR_TIMEOUT: Duration = Duration::from_millis(500);
 pub struct Output {
     pub succeeded: bool,
     pub stdout: Vec<u8>,
-    /// Standard error, on one line.
+    /// This is standard error, joined into one line.
     pub stderr_text: String,
 }
 
-/// A read that the API server may have refused to this user.
+/// The API server may grant a read or forbid it to this user.
 pub enum Access<T> {
     Granted(T),
     Forbidden,
 }
 
-/// What the user may not do.
+/// This error names the action that the user may not take.
 #[derive(Debug)]
 pub struct Forbidden(String);
 
@@ -81,7 +81,7 @@ impl dyn Kubectl + '_ {
         }
     }
 
-    /// `None` if there is no such object.
+    /// Returns `None` if there is no such object.
     pub fn get<T: DeserializeOwned>(&self, selection: &[&str]) -> Result<Access<Option<T>>> {
         let arguments = [&["get"], selection, &["--output=json", "--ignore-not-found"]].concat();
         let Access::Granted(text) = self.text(&arguments)? else { return Ok(Access::Forbidden) };
@@ -100,7 +100,7 @@ impl dyn Kubectl + '_ {
         })
     }
 
-    /// The first `limit` objects at an API path that have these fields. `kubectl get` would fetch every page.
+    /// Fetches one page of `limit` objects that have these fields. `kubectl get` would fetch every page.
     pub fn page<T: DeserializeOwned>(
         &self,
         path: &str,
@@ -112,7 +112,7 @@ impl dyn Kubectl + '_ {
         Ok(Access::Granted(serde_json::from_str(&text).with_context(|| format!("cannot read {url}"))?))
     }
 
-    /// The first column of a table, which is far lighter than the objects.
+    /// Fetches the first column of a table, which is far smaller than the objects.
     pub fn first_column(&self, selection: &[&str]) -> Result<Access<Vec<String>>> {
         let first = |line: &str| line.split_whitespace().next().map(str::to_owned);
         Ok(match self.text(&[&["get"], selection, &["--no-headers"]].concat())? {
@@ -125,7 +125,7 @@ impl dyn Kubectl + '_ {
 pub struct Program {
     pub path: OsString,
     pub flags: Vec<OsString>,
-    /// Kept here, since kubectl's own --request-timeout covers neither exec nor a credential plugin.
+    /// The plugin enforces this itself, because kubectl's --request-timeout covers neither exec nor credential plugins.
     pub timeout: Duration,
 }
 
@@ -181,7 +181,7 @@ impl Program {
     }
 }
 
-/// A run that hangs takes the whole timeout, and several often hang together.
+/// Runs in parallel, because each call that hangs takes the whole timeout, and several often hang together.
 pub fn all_at_once<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> Result<U> + Sync) -> Vec<Result<U>> {
     thread::scope(|scope| {
         let running: Vec<_> = items.iter().map(|item| scope.spawn(|| work(item))).collect();
@@ -192,7 +192,7 @@ pub fn all_at_once<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> Result<U>
     })
 }
 
-/// Never joined, since a credential plugin can keep a pipe open after kubectl has ended.
+/// The thread is never joined, because a credential plugin can keep a pipe open after kubectl has ended.
 fn in_background<T: Send + 'static>(
     read: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> Receiver<io::Result<T>> {

@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde_json::Value;
 use std::{collections::BTreeSet, time::SystemTime};
 
-/// How many of the subject's nodes are asked, and how many other nodes.
+/// At most this many of the subject's nodes are asked, and as many other nodes.
 const MOST_NODES: usize = 8;
 
 #[derive(Serialize)]
@@ -26,12 +26,12 @@ pub struct LiveResult {
 #[derive(Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
-    /// As the agent wrote it.
+    /// The report is kept exactly as the agent wrote it.
     Report(Value),
     Error(String),
 }
 
-/// Replaces the news of each node that the subject is on, or that has an incident of it.
+/// Gets a live answer from each node that the subject is on or has an incident on.
 pub fn refresh(kubectl: &dyn Kubectl, scope: &Scope, agents: &mut Agents, answer: &mut Answer) {
     let gravity = |agent: &Agent| {
         agent.incidents.iter().filter(|each| scope.includes(each)).map(|each| each.diagnosis.severity).max()
@@ -59,8 +59,8 @@ pub fn refresh(kubectl: &dyn Kubectl, scope: &Scope, agents: &mut Agents, answer
     }
 }
 
-/// Adds from the Lease what a live answer leaves out: the incidents that the subject's lead to, and, if the look
-/// was incomplete, those that it may have missed.
+/// Adds incidents from the Lease that a live answer leaves out: the related ones and, if the scan was
+/// incomplete, those that it may have missed.
 fn completed(mut fresh: Agent, lease: &Agent, scope: &Scope) -> Agent {
     let is_missing = |old: &&Incident| {
         let is_same = |new: &Incident| {
@@ -110,7 +110,7 @@ fn held_volumes(incident: &Incident) -> Vec<(Name, Name)> {
     diagnosis.volumes.iter().filter_map(|volume| name(&culprit?.node).zip(name(&volume.pv))).collect()
 }
 
-/// Records the look in the answer, and returns what it showed.
+/// Adds the live result to the answer, and returns what the agent reported.
 fn record(node: &Text, outcome: Result<(Value, Agent)>, answer: &mut Answer) -> Option<Agent> {
     let (outcome, fresh) = match outcome {
         Ok((report, fresh)) => (Outcome::Report(report), Some(fresh)),
@@ -131,7 +131,7 @@ fn exec(
     let mut arguments = vec!["exec", pod, "--namespace", namespace, "--container=mountwatch"];
     arguments.extend(["--", "mountwatch", "why", "--output=json"].into_iter().chain(subject));
     let output = kubectl.run(&arguments)?;
-    // `why` also fails when it finds an incident, so only its output tells.
+    // `why` also exits with an error when it finds an incident, so only its output shows whether it worked.
     let json: Value =
         serde_json::from_slice(&output.stdout).map_err(|error| match output.stderr_text.as_str() {
             "" => anyhow!("its answer cannot be read: {error}"),

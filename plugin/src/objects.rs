@@ -1,4 +1,4 @@
-//! The few fields of API objects that the plugin reads.
+//! Declares the fields that the plugin reads from API objects.
 
 use crate::target::Name;
 use mountwatch_model::{node_status, stage::PodStatus};
@@ -93,7 +93,7 @@ pub struct LeaseSpec {
     pub lease_duration_seconds: Option<u64>,
 }
 
-/// As the core API shows an Event, which is where tenants may read it.
+/// This is an Event in the form of the core API, which tenants may read.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Event {
@@ -101,7 +101,7 @@ pub struct Event {
     pub involved_object: Reference,
     pub reason: String,
     pub message: String,
-    /// For an agent's Event, its node.
+    /// In an agent's Event, this is the node's name.
     pub reporting_instance: String,
     pub event_time: Option<String>,
     pub series: Option<Series>,

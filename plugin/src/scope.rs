@@ -13,21 +13,21 @@ const MAX_EVENTS: usize = 2000;
 
 #[derive(Default)]
 pub struct Scope {
-    /// As in "nothing is stuck for pod shop/web-0".
+    /// The title completes a sentence, as in "nothing is stuck for pod shop/web-0".
     pub title: String,
     /// An incident counts if it involves any of these, or if there are none.
     pub subjects: Vec<Subject>,
-    /// The same for an agent's own `why`.
+    /// This is the subject to pass to an agent's own `why`.
     pub argument: Option<String>,
-    /// The target is known to be on these.
+    /// The target is known to be on these nodes.
     pub nodes: BTreeSet<Name>,
-    /// No other node can have news of it.
+    /// No other node can have an incident for the target.
     pub is_confined: bool,
     pub namespace: Option<Name>,
     pub pods: Vec<Pod>,
-    /// Why it would mean little to find no incident.
+    /// This says why finding no incident would prove little.
     pub doubt: Option<String>,
-    /// Why the pods of a claim are not known.
+    /// This says why the pods of a claim are not known.
     pub unlisted_users: Option<anyhow::Error>,
 }
 
@@ -59,7 +59,7 @@ impl Scope {
             return incident.id == id;
         }
         let diagnosis = &incident.diagnosis;
-        // A volume that an agent knows only by its directory may be any pod's own of that name.
+        // If an agent knows a volume only by its directory, it may be another pod's inline volume with the same name.
         let is_namesake = |subject: &Subject| {
             let is_foreign = |pod: &mountwatch_model::Pod| {
                 pod.namespace.as_ref().zip(self.namespace.as_ref()).is_some_and(|(its, own)| *its != **own)
@@ -128,7 +128,7 @@ impl Scope {
         }
     }
 
-    /// A closed incident is on no Lease, but its Events tell for a while which node's journal has it.
+    /// A closed incident is on no Lease, but for a while its Events show which node's journal has it.
     fn of_incident(kubectl: &dyn Kubectl, namespace: Option<&Name>, id: &str) -> Result<Self> {
         let path =
             namespace.map_or("/api/v1/events".to_owned(), |name| format!("/api/v1/namespaces/{name}/events"));
@@ -137,7 +137,7 @@ impl Scope {
             &format!("reportingComponent={}", node_status::REPORTER),
             MAX_EVENTS,
         );
-        // An open incident is found without them.
+        // An open incident can be found without Events, so an error is ignored.
         let events = if let Ok(Access::Granted(page)) = page { page.items } else { Vec::new() };
         let own = || events.iter().filter(|event| event.incident().is_some_and(|its| its == id));
         let of_pod = own().find_map(|event| event.involved_object.namespace.parse().ok());
@@ -175,7 +175,7 @@ fn own_namespace(kubectl: &dyn Kubectl) -> Result<Name> {
     let view = ["config", "view", "--minify", "--output=jsonpath={.contexts[0].context.namespace}"];
     let output = kubectl.run(&view)?;
     let configured = String::from_utf8_lossy(&output.stdout).into_owned();
-    // Only in a pod does kubectl work without a context.
+    // kubectl works without a context only inside a pod.
     let of_pod = || std::fs::read_to_string("/var/run/secrets/kubernetes.io/serviceaccount/namespace").ok();
     let namespace = if output.succeeded { configured } else { of_pod().unwrap_or_default() };
     Some(namespace.trim()).filter(|name| !name.is_empty()).unwrap_or("default").parse()

@@ -1,4 +1,4 @@
-//! What a person asks about, in names that are safe as kubectl's arguments.
+//! Parses the subject of a question into names that are safe as kubectl's arguments.
 
 use anyhow::{Result, bail};
 use mountwatch_model::Subject;
@@ -7,7 +7,7 @@ use std::{fmt, ops::Deref, str::FromStr};
 
 const LONGEST_NAME: usize = 253;
 
-/// The name of an API object. It cannot be taken for a flag, a path or part of a selector.
+/// Holds the name of an API object. It cannot be mistaken for a flag, a path or part of a selector.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Name(String);
@@ -59,7 +59,7 @@ pub enum Target {
         name: Name,
     },
     Volume(Name),
-    /// The namespace is where its Events are sought.
+    /// The incident's Events are searched in this namespace.
     Incident {
         namespace: Option<Name>,
         id: String,

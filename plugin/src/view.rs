@@ -1,4 +1,4 @@
-//! An answer as text, in which nothing from the API can drive the terminal.
+//! Formats an answer as text. Text from the API is escaped, so that it cannot control the terminal.
 
 use crate::{
     answer::{Answer, Found, Gap, NOT_OPEN},
@@ -8,7 +8,7 @@ use crate::{
 use mountwatch_model::{HumanDuration, Text, node_status::MORE, plural, view, waiting};
 use std::time::Duration;
 
-/// Beyond these, incidents get a line each.
+/// Further incidents get one line each.
 const IN_FULL: usize = 3;
 const MOST_LINES: usize = 50;
 
@@ -103,7 +103,7 @@ fn live_result(LiveResult { node, outcome }: &LiveResult) -> String {
     }
 }
 
-/// A thousand nodes with the same kernel lack the same sense.
+/// Groups equal gaps, because all nodes with the same kernel lack the same data source.
 fn group_alike<'a>(mut groups: Vec<Vec<&'a Gap>>, gap: &'a Gap) -> Vec<Vec<&'a Gap>> {
     match groups.iter_mut().find(|group| (&group[0].sense, &group[0].reason) == (&gap.sense, &gap.reason)) {
         Some(group) => group.push(gap),

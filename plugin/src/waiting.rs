@@ -20,7 +20,7 @@ use std::{
 
 const DATA_SOURCE: &str = "waiting-pods";
 const MAX_LISTED_PODS: usize = 1000;
-/// Of each reason, in the whole cluster.
+/// This limit applies to each reason, across the whole cluster.
 const MAX_WARNINGS: usize = 2000;
 const MAX_EVENTS_OF_POD: usize = 500;
 /// Each of these pods costs a run of kubectl.
@@ -71,7 +71,7 @@ impl Search<'_> {
         Ok(self.items(page.granted("list the pods of all namespaces")?, "pods"))
     }
 
-    /// The cluster's pods that have had a Warning about a volume and may still be starting.
+    /// Returns the pods that have had a Warning about a volume and may still be starting.
     fn warned_pods(&mut self) -> Result<Vec<Pod>> {
         let (kubectl, mut warnings) = (self.kubectl, Vec::<PodEvent>::new());
         let list = |reason: &&str| {
@@ -140,7 +140,7 @@ impl Search<'_> {
         }
     }
 
-    /// Runs kubectl for the first pods. One that fails costs no other its answer.
+    /// Runs kubectl for the first pods. A failure for one pod does not affect the others.
     fn fetch_each<T: Sync, U: Send>(&mut self, pods: &[T], fetch: impl Fn(&T) -> Result<U> + Sync) -> Vec<U> {
         let (checked, rest) = pods.split_at(pods.len().min(MAX_CHECKED_PODS));
         if !rest.is_empty() {
@@ -155,7 +155,7 @@ impl Search<'_> {
             for outcome in all_at_once(some, &fetch) {
                 fetched.extend(outcome.map_err(|error| failure = Some(error)));
             }
-            // Each further round could take the whole timeout too.
+            // A whole round failed, and each further round could also take the whole timeout.
             if fetched.len() == before {
                 break;
             }

@@ -82,7 +82,7 @@ fn compare_with_nodes(kubectl: &dyn Kubectl, agents: &mut Agents, answer: &mut A
     unwatched.iter().for_each(|node| answer.note("agent", Some(node), no_agent(agents)));
 }
 
-/// Only the journal can tell whether it recovered or goes on as part of another incident.
+/// Says where to find a closed incident. Only the journal knows whether it recovered or was merged.
 fn where_recorded(id: &str, scope: &Scope, agents: &Agents) -> String {
     let Some(node) = scope.nodes.first() else {
         return format!("If it has closed, run this on its node to see how it ended: mountwatch why {id}");
@@ -129,7 +129,7 @@ fn collect(scope: &Scope, agents: &Agents, answer: &mut Answer) {
     };
 }
 
-/// Says whether there were any.
+/// Adds the agent's matching incidents, and says whether there were any.
 fn collect_incidents(scope: &Scope, agent: &Agent, answer: &mut Answer) -> bool {
     let own: Vec<_> = agent.incidents.iter().filter(|incident| scope.includes(incident)).collect();
     let before = answer.incidents.len();

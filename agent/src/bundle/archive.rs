@@ -1,4 +1,4 @@
-//! Writes and reads the archive. A bundle may be a stranger's: it is only ever read into memory, within limits.
+//! Writes and reads the archive. A bundle is untrusted, so it is only read into memory, within limits.
 
 use super::{Bundle, Extras, Manifest, pages};
 use crate::{journal::Stream, model::Text};
@@ -15,7 +15,7 @@ const DIRECTORY: &str = "mountwatch-bundle/";
 const MANIFEST: &str = "manifest.json";
 const REPORT: &str = "why.json";
 const SNAPSHOT: &str = "snapshot.json";
-/// Unpacked. A node with 100,000 mounts and a full journal gives about 100 MiB.
+/// This limits the unpacked size. A node with 100,000 mounts and a full journal needs about 100 MiB.
 const MAX_BYTES: u64 = 256 << 20;
 const MAX_MEMBERS: usize = 256;
 
@@ -98,7 +98,7 @@ fn members(plain: &mut impl Read) -> Result<HashMap<String, Vec<u8>>> {
         ensure!(total <= MAX_BYTES, TOO_LARGE);
         ensure!(index < MAX_MEMBERS, "it has more than the limit of {MAX_MEMBERS} files");
         let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-        // It may have been packed again by hand.
+        // Someone may have unpacked the bundle and packed it again by hand.
         let name = path.trim_start_matches("./").trim_start_matches(DIRECTORY);
         if wanted.iter().any(|wanted| wanted == name) {
             entry
@@ -106,7 +106,7 @@ fn members(plain: &mut impl Read) -> Result<HashMap<String, Vec<u8>>> {
                 .map_err(damaged)?;
         }
     }
-    // The checksum comes last.
+    // The gzip checksum is at the end, so the rest must be read too.
     io::copy(plain, &mut io::sink()).map_err(damaged)?;
     Ok(members)
 }

@@ -1,4 +1,4 @@
-//! The support bundle: one gzipped tar archive with all that a diagnosis rests on.
+//! The support bundle is one gzipped tar archive with all the facts behind a diagnosis.
 
 mod archive;
 mod pages;
@@ -22,26 +22,26 @@ pub struct Manifest {
     pub version: String,
     pub kernel: Text,
     pub architecture: Text,
-    /// What could not be put in, and why.
+    /// Each entry says what was left out, and why.
     pub missing: Vec<String>,
 }
 
-/// The parts that are read again.
+/// `--from` reads these parts of a bundle.
 pub struct Bundle {
     pub manifest: Manifest,
     pub report: Report,
     pub snapshot: Snapshot,
-    /// The frames of each of [`Stream::ALL`].
+    /// Each element holds the frames of one of [`Stream::ALL`].
     pub journal: [Vec<u8>; 3],
 }
 
-/// The parts that are only for people.
+/// These parts of a bundle are only for people to read.
 #[derive(Default)]
 pub struct Extras {
     /// The report as `why` prints it.
     pub report_text: String,
     pub activity: Option<Activity>,
-    /// By what they are of.
+    /// Each table has the name of its owner: the node or a process.
     pub mount_tables: Vec<(String, std::sync::Arc<crate::host::MountTable>)>,
     pub kernel_log: Vec<String>,
 }
@@ -54,7 +54,7 @@ impl Bundle {
         })
     }
 
-    /// Runs this release's rules on the snapshot. What only an agent knows, such as IDs, is taken from its report.
+    /// Runs this release's rules on the snapshot. IDs and other facts that only an agent has come from its report.
     pub fn diagnose(&self, subject: Option<&Subject>) -> Report {
         let (snapshot, mut open_incidents) = (&self.snapshot, OpenIncidents::default());
         open_incidents.update(diagnose(snapshot), snapshot.clock.now);
@@ -77,7 +77,7 @@ impl Bundle {
             .into_iter()
             .map(|change| (incident(&change), change))
             .collect();
-        // The snapshot has no trace of a quiet incident, and these rules cannot give a later release's cause.
+        // A quiet incident is not in the snapshot, and these rules cannot find a later release's cause.
         reported.retain(|left| left.quiet || matches!(left.diagnosis.cause, Cause::Newer(_)));
         let count = all.len() + reported.len();
         reported.retain(|left| subject.is_none_or(|subject| subject.is_involved(&left.diagnosis)));
@@ -90,7 +90,7 @@ impl Bundle {
         waiting_pods.retain(|waiting| subject.is_none_or(|subject| subject.is_pod(&waiting.pod)));
         Report {
             source: Source::Bundle,
-            // A snapshot has only what is in trouble.
+            // A snapshot holds only what had a problem.
             subject_known: subject.is_none() || !incidents.is_empty() || !waiting_pods.is_empty(),
             volume_mounted: None,
             other_incidents: count - incidents.len(),

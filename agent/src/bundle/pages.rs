@@ -1,4 +1,4 @@
-//! The files of a bundle that a maintainer reads without mountwatch.
+//! Writes the files of a bundle that a maintainer can read without mountwatch.
 
 use super::{Bundle, Extras};
 use crate::{
@@ -58,7 +58,7 @@ fn stacks(snapshot: &Snapshot) -> String {
     waiting.chain(suspects).collect::<Vec<_>>().join("\n\n")
 }
 
-/// Options are left out, since that is where secrets are.
+/// Mount options are left out, because they can hold secrets.
 fn mounts(table: &MountTable) -> String {
     let line = |mount: &crate::host::Mount| {
         let propagation = match (mount.is_shared, mount.is_slave) {

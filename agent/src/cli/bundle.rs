@@ -18,10 +18,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-/// The latest of each stream. The command may run within the memory limit of the agent's pod.
+/// Only the newest records of each stream are kept, because the command may share the memory limit of the agent's pod.
 const MAX_JOURNAL_BYTES: usize = 8 << 20;
 const MAX_OTHER_TABLES: usize = 8;
-/// Of all other tables together. In an explosion each has as many as the node's.
+/// This limits all other tables together. In a mount explosion, each is as large as the node's.
 const MAX_OTHER_MOUNTS: usize = 100_000;
 
 #[derive(clap::Args)]
@@ -103,7 +103,7 @@ fn journal(options: &Options, period: Duration, missing: &mut Vec<String>) -> Re
     Ok(streams)
 }
 
-/// The node's, and those that culprits, holders and victims see.
+/// Adds the mount tables of the node and of the culprits, holders and victims.
 fn add_mount_tables(options: &Options, report: &Report, extras: &mut Extras, missing: &mut Vec<String>) {
     let node = Node::new(options.node_pid.or(report.node_pid), backend::catalog());
     match node.await_mounts() {

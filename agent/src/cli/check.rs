@@ -1,4 +1,4 @@
-//! `check`: attaches every sense, says how that went, and exits.
+//! `check` attaches every probe, reports the result, and exits.
 
 use super::{options::Options, print, start::start};
 use crate::{export::json, model::snapshot::SCHEMA, view};

@@ -1,4 +1,4 @@
-//! `history`: what happened, from the journal. It needs no agent.
+//! `history` shows past events from the journal. It needs no agent.
 
 use super::{duration, options::Options, print, source};
 use crate::{

@@ -1,4 +1,4 @@
-//! Writes the log of the agent and its probes to stderr, from a thread of its own: stderr can block.
+//! Writes the log to stderr from its own thread, because stderr can block.
 
 use crate::model::Text;
 use log::{Level, LevelFilter, Log, Metadata, Record};
@@ -26,7 +26,7 @@ static DROPPED: AtomicU64 = AtomicU64::new(0);
 
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata) -> bool {
-        // The libraries' chatter is of use only in debugging.
+        // Messages from libraries are useful only for debugging.
         let is_ours = metadata.target().starts_with("mountwatch") || metadata.target().starts_with("probes");
         let is_wanted = is_ours || metadata.level() == Level::Error || log::max_level() == LevelFilter::Trace;
         // The probes' records do not pass through the macros that check the level.
@@ -52,7 +52,7 @@ impl Log for Logger {
 }
 
 fn write(entry: Entry) {
-    // With stderr gone there is nobody left to tell.
+    // If stderr is gone, the error cannot be reported anywhere.
     let print = |line: &str| drop(writeln!(std::io::stderr(), "mountwatch: {line}"));
     if let dropped @ 1.. = DROPPED.swap(0, Ordering::Relaxed) {
         print(&format!("warn: {dropped} lines of this log were lost"));

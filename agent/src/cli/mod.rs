@@ -1,4 +1,4 @@
-//! The command line: parses and validates it, then hands over to the file for the command.
+//! Parses and validates the command line, then runs the command.
 
 mod bundle;
 mod check;
@@ -59,7 +59,7 @@ enum Command {
     Check,
 }
 
-/// The whole command line, for the manual pages and completions.
+/// Returns the whole command line, for the manual pages and completions.
 pub fn command() -> clap::Command {
     <Cli as clap::CommandFactory>::command()
 }
@@ -90,7 +90,7 @@ fn use_built_in_resolvers() {
             services: *const std::ffi::c_char,
         ) -> i32;
     }
-    // SAFETY: both are C strings that live for ever, and no other thread exists yet.
+    // SAFETY: both arguments are static C strings, and no other thread exists yet.
     unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
 }
 
@@ -109,7 +109,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
     }
 }
 
-/// Clap's message and its tips on one line, without the usage text.
+/// Puts clap's message and tips on one line, without the usage text.
 fn usage_line(error: &clap::Error) -> String {
     let text = error.to_string();
     let lines = text
@@ -121,12 +121,12 @@ fn usage_line(error: &clap::Error) -> String {
 }
 
 fn fail(message: &str) -> ExitCode {
-    // With stderr gone there is nobody left to tell.
+    // If stderr is gone, the error cannot be reported anywhere.
     let _ = writeln!(std::io::stderr(), "mountwatch: {}", crate::model::Text::from(message));
     ExitCode::from(FAILED)
 }
 
-/// Prints a command's result. A reader that has had enough, such as `head`, is no error.
+/// Prints a command's result. It is not an error if the reader, such as `head`, closes the pipe.
 fn print(text: &str) -> Result<()> {
     match writeln!(std::io::stdout(), "{text}") {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {

@@ -1,4 +1,4 @@
-//! The options of every command. Flags beat `MOUNTWATCH_*` variables, which beat the config file.
+//! Resolves the shared options. Flags override `MOUNTWATCH_*` variables, which override the config file.
 
 use super::{
     config::Config,
@@ -99,11 +99,11 @@ pub struct Flags {
 
 pub struct Options {
     pub timeouts: Timeouts,
-    /// Whether the timeout was given for this very command.
+    /// A flag or a variable set the timeout, rather than the config file.
     pub timeout_is_explicit: bool,
     pub is_json: bool,
     pub state_dir: PathBuf,
-    /// `None` if no journal is kept.
+    /// This is `None` if the journal is off.
     pub journal: Option<Limits>,
     pub node_name: Text,
     pub node_pid: Option<u32>,

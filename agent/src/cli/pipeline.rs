@@ -34,11 +34,11 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-/// Each holds about half a second of the fastest storm, and the ring as much again.
+/// Each queue holds about half a second of the fastest burst of calls, and so does the ring buffer.
 const QUEUE_CAPACITY: usize = 8192;
 /// The kernel then needs up to two more seconds to detach the probes.
 const FLUSH_DEADLINE: Duration = Duration::from_millis(2500);
-/// The end of that time is kept for printing what could not be delivered.
+/// This part of the flush deadline is reserved for printing what could not be delivered.
 const FINAL_OUTPUT_TIME: Duration = Duration::from_millis(200);
 
 const PUBLISH_STOP_DEADLINE: Duration = Duration::from_secs(1);
@@ -48,7 +48,7 @@ pub struct Pipeline {
     signals: [Signal; 2],
 }
 
-/// What `run` has and `trace` has not.
+/// Only `run` has these parts; `trace` does not.
 pub struct Agent {
     pub trace_builder: TraceBuilder,
     pub exporter: Option<Exporter>,
@@ -56,7 +56,7 @@ pub struct Agent {
     pub listener: Option<TcpListener>,
 }
 
-/// The receiver resolves when the thread is done. A thread that hangs is simply left behind.
+/// The receiver resolves when the thread ends. Nothing waits for a thread that hangs.
 fn spawn<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
@@ -67,7 +67,7 @@ fn spawn<T: Send + 'static>(
 }
 
 impl Pipeline {
-    /// From here on a signal is remembered, however early it comes.
+    /// Installs the signal handlers first, so that a signal during start-up is not lost.
     pub fn new() -> Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let signals = runtime.block_on(async {
@@ -138,7 +138,7 @@ impl Pipeline {
         let (requests, asked) = mpsc::sync_channel(32);
 
         let (stopped, heartbeats) = (Arc::clone(&stop), Arc::clone(&health));
-        // The detector comes back with the probes, which stay attached until the process exits.
+        // The thread returns the detector, so that its probes stay attached until the process exits.
         let detected = spawn("detect", move || {
             detector.run(&stopped, &heartbeats.detect);
             detector
@@ -222,14 +222,14 @@ impl Pipeline {
 
 async fn finish_export(exported: oneshot::Receiver<Option<Delivery>>, deadline: Instant) -> Result<()> {
     if let Some(delivery) = timeout_at(deadline, exported).await?? {
-        // The connections need this thread meanwhile.
+        // The flush runs on another thread, because this one must keep driving the connections.
         let finished = spawn("flush", move || delivery.finish(deadline.into_std()))?;
         timeout_at(deadline + FINAL_OUTPUT_TIME / 2, finished).await??;
     }
     Ok(())
 }
 
-/// The calls and helpers that stuck spans may have named as their parents.
+/// Returns the running calls and helpers, because stuck spans may name them as parents.
 fn unfinished(tracker: &Mutex<Tracker>, options: &Options) -> Vec<Item> {
     let ended = crate::util::lock(tracker).unfinished(util::now());
     ended

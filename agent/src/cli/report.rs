@@ -53,7 +53,7 @@ fn has_incident(input: &ReportInput) -> bool {
     !input.timeline.incidents.is_empty() || input.report.iter().any(|report| !report.incidents.is_empty())
 }
 
-/// On a node, either the look or the journal is enough.
+/// On a node, the report needs only one of the scan and the journal.
 fn input(options: &Options, scope: &history::Arguments) -> Result<ReportInput> {
     let subject = source::subject(scope.subject.as_ref())?;
     let bundle = scope.from.as_deref().map(source::open_bundle).transpose()?;

@@ -1,4 +1,4 @@
-//! `run`: the agent.
+//! `run` starts the agent.
 
 use super::{
     options::Options,
@@ -45,7 +45,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
             format!("`why` cannot ask this agent, and it keeps no history, because {state_dir} is unusable ({why}): set --state-dir"),
         );
     }
-    // The socket's lock is also what keeps two agents out of one journal.
+    // The socket's lock also keeps two agents from writing one journal.
     let journal = options
         .journal
         .filter(|_| socket.is_ok())

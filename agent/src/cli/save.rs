@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// `mountwatch-NODE-20260102T030405Z.END`. The node's name may come from a bundle.
+/// Returns `mountwatch-NODE-20260102T030405Z.END`. The node's name is filtered, as it may come from a bundle.
 pub fn default_name(node: &Text, time: &str, end: &str) -> PathBuf {
     let plain = |text: &str, also| {
         text.chars()
@@ -26,7 +26,7 @@ pub fn default_name(node: &Text, time: &str, end: &str) -> PathBuf {
     .into()
 }
 
-/// Only its owner may read the file, and it appears whole or not at all. `-` is standard output.
+/// Writes the file atomically, readable only by its owner. `-` is standard output.
 pub fn save(path: &Path, bytes: &[u8]) -> Result<()> {
     if path == "-" {
         ensure!(

@@ -1,4 +1,4 @@
-//! Where a command gets its answers: from the running agent, by a look of its own, or from a bundle.
+//! Gets a command's answers from the running agent, from its own scan, or from a bundle.
 
 use super::{
     options::Options,
@@ -28,7 +28,7 @@ use std::{
 };
 
 const FETCH_DELAY: Duration = Duration::from_millis(500);
-/// How long a command waits for the agent to fetch Events, and how often it asks meanwhile.
+/// A command waits this long for the agent to fetch Events, and polls it meanwhile.
 const EVENTS_TIMEOUT: Duration = Duration::from_secs(3);
 const EVENTS_POLL: Duration = Duration::from_millis(200);
 /// Events that were fetched this long before a command began still count as new.
@@ -40,7 +40,7 @@ pub fn subject(raw: Option<&OsString>) -> Result<Option<Subject>> {
     raw.map(parse).transpose().map_err(|problem| anyhow!(problem))
 }
 
-/// A question that also asks which pods wait for a volume, which costs requests to the API server.
+/// Builds a question that also asks which pods wait for a volume. That costs requests to the API server.
 pub fn with_waiting_pods(subject: Option<Subject>) -> Question {
     Question { subject, waiting_pods_within: Some(EVENTS_AGE), ..Question::default() }
 }
@@ -50,20 +50,20 @@ fn connect(state_dir: &Path) -> Option<UnixStream> {
     on_worker("state-dir", b"", move || control::connect(&state_dir)).ok()
 }
 
-/// Asks the agent, or else takes one look.
+/// Asks the agent, or else scans the node once.
 pub fn answer(options: &Options, question: &Question) -> Result<Answer> {
     if let Some(answer) = ask_until_fetched(options, question) {
         return Ok(answer);
     }
-    // One look sees no call begin, and attaching to them takes most of the start-up time.
+    // One scan cannot see a call start, and attaching the call probes takes most of the start-up time.
     let started =
         start(options, Choices { calls: CallsChoice::Off, helpers: false, ..options.choices }, None)?;
-    // The look itself says so if the table is missing.
+    // If the mount table is missing, the scan reports that.
     let _ = started.node.await_mounts();
     Ok(started.investigator.answer_once(question))
 }
 
-/// A question makes the agent fetch what it lacks, but the agent never waits for the API server.
+/// Asks repeatedly, because the agent answers at once and fetches missing API objects in the background.
 fn ask_until_fetched(options: &Options, question: &Question) -> Option<Answer> {
     let start = Instant::now();
     let ask_after = |pause| {
@@ -85,7 +85,7 @@ fn ask_until_fetched(options: &Options, question: &Question) -> Option<Answer> {
     Some(answer)
 }
 
-/// `None` if there is no agent, it does not answer, or it judges by another timeout than was asked for.
+/// Returns `None` if no agent answers, or if the agent's timeout differs from the requested one.
 fn ask_agent(options: &Options, question: &Question) -> Option<Answer> {
     let answer = control::ask(connect(&options.state_dir)?, question)
         .inspect_err(|error| log::warn!("the agent does not answer ({error}); scanning the node without it"))
@@ -95,10 +95,10 @@ fn ask_agent(options: &Options, question: &Question) -> Option<Answer> {
     .then_some(answer)
 }
 
-/// For a command that asks again and again.
+/// A command that asks repeatedly, such as `top`, gets its answers from this.
 pub enum Watcher {
     Agent(PathBuf),
-    /// The senses run in this process.
+    /// The probes run in this process.
     Own(mpsc::SyncSender<Request>),
 }
 
@@ -158,13 +158,13 @@ pub fn open_bundle(path: &Path) -> Result<Bundle> {
     read.with_context(|| format!("bundle {}", path.display()))
 }
 
-/// The time `period` before `end`, as the journal writes it.
+/// Returns the time `period` before `end`, in the journal's format.
 pub fn start_of(period: Duration, end: SystemTime) -> String {
     let start = end.checked_sub(period).unwrap_or(SystemTime::UNIX_EPOCH).max(SystemTime::UNIX_EPOCH);
     humantime::format_rfc3339_micros(start).to_string()
 }
 
-/// The journal's directory, once it has shown that it can be read.
+/// Returns the journal's directory, after checking that it can be read.
 pub fn journal_directory(options: &Options) -> Result<PathBuf> {
     let directory = journal::directory(&options.state_dir);
     let own = directory.clone();
@@ -177,7 +177,7 @@ pub fn journal_directory(options: &Options) -> Result<PathBuf> {
     Ok(directory)
 }
 
-/// From a bundle, whose period ends when it was made, or else from the state directory.
+/// Reads the bundle's journal, or else the state directory's. A bundle's period ends when the bundle was made.
 pub fn timeline(
     options: &Options,
     bundle: Option<&Bundle>,

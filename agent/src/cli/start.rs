@@ -1,4 +1,4 @@
-//! What every command does first: loads the probes and finds the node.
+//! Loads the probes and finds the node, which is the first step of every command.
 
 use super::options::Options;
 use crate::{
@@ -22,7 +22,7 @@ pub struct Started {
     pub names: Arc<Names>,
 }
 
-/// With no `voice` nothing is written to the Kubernetes API.
+/// If `writes` is `None`, nothing is written to the Kubernetes API.
 pub fn start(options: &Options, choices: Choices, writes: Option<WriteOptions>) -> Result<Started> {
     let node = Arc::new(Node::new(options.node_pid, backend::catalog()));
     ensure!(

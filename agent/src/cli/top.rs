@@ -44,7 +44,7 @@ fn sample(watcher: &Watcher, sampler: &mut Sampler) -> Result<Sample> {
     let question =
         Question { subject: None, with_activity: true, with_snapshot: true, ..Question::default() };
     let answer = watcher.ask(&question).map_err(|error| {
-        // A socket's timeout reads as "try again", and a dropped connection as the end of JSON.
+        // These errors would confuse: a socket timeout says "try again", and a dropped connection says "end of JSON".
         let is_silence = error.is::<io::Error>() || error.is::<serde_json::Error>();
         if is_silence { error.context("the agent does not answer") } else { error }
     })?;
@@ -59,7 +59,7 @@ fn print_once(options: &Options) -> Result<()> {
     print(&if options.is_json { json::line(&sample) } else { top::plain(&sample) })
 }
 
-/// Whatever can block has a thread of its own, which is left behind at the end.
+/// Everything that can block runs on its own thread, and quitting waits for none of them.
 fn watch(options: Options) -> Result<()> {
     let (sender, events) = mpsc::sync_channel(16);
     let spawn = |name: &str, work: Work| {
@@ -106,7 +106,7 @@ fn keep_asking(options: &Options, events: &SyncSender<Event>) -> Result<()> {
     loop {
         let event = sample(&watcher, &mut sampler).map(Box::new).map_or_else(Event::NoAnswer, Event::Sample);
         if matches!(event, Event::NoAnswer(_)) {
-            // The next answer may be a new agent's, whose totals start again.
+            // The next answer may come from a new agent, whose totals start from zero.
             sampler = Sampler::default();
         }
         send(events, event)?;

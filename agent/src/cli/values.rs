@@ -1,11 +1,11 @@
-//! Values that a flag and the config file write in the same way.
+//! Parses the values that flags and the config file write in the same way.
 
 use super::duration;
 use clap::ValueEnum;
 use serde::{Deserialize, Deserializer, de::Error};
 use std::{net::SocketAddr, str::FromStr, time::Duration};
 
-/// Where to listen. `:9747` is every IPv4 address.
+/// The agent listens on this address. `:9747` means every IPv4 address.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Address(pub Option<SocketAddr>);
 
@@ -27,7 +27,7 @@ impl FromStr for Address {
     }
 }
 
-/// The journal's room, in bytes.
+/// This is the journal's maximum size, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Size(pub u64);
 
@@ -56,7 +56,7 @@ impl FromStr for Size {
     }
 }
 
-/// How long the journal keeps a record.
+/// The journal keeps a record for this long.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Retention(pub Duration);
 

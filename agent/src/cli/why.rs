@@ -1,4 +1,4 @@
-//! `why`: asks the running agent, or looks by itself.
+//! `why` asks the running agent, or scans the node itself.
 
 use super::{options::Options, print, source};
 use crate::{
@@ -14,7 +14,7 @@ use std::{
     process::ExitCode, time::Duration,
 };
 
-/// As far back as `history` looks by default.
+/// This matches the default period of `history`.
 const RECENT: Duration = Duration::from_secs(24 * 3600);
 const MAX_PAST: usize = 8;
 const MAX_MERGES: usize = 8;
@@ -34,7 +34,7 @@ pub struct Arguments {
 pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
     let subject = source::subject(arguments.subject.as_ref())?;
     let id = subject.as_ref().and_then(Subject::incident_id);
-    // An incident is picked from the answer for the whole node, which an agent of any release can give.
+    // Older agents do not understand an ID, so this asks about the whole node and picks the incident.
     let question =
         if id.is_some() { Question::default() } else { source::with_waiting_pods(subject.clone()) };
     let question = Question { with_snapshot: arguments.save_snapshot.is_some(), ..question };
@@ -43,7 +43,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
         Some(bundle) => (bundle.diagnose(question.subject.as_ref()), Some(bundle.snapshot.clone())),
         None => source::answer(options, &question).map(|answer| (answer.report, answer.snapshot))?,
     };
-    // While something is stuck, the disk under the journal may be too.
+    // The journal is read only when needed, because its disk may be stuck too.
     match id {
         Some(id) => pick_incident(options, bundle.as_ref(), id, &mut report)?,
         None if report.incidents.is_empty() => {
@@ -57,7 +57,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
     if let Some(subject) = subject.as_ref().filter(|_| !report.subject_known) {
-        // That a volume is not here is an answer to whoever asks where it is.
+        // A script that asks where a volume is mounted still needs the answer "not here".
         if options.is_json && report.volume_mounted == Some(false) {
             print(&json::line(&report))?;
         }
@@ -95,7 +95,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
     })
 }
 
-/// Narrows the node's report to one incident. One that was merged goes on as the incident that took it over.
+/// Narrows the node's report to one incident, and follows it if it was merged into another.
 fn pick_incident(options: &Options, bundle: Option<&Bundle>, id: &str, report: &mut Report) -> Result<()> {
     let mut id = id.to_owned();
     while report.incidents.iter().all(|open| open.id != id) && report.recorded_incidents.len() < MAX_MERGES {

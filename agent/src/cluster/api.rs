@@ -14,10 +14,10 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 pub const DEADLINE: Duration = Duration::from_secs(10);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
-/// A job that has not been tried again by then is no longer needed.
+/// A failure is forgotten after this time, because a job that was not retried is no longer needed.
 const FAILURE_COUNTS_FOR: Duration = Duration::from_secs(150);
 
-/// The latest failure of each job that has not succeeded since.
+/// Holds the latest failure of each job that has not succeeded since.
 #[derive(Default)]
 pub struct Health(BTreeMap<&'static str, (String, Instant)>);
 
@@ -32,7 +32,7 @@ impl Health {
     }
 }
 
-/// It has been recorded in [`Health`].
+/// A request failed, and [`Health`] has the reason.
 pub struct Failed;
 
 pub struct Api<'a> {
@@ -71,12 +71,12 @@ impl<'a> Api<'a> {
         })
     }
 
-    /// `None` if there is no such object.
+    /// Returns `None` if there is no such object.
     pub async fn get(&self, job: &'static str, path: &str) -> Result<Option<String>, Failed> {
         self.send(job, Request::get(path).body(Vec::new())).await
     }
 
-    /// `None` if the object, or its namespace, is gone or going.
+    /// Returns `None` if the object or its namespace is deleted or being deleted.
     pub async fn write(
         &self,
         job: &'static str,
@@ -96,7 +96,7 @@ impl<'a> Api<'a> {
         let exchange = async { self.client.request_text(request.map_err(kube::Error::HttpError)?).await };
         let outcome = match timeout(DEADLINE, exchange).await {
             Ok(Ok(text)) => Ok(Some(text)),
-            // An earlier try got through, although its answer did not.
+            // An earlier attempt succeeded, but its answer was lost.
             Ok(Err(kube::Error::Api(status))) if status.reason == "AlreadyExists" => Ok(Some(String::new())),
             Ok(Err(kube::Error::Api(status)))
                 if status.code == 404 || status.message.contains("because it is being terminated") =>
@@ -114,7 +114,7 @@ pub fn too_slow() -> String {
     format!("the API server does not answer within {} s", DEADLINE.as_secs())
 }
 
-/// Some of the library's messages quote a credential plugin's output or an object's content.
+/// Describes an error safely. The library's own messages can quote a credential plugin's output or an object.
 pub fn describe(error: &kube::Error) -> String {
     match error {
         kube::Error::Api(status) if status.code == 403 => FORBIDDEN.to_owned(),
@@ -134,13 +134,13 @@ pub fn describe(error: &kube::Error) -> String {
 const FORBIDDEN: &str = "the API server forbids it; grant the rights that the chart grants";
 pub const UNREADABLE: &str = "the API server's answer is not understood";
 
-/// A name as one part of a path or query. Some come from directories and messages, and can hold anything.
+/// Escapes a name as one part of a path or query. Names from directories and messages can hold anything.
 pub fn escaped(name: &str) -> String {
     const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
     utf8_percent_encode(name, RESERVED).to_string()
 }
 
-/// Between half and all of `longest`, so that thousands of agents do not move in step.
+/// Returns between half and all of `longest`, so that thousands of agents do not send at the same time.
 pub fn jittered(longest: Duration) -> Duration {
     longest.mul_f64(0.5 + fastrand::f64() / 2.0)
 }
@@ -171,7 +171,7 @@ impl Pace {
         Self { interval, burst, paid_until: Instant::now() }
     }
 
-    /// When the next request may go.
+    /// Returns when the next request may be sent.
     fn reserve(&mut self, now: Instant) -> Instant {
         self.paid_until = self.paid_until.max(now) + self.interval;
         now + (self.paid_until - now).saturating_sub(self.interval * self.burst)

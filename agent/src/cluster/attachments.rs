@@ -1,4 +1,4 @@
-//! Finds the VolumeAttachments of a volume. They have no selector, so that takes a list of all in the cluster.
+//! Finds the VolumeAttachments of a volume. The API cannot filter them, so this lists all in the cluster.
 
 use super::{
     api::{Api, Failed, Pace, UNREADABLE, escaped, jittered},
@@ -14,7 +14,7 @@ use tokio::{sync::Notify, time::sleep};
 
 const JOB: &str = "list volume attachments";
 const PAGE: usize = 500;
-/// A million attachments.
+/// This allows a million attachments.
 const MAX_PAGES: usize = 2000;
 const MAX_VOLUMES: usize = 1024;
 const MAX_PER_VOLUME: usize = 8;
@@ -23,7 +23,7 @@ const JITTER: Duration = Duration::from_secs(8);
 const SHORTEST_GAP: Duration = Duration::from_secs(20);
 const LIST_AGAIN_AFTER: Duration = Duration::from_secs(300);
 
-/// By the volume, as their source gives it: the names of its attachments.
+/// Maps a volume, as named in an attachment's source, to the names of its attachments.
 type Found = HashMap<String, Vec<String>>;
 
 struct State {
@@ -45,7 +45,7 @@ impl Default for Attachments {
 }
 
 impl Attachments {
-    /// The names that the last list had. Only an overdue attach is worth asking.
+    /// Returns the names from the last list. Lists are expensive, so call this only for an overdue attach.
     pub fn of_volume(&self, volume: &str) -> Vec<String> {
         let (mut state, volume) = (lock(&self.state), volume.to_owned());
         let known = state.found.get(&volume).cloned();

@@ -12,7 +12,7 @@ const MAX_KUBECONFIG_BYTES: u64 = 16 << 20;
 pub struct Connection(pub(super) Config);
 
 impl Connection {
-    /// From the file, or else from the pod's service account. `None` if there is neither.
+    /// Uses the file, or else the pod's service account. Returns `None` if there is neither.
     pub fn find(kubeconfig: Option<&Path>) -> Result<Option<Self>> {
         let config = match kubeconfig {
             Some(path) => Some(read(path).with_context(|| format!("kubeconfig {}", path.display()))?),
@@ -33,7 +33,7 @@ fn read(path: &Path) -> Result<Config> {
     runtime.block_on(Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())).map_err(describe)
 }
 
-/// A parser's message can quote the line that holds the token.
+/// Hides the parser's message, which can quote the line that holds the token.
 fn describe(error: KubeconfigError) -> anyhow::Error {
     match error {
         KubeconfigError::Parse(_) => anyhow!("it is not a valid kubeconfig: `kubectl config view` says why"),

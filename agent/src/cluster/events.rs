@@ -35,7 +35,7 @@ pub async fn post(api: &Api<'_>, cluster: &Cluster) {
             Ok(()) => backoff = Backoff::default(),
             Err(Failed) => {
                 backoff.wait().await;
-                // One namespace may refuse Events. The other objects go first.
+                // One namespace may refuse Events, so the other objects go first.
                 scheduler.pause(&key);
             }
         }
@@ -85,7 +85,7 @@ impl Poster<'_> {
     /// Returns the Event's path.
     async fn create(&self, (id, pod): &Key, kind: &str, reason: &str, note: &str) -> Result<String, Failed> {
         let node = &self.cluster.node_name;
-        // These are the UIDs under which `kubectl describe` looks: a Node's name, and a static pod's hash.
+        // `kubectl describe` finds Events by these UIDs: a Node's name, and a static pod's hash.
         let regarding = match pod {
             Some(pod) => {
                 json!({"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid})

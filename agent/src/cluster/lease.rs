@@ -1,4 +1,4 @@
-//! Keeps this node's bulletin on a Lease.
+//! Publishes the node status on a Lease.
 
 use super::{
     Cluster,
@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 const HEARTBEAT: Duration = Duration::from_secs(160);
 const STALE_AFTER: Duration = Duration::from_secs(360);
-/// The least time between writes: for a new verdict, and for a change only in who is affected.
+/// Writes are at least this far apart. The longer gap applies if only the list of those affected changed.
 const NEWS_GAP: Duration = Duration::from_secs(1);
 const DETAIL_GAP: Duration = Duration::from_secs(10);
 /// An object's annotations may hold 256 KiB.
@@ -37,12 +37,12 @@ pub async fn renew(api: &Api<'_>, cluster: &Cluster, pod_name: Option<&str>) {
         escaped(api.client.default_namespace()),
         escaped(&name)
     );
-    // The first word on the board is that the agent is ready.
+    // The first update says that the agent is ready.
     pending.for_lease.notified().await;
     loop {
         let contents = pending.contents();
-        // The Lease goes when the Node does, so it waits for the Node to be found. An agent that has stalled lets it
-        // expire, since a renewal would vouch for old news.
+        // The Node owns the Lease, so the write waits until the Node is found. A stalled agent lets the Lease
+        // expire, because a renewal would make stale data look current.
         let Some(node_uid) = cluster.pods.node_uid().filter(|_| contents.is_stopping || !pending.is_stale())
         else {
             sleep(NEWS_GAP).await;
@@ -115,7 +115,7 @@ fn node_status(node: &str, contents: &Contents) -> NodeStatus {
     }
 }
 
-/// Pods and volumes stay whole, since the plugin finds its subject by them.
+/// Shortens an incident. Pods and volumes are all kept, because the plugin finds its subject by them.
 fn abridged(incident: &Incident) -> Incident {
     let mut incident = incident.clone();
     let diagnosis = &mut incident.diagnosis;

@@ -1,4 +1,4 @@
-//! Objects that are fetched on demand, one at a time, and cached.
+//! Fetches API objects on demand, one at a time, and caches them.
 
 use super::{
     api::{Api, Backoff, Pace, UNREADABLE, escaped},
@@ -22,16 +22,16 @@ const MAX_CACHED: usize = 4096;
 const MAX_WANTED: usize = 1024;
 const INTERVAL: Duration = Duration::from_millis(500);
 const BURST: u32 = 20;
-/// For what hardly ever changes.
+/// Objects that rarely change are cached for this long.
 const LONG: Duration = Duration::from_secs(3600);
-/// How soon something that was missing is looked for again, for the sake of its name alone.
+/// A missing object is fetched again after this time, if only its name is needed.
 pub const SOON: Duration = Duration::from_secs(60);
 const MAX_EVENTS: usize = 100;
 
 pub enum Fact<T> {
     Known(T),
     Absent,
-    /// It has been asked for.
+    /// The object has been requested, and the answer has not arrived.
     Pending,
     /// The API server does not answer, or does not allow it.
     Unavailable,
@@ -52,16 +52,16 @@ struct Question {
 }
 
 struct State {
-    /// By path. `None` if there is no such object.
+    /// These are keyed by path. `None` means that there is no such object.
     answers: Cache<String, (Option<Parsed>, Instant)>,
     wanted: VecDeque<Question>,
-    /// The paths that are wanted or being fetched.
+    /// These paths are queued or being fetched.
     open: HashSet<String>,
-    /// The jobs that fail, and when each is tried again. One that is forbidden must not hold up the others.
+    /// Each failing job has its own retry time, so that a forbidden job does not delay the others.
     failing: HashMap<&'static str, (Backoff, Instant)>,
-    /// Claims whose volume is wanted as soon as its name is known.
+    /// The volumes of these claims are fetched as soon as their names are known.
     followed: HashSet<String>,
-    /// The names of the CSI volumes that have been fetched, by driver and the SHA-256 of the handle.
+    /// Maps a driver and the SHA-256 of a handle to the name of a fetched CSI volume.
     staged_as: Cache<(Text, Text), String>,
 }
 
@@ -89,7 +89,7 @@ fn claim_path(namespace: &str, name: &str) -> String {
 }
 
 impl Lookups {
-    /// What is known now. If that is older than `max_age` allows, it is also asked for.
+    /// Returns the cached value, and requests a new one if it is older than `max_age`.
     fn get<T: DeserializeOwned + Send + Sync + 'static>(
         &self,
         job: &'static str,
@@ -114,7 +114,7 @@ impl Lookups {
         }
     }
 
-    /// The name of a claim's volume, which is `Absent` while the claim is unbound.
+    /// Returns the name of a claim's volume, or `Absent` while the claim is unbound.
     pub fn volume_of(&self, namespace: &str, claim: &str, max_age: Duration) -> Fact<String> {
         let is_bound = |claim: &Object<Claim>| !claim.spec.volume_name.is_empty();
         let age = |claim: Option<&_>| if claim.is_some_and(is_bound) { LONG } else { max_age };
@@ -126,7 +126,7 @@ impl Lookups {
         }
     }
 
-    /// Asks for a claim anew, since one of its name may have been replaced, and then for its volume.
+    /// Fetches a claim again, because it may have been replaced under the same name, and then its volume.
     pub(super) fn prefetch(&self, namespace: &str, claim: &str) {
         self.follow(namespace, claim, Duration::ZERO);
     }
@@ -150,7 +150,7 @@ impl Lookups {
         self.get("get volumes", path, |found| if found.is_some() { LONG } else { SOON })
     }
 
-    /// The volume that has this staging directory, among those fetched so far. The API cannot be asked that.
+    /// Finds the volume with this staging directory among those fetched so far. The API has no such query.
     pub fn staged_at(&self, driver: &Text, hash: &Text) -> Option<String> {
         lock(&self.state).staged_as.get(&(driver.clone(), hash.clone())).cloned()
     }
@@ -179,11 +179,11 @@ impl Lookups {
         self.get("list events", events_path(pod, ",type=Warning"), |_| max_age)
     }
 
-    /// All of a pod's Events as last fetched, and `Known` if that was within `max_age`.
+    /// Returns a pod's cached Events, and `Known` if they were fetched within `max_age`.
     pub fn events(&self, pod: &Pod, max_age: Duration) -> (Option<Arc<List<PodEvent>>>, Fact<()>) {
         const JOB: &str = "list events";
         let path = events_path(pod, "");
-        // An answer that arrives between the two reads must not make the one before it pass for new.
+        // Freshness is read first, so that an answer arriving in between cannot make the old one look new.
         let is_fresh = lock(&self.state).answers.get(&path).is_some_and(|(_, time)| time.elapsed() < max_age);
         let events = self.get(JOB, path, |_| max_age).known();
         let freshness = match is_fresh {

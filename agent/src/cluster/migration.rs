@@ -1,13 +1,13 @@
-//! Translates the in-tree kinds of volume that Kubernetes hands to a CSI driver. No object shows the result, and yet
-//! it names their directories, their VolumeAttachments and their entries in a node's status.
+//! Translates the in-tree volume types that Kubernetes hands to a CSI driver. No API object shows the result,
+//! but it determines their directories, their VolumeAttachments and their entries in a node's status.
 
 use super::objects::Csi;
 use serde::Deserialize;
 
-/// What stands in a GCE disk's handle for a part that the object does not give.
+/// A GCE disk's handle has this in place of a part that the object does not give.
 const UNSPECIFIED: &str = "UNSPECIFIED";
 
-/// The part that a PersistentVolume and a pod's own volume have in common.
+/// A PersistentVolume and an inline volume have these fields in common.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct InTree {
@@ -37,25 +37,25 @@ struct Share {
     secret_namespace: Option<String>,
 }
 
-/// What else goes into a handle.
+/// A handle is also built from these values.
 #[derive(Default)]
 pub struct Origin<'a> {
-    /// Of the PersistentVolume, or of the volume in its pod.
+    /// This is the name of the PersistentVolume, or of the volume in its pod.
     pub name: &'a str,
-    /// Of the claim, or of the pod.
+    /// This is the namespace of the claim or the pod.
     pub namespace: &'a str,
-    /// A regional disk has several, joined by `__`.
+    /// A regional disk has several zones, joined by `__`.
     pub zones: &'a str,
     pub resource_group: &'a str,
 }
 
-/// A pod's own volume, for which kubelet makes up a PersistentVolume.
+/// Kubelet makes up a PersistentVolume for an inline volume of a migrated type.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Migrated {
-    /// That one's name, as its directory has it.
+    /// This is the made-up volume's name, as used for its directory.
     pub directory: String,
     pub csi: Csi,
-    /// Another node's having it is no obstacle.
+    /// Several nodes may attach the volume at once.
     pub is_shared: bool,
 }
 
@@ -89,7 +89,7 @@ impl InTree {
     }
 }
 
-/// How kubelet makes a volume's name fit for a directory.
+/// Turns a volume's name into a directory name, as kubelet does.
 pub fn directory_of(name: &str) -> String {
     name.replace('/', "~")
 }

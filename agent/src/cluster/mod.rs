@@ -1,7 +1,7 @@
-//! The Kubernetes API. The only user of kube.
+//! Talks to the Kubernetes API. No other module uses kube.
 //!
-//! It has a thread of its own. Everybody else only reads what is known and leaves word of what is wanted, so no
-//! state of the API server can delay them.
+//! Requests run on their own thread. Other threads only read the cache and queue requests, so the API server
+//! can never delay them.
 
 mod api;
 mod attachments;
@@ -36,10 +36,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// What the agent writes to the API.
+/// These options say what the agent writes to the API.
 pub struct WriteOptions {
     pub posts_events: bool,
-    /// The pod that the agent runs in.
+    /// The agent runs in this pod.
     pub pod_name: Option<String>,
 }
 
@@ -50,12 +50,12 @@ pub struct Cluster {
     pub pending: pending::PendingUpdates,
     node_name: String,
     health: Mutex<api::Health>,
-    /// Writes that fail cost no names.
+    /// Failed writes are tracked separately, because they do not affect names.
     health_of_writes: Mutex<api::Health>,
 }
 
 impl Cluster {
-    /// Returns at once. With no `voice` it only reads, and is in a hurry: a person is waiting.
+    /// Returns at once. Without `writes` it only reads, and skips the jitter, because a person is waiting.
     pub fn start(
         connection: Connection,
         node_name: &Text,
@@ -98,20 +98,20 @@ impl Cluster {
         );
     }
 
-    /// What is missing, why, and what to do.
+    /// Says what is missing, why, and what to do.
     pub fn trouble(&self) -> Option<String> {
         let reason =
             crate::util::lock(&self.health).trouble().or_else(|| self.pods.trouble(&self.node_name))?;
         Some(format!("{CAUSES_MAY_BE_MISSING}, because {reason}"))
     }
 
-    /// Why the plugin and Events may be silent.
+    /// Says why the plugin and Events may miss incidents.
     pub fn trouble_with_writes(&self) -> Option<String> {
         let reason = crate::util::lock(&self.health_of_writes).trouble()?;
         Some(format!("incidents may not reach the cluster, because {reason}"))
     }
 
-    /// Waits until every question so far has its answer, or cannot have one.
+    /// Waits until every request so far has been answered or has failed.
     pub fn settle(&self, limit: Duration) {
         let start = Instant::now();
         let is_busy = || !self.pods.is_settled() || self.lookups.is_busy() || self.attachments.is_busy();

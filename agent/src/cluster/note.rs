@@ -1,4 +1,4 @@
-//! The words of an Event. Whoever may read a namespace reads its Events, so one on a pod names nothing of another.
+//! Writes the note of an Event. Tenants can read their pods' Events, so a note names nothing of another namespace.
 
 use super::{clues::Clues, screen::Screen};
 use crate::model::{Cause, Culprit, Incident, Pod, node_status::MORE, plural, view};
@@ -8,13 +8,14 @@ const MAX_CULPRIT_BYTES: usize = 400;
 const MAX_SOURCE_BYTES: usize = 160;
 const MAX_KUBELET_BYTES: usize = 400;
 
-/// `FuseDaemonStopped`.
+/// Returns the cause in camel case, such as `FuseDaemonStopped`.
 pub fn reason(cause: Cause) -> String {
     let capitalised = |word: &str| word[..1].to_uppercase() + &word[1..];
     cause.to_string().split('-').map(capitalised).collect()
 }
 
-/// For a pod, or with `None` for the Node, whose Events are in the `default` namespace and so name no pod at all.
+/// Writes the note for a pod, or for the Node if `pod` is `None`. The Node's Events are in `default`, so they name no
+/// pod.
 pub fn warning(incident: &Incident, pod: Option<&Pod>, clues: &Clues) -> String {
     let diagnosis = &incident.diagnosis;
     let namespace = pod.and_then(|pod| pod.namespace.as_ref());

@@ -1,4 +1,4 @@
-//! The few fields that the agent reads of the objects that it fetches on demand.
+//! Declares the fields that the agent reads from the objects that it fetches on demand.
 
 use crate::{
     model::{Text, stage::Condition},
@@ -47,12 +47,12 @@ pub struct Csi {
 }
 
 impl Csi {
-    /// The name of its staging directory.
+    /// Returns the name of the volume's staging directory.
     pub fn handle_hash(&self) -> Text {
         sha256_hex(&self.volume_handle).into()
     }
 
-    /// How a node's status lists it.
+    /// Returns the name under which a node's status lists the volume.
     pub fn unique_name(&self) -> String {
         format!("kubernetes.io/csi/{}^{}", self.driver, self.volume_handle)
     }
@@ -73,7 +73,7 @@ pub struct NodeSpec {
 }
 
 impl NodeSpec {
-    /// What its cloud calls it, which is the end of an ID such as `aws:///ZONE/i-0e8a`.
+    /// Compares `name` with the cloud's name for the node, which ends an ID such as `aws:///ZONE/i-0e8a`.
     pub fn is_machine(&self, name: &str) -> bool {
         self.provider_id.rsplit('/').next().is_some_and(|own| own.eq_ignore_ascii_case(name))
     }
@@ -124,7 +124,7 @@ struct InlineVolume {
 }
 
 impl AttachmentSource {
-    /// The name of its PersistentVolume, or for a pod's own volume [`Csi::unique_name`].
+    /// Returns the name of the PersistentVolume, or [`Csi::unique_name`] for an inline volume.
     pub fn volume(self) -> Option<String> {
         self.persistent_volume_name.or_else(|| Some(self.inline_volume_spec?.csi?.unique_name()))
     }

@@ -1,4 +1,4 @@
-//! What the agent has to say to the cluster. The writers bring the API up to it whenever they can, so an outage
+//! Holds the state that the agent wants to publish. The writers sync the API to the latest state, so an outage
 //! leaves no backlog.
 
 use super::clues::Clues;
@@ -15,13 +15,13 @@ use tokio::sync::Notify;
 
 #[derive(Clone, Default)]
 pub(super) struct Contents {
-    /// By ID. The ledger bounds them.
+    /// These are keyed by ID. `OpenIncidents` limits their number.
     pub open: BTreeMap<String, Arc<Incident>>,
     pub degraded: Vec<Degraded>,
     pub is_stopping: bool,
 }
 
-/// The IDs of the incidents that closed with nothing to show that their volume works.
+/// Holds the IDs of the incidents that closed with no evidence that their volume works.
 struct Abandoned(Cache<String, ()>);
 
 impl Default for Abandoned {
@@ -61,7 +61,7 @@ impl PendingUpdates {
             _ => drop(lock(&self.abandoned).0.remove(&incident.id)),
         }
         self.change(|contents| match incident.state {
-            // The fault has not ended, and stays as the last that is known.
+            // The fault has not ended, so its last known state stays.
             Life::Closed if incident.closed_reason == Some(ClosedReason::AgentStopped) => {}
             Life::Closed => drop(contents.open.remove(&incident.id)),
             Life::Open | Life::Update => {
@@ -79,12 +79,12 @@ impl PendingUpdates {
         self.for_events.notify_one();
     }
 
-    /// `has_stalled` tells whether those who post here have stopped coming round, so that the contents may be old.
+    /// `has_stalled` says whether the threads that post here have stalled, which makes the contents stale.
     pub fn depend_on(&self, has_stalled: impl Fn() -> bool + Send + Sync + 'static) {
         self.stall_check.get_or_init(|| Box::new(has_stalled));
     }
 
-    /// Says that the agent stops, and waits up to `limit` for the API to have it.
+    /// Publishes that the agent is stopping, and waits up to `limit` for that write.
     pub fn publish_stop(&self, limit: Duration) {
         self.change(|contents| contents.is_stopping = true);
         let start = Instant::now();
@@ -93,7 +93,7 @@ impl PendingUpdates {
         }
     }
 
-    /// Events whose incident ended before they could be posted, since the last call.
+    /// Counts the Events, since the last call, whose incident ended before they could be posted.
     pub fn take_lost(&self) -> u64 {
         std::mem::take(&mut lock(&self.lost_events))
     }

@@ -10,7 +10,7 @@ use kube::{Resource, api::ObjectMeta, core::NamespaceResourceScope};
 use serde::{Deserialize, de::IgnoredAny};
 use std::{borrow::Cow, collections::BTreeMap, time::SystemTime};
 
-/// The kinds of volume that kubelet fills by itself, or that are no mount at all.
+/// Kubelet fills these types of volume itself, or does not mount them at all.
 const LOCAL: [&str; 8] =
     ["secret", "configMap", "projected", "downwardAPI", "emptyDir", "hostPath", "gitRepo", "image"];
 
@@ -18,12 +18,12 @@ const LOCAL: [&str; 8] =
 pub struct PodFacts {
     /// A static pod has the UID that the node knows it by, not its mirror's.
     pub pod: Pod,
-    /// The ID and name of each container.
+    /// Each entry is a container's ID and name.
     pub containers: Vec<(String, Text)>,
-    /// Those that a container uses.
+    /// Only volumes that a container uses are listed.
     pub volumes: Vec<PodVolume>,
     pub stage: Stage,
-    /// When the stage began, on the cluster's clocks.
+    /// The stage began at this time, on the cluster's clocks.
     pub since: Option<SystemTime>,
     pub is_deleted: bool,
 }
@@ -69,7 +69,7 @@ impl PodFacts {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Wire")]
 pub struct WatchedPod {
-    /// Only the resource version, which the watcher resumes from.
+    /// This holds only the resource version, from which the watcher resumes.
     metadata: ObjectMeta,
     pub facts: PodFacts,
 }
@@ -176,7 +176,7 @@ struct Volume {
 }
 
 impl Wire {
-    /// A Deployment names its ReplicaSets after itself and the hash, which saves asking for them.
+    /// A ReplicaSet's name is its Deployment's name plus the hash, so no request is needed to find the Deployment.
     fn workload(&self) -> Option<Workload> {
         let owner =
             self.metadata.owner_references.iter().find(|owner| owner.controller && owner.kind != "Node")?;

@@ -1,4 +1,4 @@
-//! Watches this node's pods, and remembers those that have gone.
+//! Watches this node's pods, and remembers deleted ones.
 
 use super::{
     Cluster, PodFacts, Stage,
@@ -33,7 +33,7 @@ const NODE_JOB: &str = "get its Node";
 /// Finished pods stay in the API until the cluster has 12,500 of them.
 const MAX_PODS: usize = 16_384;
 const MAX_DEPARTED: usize = 4096;
-/// A watch that has lasted this long was a good one, whatever ended it.
+/// A watch that lasted this long counts as a success, however it ended.
 const STEADY_AFTER: Duration = Duration::from_secs(60);
 /// A watch that ends sooner than this has failed, although the server gave no error.
 const SHORTEST_WATCH: Duration = Duration::from_secs(1);
@@ -41,7 +41,7 @@ const SHORTEST_WATCH: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub struct KnownPod {
     pub facts: Arc<PodFacts>,
-    /// When its stage began. That is on this node's clock if it was seen to.
+    /// The pod's stage began at this time. It is from this node's clock if the agent saw the change.
     pub since: Moment,
 }
 
@@ -77,7 +77,7 @@ impl Default for Pods {
 }
 
 impl Pods {
-    /// A pod that has gone is kept for as long as it is asked for.
+    /// A deleted pod stays cached for as long as callers keep asking for it.
     pub fn get(&self, uid: &str) -> Option<Arc<PodFacts>> {
         let mut state = lock(&self.0);
         if let Some(known) = state.live.get(uid) {
@@ -92,12 +92,12 @@ impl Pods {
         lock(&self.0).live.contains_key(uid)
     }
 
-    /// Those in the API that pass a test, which must be quick.
+    /// Returns the live pods that pass `test`. The test runs under a lock, so it must be quick.
     pub fn select(&self, test: impl Fn(&PodFacts) -> bool) -> Vec<KnownPod> {
         lock(&self.0).live.values().filter(|known| test(&known.facts)).cloned().collect()
     }
 
-    /// Whether a pod's absence means something.
+    /// Says whether the list is current, so that a missing pod really does not exist.
     pub fn is_current(&self) -> bool {
         lock(&self.0).watch_state == WatchState::Current
     }
@@ -137,7 +137,7 @@ impl Pods {
         }
     }
 
-    /// Under a wrong name the node would seem to have no pods, and every volume to be an orphan.
+    /// With a wrong node name, the node would seem to have no pods, and every volume would look orphaned.
     async fn find_node(&self, api: &Api<'_>, node: &str) -> bool {
         let Ok(text) = api.get(NODE_JOB, &node_path(node)).await else { return false };
         let found = text.and_then(|text| serde_json::from_str::<Object<IgnoredAny>>(&text).ok());
@@ -149,7 +149,7 @@ impl Pods {
         state.node_uid.is_some()
     }
 
-    /// Returns why the watch ended. The watcher could go on, but would not say when it works again.
+    /// Returns why the watch ended. The watcher could retry by itself, but would not report when it works again.
     async fn follow(&self, api: &Api<'_>, node: &str, lookups: &Lookups) -> String {
         // The API server answers this from its cache, which has an index of pods by node.
         let config = watcher::Config::default().fields(&format!("spec.nodeName={node}")).any_semantic();
@@ -192,7 +192,7 @@ impl Pods {
 }
 
 impl Cluster {
-    /// Whether it is for lack of a right that the node's pods are not known.
+    /// Says whether the node's pods are unknown because the agent lacks permission.
     pub fn may_not_watch_pods(&self) -> bool {
         [NODE_JOB, JOB].iter().any(|job| lock(&self.health).is_forbidden(job))
     }
@@ -240,7 +240,7 @@ impl fmt::Display for EndsAtOnce {
 
 impl std::error::Error for EndsAtOnce {}
 
-/// The watcher renews a watch that has ended without a pause and without a word, so only its client can stop a loop.
+/// The watcher silently renews an ended watch without a pause, so only its client can prevent a busy loop.
 fn refusing_quick_watches(client: Client) -> Client {
     let (namespace, mut last_watch) = (client.default_namespace().to_owned(), None::<Instant>);
     let send = move |request: http::Request<Body>| {

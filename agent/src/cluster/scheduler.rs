@@ -1,7 +1,7 @@
-//! Keeps track of the Warnings that stand, and says which Event is due next.
+//! Tracks the active Warnings, and decides which Event is due next.
 //!
-//! An Event's note cannot be changed. So a new verdict is a new Event, and one that still holds only gets its
-//! series counted up, which keeps it from expiring.
+//! An Event's note cannot be changed, so a new diagnosis needs a new Event. An unchanged diagnosis only raises
+//! the count of the Event's series, which keeps the Event from expiring.
 
 use super::Cluster;
 use crate::model::{Cause, Incident, Pod, bounded::Cache, node_status::Alarm};
@@ -12,14 +12,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// The least time between a Warning and the next Event on one object, so that a flapping fault cannot flood it.
+/// An object gets no Event for this long after a Warning, so that a flapping fault cannot flood it.
 const GAP_PER_OBJECT: Duration = Duration::from_secs(10);
-/// The API server's default.
+/// By default, the API server deletes an Event after this time.
 const EXPIRY: Duration = Duration::from_secs(3600);
 const REPEAT_AFTER: Duration = Duration::from_secs(1200);
 const MAX_POSTED: usize = 4096;
 
-/// An incident's ID, and a pod or, for `None`, the Node.
+/// A key is an incident's ID and a pod. `None` stands for the Node.
 pub type Key = (String, Option<Pod>);
 
 enum Posted {
@@ -29,7 +29,7 @@ enum Posted {
         count: u32,
         time: Instant,
     },
-    /// By the agent before this one. Its incident may be found again until then.
+    /// The previous agent posted this Warning. This agent may find its incident again before `until`.
     Inherited {
         cause: Cause,
         until: Instant,
@@ -50,11 +50,11 @@ impl Posted {
 pub struct EventScheduler<'a> {
     cluster: &'a Cluster,
     posted: BTreeMap<Key, Posted>,
-    /// Those that are due and have not been posted.
+    /// These Warnings are due and have not been posted.
     owed: BTreeSet<Key>,
-    /// By the pod's UID: until when nothing is posted on it.
+    /// Nothing is posted on a pod, keyed by its UID, until this time.
     paused_until: Cache<Option<String>, Instant>,
-    /// By incident and the pod's UID.
+    /// These Warnings have been ended, keyed by incident and pod UID.
     ended_warnings: Cache<(String, Option<String>), ()>,
 }
 
@@ -67,14 +67,14 @@ pub enum Step {
     },
     Recover {
         cause: Cause,
-        /// The incident is still above `info`, and has only let go of this object.
+        /// The incident is still above `info`, but no longer affects this object.
         lasts: bool,
     },
     /// Nobody waits any more, and nothing has shown that the volume works.
     Abandon(Cause),
 }
 
-/// What makes an Event out of date. Each try of a retry loop may be a new process of the same program.
+/// An Event is out of date when this value changes. The PID is left out, since each retry may be a new process.
 fn verdict(incident: &Incident) -> (Cause, String) {
     let culprit =
         incident.diagnosis.culprit.clone().map(|culprit| crate::model::Culprit { pid: None, ..culprit });
@@ -87,7 +87,7 @@ impl<'a> EventScheduler<'a> {
         Self { cluster, posted: BTreeMap::new(), owed: BTreeSet::new(), paused_until, ended_warnings }
     }
 
-    /// Whether nothing can become due until the board changes.
+    /// Says whether nothing can become due until the pending updates change.
     pub fn is_idle(&self) -> bool {
         let pending = &self.cluster.pending;
         self.posted.is_empty() && pending.contents().open.is_empty() && pending.inherited().is_empty()
@@ -100,7 +100,7 @@ impl<'a> EventScheduler<'a> {
         targets.map(|target| (id.to_owned(), target)).collect()
     }
 
-    /// Takes over the last agent's Warnings, once it is known which of their pods are still there.
+    /// Takes over the previous agent's Warnings, once the list of pods is current.
     fn inherit(&mut self) {
         if !self.cluster.pods.is_current() {
             return;
@@ -120,7 +120,7 @@ impl<'a> EventScheduler<'a> {
         self.paused_until.get(&uid(key)).is_none_or(|until| Instant::now() >= *until)
     }
 
-    /// The most pressing thing to do now.
+    /// Returns the most urgent step that is due.
     pub fn next_step(&mut self) -> Option<(Key, Step)> {
         self.inherit();
         let pending = &self.cluster.pending;
@@ -157,13 +157,13 @@ impl<'a> EventScheduler<'a> {
                 Posted::Own { time, path, count, .. } if holding.contains(key) => (time.elapsed()
                     >= REPEAT_AFTER)
                     .then(|| (key.clone(), Step::Repeat { path: path.clone(), count: count + 1 })),
-                // It is not well while another incident has it.
+                // The object has not recovered while another incident affects it.
                 _ if troubled.contains(&uid(key)) => None,
                 Posted::Inherited { until, .. } if Instant::now() < *until => None,
-                // One that swings between slow and stuck is not called off at every swing.
+                // A fault that alternates between slow and stuck must not end its Warning each time.
                 Posted::Own { time, .. } if has_relapsed() && time.elapsed() < REPEAT_AFTER => None,
                 _ if pending.was_abandoned(id) => Some((key.clone(), Step::Abandon(posted.cause()))),
-                // Kubelet's calls come and go while the volume is in doubt, so the Node's Warning stands.
+                // Kubelet's calls come and go while an incident is quiet, so the Node's Warning stays.
                 _ if open.get(id).is_some_and(|incident| incident.quiet) => None,
                 _ => {
                     let lasts = open.get(id).is_some_and(|incident| Alarm::of(&incident.diagnosis).is_some());
@@ -173,7 +173,7 @@ impl<'a> EventScheduler<'a> {
         })
     }
 
-    /// Has nothing posted on the key's object for a while.
+    /// Stops posting on the key's object for a while.
     pub fn pause(&mut self, key: &Key) {
         self.paused_until.insert(uid(key), Instant::now() + GAP_PER_OBJECT);
     }
@@ -191,7 +191,7 @@ impl<'a> EventScheduler<'a> {
         }
     }
 
-    /// Its Warning is gone all the same, and will be posted anew.
+    /// The API server has deleted the Warning, so it will be posted again.
     pub fn expired(&mut self, key: &Key) {
         self.posted.remove(key);
     }

@@ -1,4 +1,4 @@
-//! Takes out of a text whatever could name another tenant's pod or claim.
+//! Removes from a text anything that could name another tenant's pod or claim.
 
 use crate::model::{Diagnosis, Pod, Text};
 
@@ -6,11 +6,11 @@ const HIDDEN: &str = "<hidden>";
 const PUNCTUATION: [char; 8] = ['(', ')', ',', '.', ':', ';', '"', '\''];
 
 pub struct Screen<'a> {
-    /// `None` if every pod is another's.
+    /// This is `None` if no pod may be named.
     namespace: Option<&'a Text>,
     own_uids: Vec<&'a str>,
     foreign_uids: Vec<&'a str>,
-    /// Others are involved, so any directory or export may be theirs, and provisioners name those after claims.
+    /// Other tenants are affected, so any directory or export may be named after one of their claims.
     is_shared: bool,
 }
 
@@ -49,7 +49,7 @@ impl<'a> Screen<'a> {
         }
     }
 
-    /// `None` if all of it may be shown.
+    /// Returns the prefix of `word` that may be shown, or `None` if the whole word may be shown.
     fn harmless_start<'w>(&self, word: &'w str) -> Option<&'w str> {
         if self.foreign_uids.iter().any(|uid| word.contains(uid)) {
             return Some("");
@@ -63,7 +63,7 @@ impl<'a> Screen<'a> {
         }
         let is_foreign = match word.split_once('/') {
             Some(("", _)) => self.is_shared && !word.starts_with("/dev/"),
-            // `NAMESPACE/NAME`, whether or not the incident lists it.
+            // The word may be `NAMESPACE/NAME`, even if the incident does not list that object.
             Some((namespace, _)) => {
                 !namespace.contains(char::is_uppercase) && self.namespace.is_none_or(|own| own != namespace)
             }

@@ -13,13 +13,13 @@ pub struct PersistentVolume {
     pub name: String,
     pub claim: Option<Metadata>,
     pub storage_class: Option<String>,
-    /// An in-tree kind has what Kubernetes translates it to.
+    /// For an in-tree type, this is what Kubernetes translates it to.
     pub csi: Option<Csi>,
-    /// As in the name of its directory, where that is known.
+    /// The plugin is named as in the volume's directory, if that is known.
     pub plugin: Option<Text>,
-    /// Kubelet mounts nothing for it, or nothing that bears its name.
+    /// Kubelet mounts nothing under this volume's name.
     pub is_invisible: bool,
-    /// Another node's having it is no obstacle.
+    /// Several nodes may attach the volume at once.
     pub is_shared: bool,
 }
 

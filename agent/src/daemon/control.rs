@@ -1,4 +1,4 @@
-//! The root-only socket through which `why` asks a running agent: one line of JSON each way.
+//! Serves the root-only socket on which commands ask a running agent. Each side sends one line of JSON.
 
 use super::Request;
 use crate::model::{Answer, Question};
@@ -31,11 +31,11 @@ static CLIENTS: Semaphore = Semaphore::const_new(16);
 
 pub struct Socket {
     listener: UnixListener,
-    /// Locked for as long as the agent runs.
+    /// The directory stays locked for as long as the agent runs.
     directory: OwnedFd,
 }
 
-/// A socket's path holds about a hundred bytes, and a state directory's may be longer.
+/// Goes through `/proc`, because a socket's path is limited to about 100 bytes and the directory's may be longer.
 fn socket_path(directory: &OwnedFd) -> PathBuf {
     format!("/proc/self/fd/{}/control.sock", directory.as_raw_fd()).into()
 }
@@ -45,7 +45,7 @@ fn open_directory(path: &Path) -> io::Result<OwnedFd> {
 }
 
 impl Socket {
-    /// `None` if another agent uses the directory. Can block.
+    /// Returns `None` if another agent uses the directory. This call can block.
     pub fn bind(state_dir: &Path) -> io::Result<Option<Self>> {
         DirBuilder::new().recursive(true).mode(0o700).create(state_dir)?;
         let directory = open_directory(state_dir)?;
@@ -93,7 +93,7 @@ async fn answer(mut stream: tokio::net::UnixStream, requests: SyncSender<Request
     Ok(stream.write_all(&serde_json::to_vec(&answer.await?)?).await?)
 }
 
-/// Can block.
+/// This call can block.
 pub fn connect(state_dir: &Path) -> io::Result<UnixStream> {
     UnixStream::connect(socket_path(&open_directory(state_dir)?))
 }

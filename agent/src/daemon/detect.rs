@@ -1,4 +1,4 @@
-//! Drains the ring into the tracker, and passes on what has ended. It does nothing that can block.
+//! Drains the ring buffer into the tracker, and passes on finished work. Nothing here can block.
 
 use super::{Heartbeat, Item, Losses, OutputMode};
 use crate::{
@@ -21,7 +21,7 @@ use std::{
 };
 
 const BATCH: usize = 512;
-/// The kernel wakes the reader only when it has caught up. Pausing spares a storm a wake-up for every call.
+/// The kernel wakes a reader that has caught up. This pause avoids one wake-up for each call during a burst.
 const PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_WAIT: Duration = Duration::from_millis(250);
 const RECONCILE_EVERY: Duration = Duration::from_secs(1);
@@ -43,7 +43,7 @@ impl Detector {
         while !stop.load(Ordering::Relaxed) {
             heartbeat.beat();
             let now = util::now();
-            // Those that the kernel has finished with, and that the ring does not end below, had their end lost.
+            // If the kernel has finished a call and the drain below does not end it, its end record was lost.
             let mut finished = Vec::new();
             if now - reconciled >= RECONCILE_EVERY {
                 finished = lock(&self.tracker).unreturned(reconciled);
@@ -118,7 +118,7 @@ impl Detector {
         }
     }
 
-    /// Says once of each call that it is overdue. Returns how soon the next can be.
+    /// Reports each overdue call once. Returns the time until the next call can become overdue.
     fn announce_overdue(&self, announced: &mut HashSet<(u32, Moment)>) -> Duration {
         let (tracker, now) = (lock(&self.tracker), util::now());
         let (mut next, before) = (LONGEST_WAIT, std::mem::take(announced));

@@ -1,4 +1,4 @@
-//! Whether the threads that detect and diagnose are still getting round.
+//! Tracks whether the threads that detect, diagnose and publish are making progress.
 
 use crate::{model::Moment, util};
 use std::{
@@ -6,10 +6,10 @@ use std::{
     time::Duration,
 };
 
-/// Each comes round every few seconds at least. A look at a node in deep trouble can take several.
+/// Each thread loops every few seconds. A scan of a node with many faults can take several seconds.
 const STALLED_AFTER: Duration = Duration::from_secs(30);
 
-/// When a thread last came round. Zero if it has not begun.
+/// Holds the time of a thread's latest loop, or zero if the thread has not started.
 #[derive(Default)]
 pub struct Heartbeat(AtomicU64);
 
@@ -35,14 +35,14 @@ impl Health {
         [("detect", &self.detect), ("investigate", &self.investigate), ("publish", &self.publish)]
     }
 
-    /// The first thread that has stalled.
+    /// Returns the first thread that has stalled.
     pub fn stalled(&self, now: Moment) -> Option<&'static str> {
         let has_stalled =
             |heartbeat: &Heartbeat| heartbeat.last().is_some_and(|last| now - last >= STALLED_AFTER);
         self.heartbeats().into_iter().find(|(_, heartbeat)| has_stalled(heartbeat)).map(|(name, _)| name)
     }
 
-    /// A degraded sense, the API server and the backend make no difference: a rollout must not stop for them.
+    /// Readiness ignores data sources, the API server and the backend, so that they cannot stop a rollout.
     pub fn is_ready(&self) -> bool {
         self.heartbeats().iter().all(|(_, heartbeat)| heartbeat.last().is_some())
     }

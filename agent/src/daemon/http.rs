@@ -15,7 +15,7 @@ use hyper_util::rt::TokioIo;
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 use tokio::{net::TcpListener, task::JoinHandle, time::timeout};
 
-/// Beyond these the oldest is closed, so that idle connections cannot keep a probe out.
+/// Above this limit the oldest connection is closed, so that idle clients cannot block a health check.
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const TIMEOUT: Duration = Duration::from_secs(30);

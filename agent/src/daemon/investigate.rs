@@ -1,4 +1,4 @@
-//! Looks at the node at intervals and at each deadline: gathers a snapshot, diagnoses it, and updates the incidents.
+//! Scans the node at intervals and at each deadline: gathers a snapshot, diagnoses it, and updates the incidents.
 
 use super::{Heartbeat, Item, Losses, recorder::SnapshotRecorder};
 use crate::{
@@ -25,16 +25,16 @@ use std::{
 };
 use tokio::sync::oneshot;
 
-/// A hang that is older than the agent is overdue at once. It is watched this long to tell slow from dead.
+/// A hang from before the agent started is overdue at once. It is watched this long to tell slow from stuck.
 const FIRST_SAMPLE: Duration = Duration::from_millis(300);
 const CLUSTER_TIMEOUT: Duration = Duration::from_secs(3);
 const FUSE_METRICS_EVERY: Duration = Duration::from_secs(5);
-/// Deadlines that fall close together share a look.
+/// Deadlines that are close together share one scan.
 const SHORTEST_GAP: Duration = Duration::from_millis(20);
 
 const RELEASE_EVERY: Duration = Duration::from_secs(30);
 const LONGEST_GAP: Duration = Duration::from_secs(1);
-/// A sweep visits every thread, which is most of what a calm node pays.
+/// A sweep visits every thread, which is the main cost on a healthy node.
 const LONGEST_CALM_GAP: Duration = Duration::from_millis(2500);
 
 pub enum Request {
@@ -46,10 +46,10 @@ pub struct Investigator {
     gatherer: Gatherer,
     tracker: Arc<Mutex<Tracker>>,
     open_incidents: OpenIncidents,
-    /// What is degraded besides the probes.
+    /// This lists the degraded data sources other than the probes.
     host_status: Status,
     recorder: Option<SnapshotRecorder>,
-    /// If anyone reads them, with the time at which the FUSE volumes' were last taken.
+    /// The metrics are set only if something reads them. The time is that of the last FUSE sample.
     metrics: Option<(Arc<Metrics>, Moment)>,
 }
 
@@ -170,7 +170,7 @@ impl Investigator {
         self.answer(question, snapshot, Source::OwnLook)
     }
 
-    /// `announced` is the status that `ready` gave.
+    /// `announced` is the status that the `ready` event reported.
     pub fn run(
         mut self,
         mut announced: Status,

@@ -1,4 +1,4 @@
-//! The threads of a running agent. Each hands its results on through a bounded queue, and none waits for the next.
+//! Holds the threads of a running agent. They are joined by bounded queues, and none waits for the next.
 //!
 //! `detect` drains the ring, `investigate` sweeps and diagnoses, `publish` names and formats, and `sinks` write.
 

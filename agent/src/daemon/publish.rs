@@ -1,4 +1,4 @@
-//! Names the pods and volumes in what has happened, and turns it into lines and spans.
+//! Adds pod and volume names to events, and turns them into lines and spans.
 
 use super::{Heartbeat, Line, Losses, records};
 use crate::{
@@ -19,7 +19,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::sync::oneshot;
 
 const BATCH: usize = 256;
-/// A change only in who is affected can come every second, and would soon be all that the journal holds.
+/// The list of those affected can change every second, and such updates would soon fill the journal.
 const JOURNAL_GAP: Duration = Duration::from_secs(60);
 const TICK: Duration = Duration::from_millis(500);
 
@@ -27,13 +27,13 @@ pub enum Item {
     Status(&'static str, Status),
     Ended(Ended),
     Overdue(Box<Operation>),
-    /// Still in flight when the agent stops. It only gets its span.
+    /// This work was still running when the agent stopped. It gets a span but no line.
     Unfinished(Ended),
     Change(Change),
     Answer(Box<Answer>, oneshot::Sender<Answer>),
 }
 
-/// Which command the output is for.
+/// The output is for one of these commands.
 #[derive(Clone)]
 pub enum OutputMode {
     Run,
@@ -48,7 +48,7 @@ pub struct Filter {
     pub min_duration: Duration,
 }
 
-/// Whether `run` has anything to say about a call.
+/// Says whether `run` reports a call.
 fn is_notable(call: &Operation, slow: Duration) -> bool {
     call.errno.is_some()
         || call.ended.unwrap_or_else(util::now) - call.started >= slow
@@ -56,7 +56,7 @@ fn is_notable(call: &Operation, slow: Duration) -> bool {
 }
 
 impl OutputMode {
-    /// The test that needs no names, and so is cheap enough for the detector.
+    /// Filters without looking up names, which is cheap enough for the detector.
     pub fn may_want(&self, ended: &Ended, timeouts: &Timeouts) -> bool {
         let Ended::Operation(call) = ended else { return matches!(self, Self::Run) };
         match self {
@@ -88,13 +88,13 @@ pub struct Publisher {
     pub node_name: Text,
     pub node: Arc<Node>,
     pub names: Arc<Names>,
-    /// `None` for `trace`.
+    /// This is `None` for `trace`.
     pub trace_builder: Option<TraceBuilder>,
     pub lines: Arc<Queue<Line>>,
-    /// `None` with no backend.
+    /// This is `None` if there is no OTLP backend.
     pub signals: Option<Arc<Queue<Signal>>>,
     pub journal: Option<Arc<Journal>>,
-    /// When each incident was last put there.
+    /// Each incident was last written to the journal at this time.
     pub journalled: Cache<String, Moment>,
     pub timeouts: Timeouts,
     pub losses: Arc<Losses>,
@@ -205,7 +205,7 @@ impl Publisher {
                 for incident in &mut answer.report.incidents {
                     incident.trace_ids = self.trace_builder.as_ref()?.trace_ids(&incident.id);
                 }
-                // The asker may have given up.
+                // The client may have disconnected.
                 reply.send(*answer).ok().and(None)
             }
         }
@@ -246,7 +246,7 @@ impl Publisher {
         if !is_shown && !self.trace_builder.as_ref()?.expects_call(&operation) {
             return None;
         }
-        // The probes learn an unmount's type from its teardown, and one that fails has none.
+        // The probes learn an unmount's filesystem type from its teardown, and a failed unmount has no teardown.
         if operation.syscall == Syscall::Umount2
             && operation.fstype.is_none()
             && operation.errno.is_none_or(|errno| errno.0 != libc::EINVAL)
@@ -261,7 +261,7 @@ impl Publisher {
             Some(NamedOperation { operation, uses, caller_pod }).filter(|named| self.mode.wants(named))?;
         let trace_id =
             self.trace_builder.as_mut().map(|trace_builder| trace_builder.operation(&named, clock.now));
-        // Each container's start has calls that fail, on no volume, and they would soon be all that is kept.
+        // Every container start has failing calls that touch no volume, and they would soon fill the journal.
         let call = &named.operation;
         if !named.uses.is_empty()
             || call.ended.is_some_and(|ended| ended - call.started >= SLOW.min(self.timeouts.shortest()))

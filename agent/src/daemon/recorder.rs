@@ -1,4 +1,4 @@
-//! Gives the journal a snapshot of each new verdict, and the list of what is open.
+//! Saves a snapshot of each new diagnosis, and the list of open incidents, to the journal.
 
 use crate::{
     incidents::OpenIncidents,
@@ -7,12 +7,12 @@ use crate::{
 };
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-/// A snapshot has the whole node, so incidents that come close together share one.
+/// A snapshot covers the whole node, so incidents that are close together share one.
 const SNAPSHOT_GAP: Duration = Duration::from_secs(1);
 
 pub struct SnapshotRecorder {
     pub journal: Arc<Journal>,
-    /// The open incidents whose latest verdict has no snapshot yet.
+    /// The latest diagnosis of these open incidents has no snapshot yet.
     unsaved: BTreeSet<String>,
     saved_at: Moment,
     saved: Vec<SavedIncident>,

@@ -1,4 +1,4 @@
-//! Turns what the publisher has named into the journal's records.
+//! Turns named calls, helpers and incidents into journal records.
 
 use crate::{
     export::{NamedHelper, NamedOperation},
@@ -9,7 +9,7 @@ use crate::{
     },
 };
 
-/// Enough to find an incident by a path or a PID, without one record filling the journal.
+/// These limits let an incident be found by path or PID, but keep one record from filling the journal.
 const MAX_PATHS: usize = 64;
 const MAX_IDS: usize = 1024;
 
@@ -55,7 +55,7 @@ fn work(
     }
 }
 
-/// `None` if it has not ended.
+/// Returns `None` if the call has not ended.
 pub fn operation(named: &NamedOperation, trace_id: Option<u128>, clock: &Clock) -> Option<Record> {
     let call = &named.operation;
     Some(Record::Work(Box::new(Work {

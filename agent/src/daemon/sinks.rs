@@ -1,4 +1,4 @@
-//! The two threads that empty the publisher's queues: into standard output, and towards the OTLP backend.
+//! Empties the publisher's queues, with one thread for standard output and one for the OTLP backend.
 
 use super::Losses;
 use crate::{
@@ -15,11 +15,11 @@ use std::{
 
 const BATCH: usize = 512;
 const IDLE: Duration = Duration::from_secs(60);
-/// Once this many urgent batches wait, further ones are made at a pace that the spool can bear for over ten minutes.
+/// Once this many urgent batches wait, new ones are made slowly, so that the spool lasts over ten minutes.
 const LONG_BACKLOG: usize = 64;
 const BACKLOG_PACE: Duration = Duration::from_millis(200);
 
-/// A record for standard output, and what is lost if it cannot be queued.
+/// A line for standard output also says what to count as lost if it cannot be queued.
 pub struct Line {
     pub text: String,
     pub what: &'static str,
@@ -31,7 +31,7 @@ impl Line {
         Self { text, what, count: 1 }
     }
 
-    /// Its own loss adds nothing, since the metrics have the count already.
+    /// Losing this line counts as nothing, because the metrics already have the count.
     pub fn lost(what: &'static str, count: u64, is_json: bool) -> Self {
         Self { text: if is_json { json::lost(what, count) } else { view::lost(what, count) }, what, count: 0 }
     }

@@ -1,4 +1,4 @@
-//! The attributes of spans: OpenTelemetry's names where it has them, and `mountwatch.*` otherwise.
+//! Builds span attributes, with OpenTelemetry's names where they exist and `mountwatch.*` otherwise.
 
 use super::{
     NamedHelper, NamedOperation,
@@ -67,7 +67,7 @@ impl Builder {
             .text("mountwatch.volume.plugin", volume.plugin.as_ref())
     }
 
-    /// The volume, and its pod if it has exactly one.
+    /// Adds the volume, and its pod if it has exactly one.
     fn uses(&mut self, uses: &[VolumeMount]) -> &mut Self {
         let pods: Vec<_> = uses.iter().filter_map(|each| each.pod.as_ref()).collect();
         let only = pods.first().filter(|first| uses[0].pod.is_some() || pods.iter().all(|pod| pod == *first));
@@ -133,7 +133,7 @@ pub fn of_reply(reply: &Reply, uses: &[VolumeMount]) -> Attributes {
         .done()
 }
 
-/// One record stands for the whole incident, so it has its first pod, and the list of all.
+/// One log record covers the whole incident, so it names the first pod and lists all pods.
 pub fn of_record(change: &Change) -> Attributes {
     let (finding, diagnosis) = (&change.finding, &change.finding.diagnosis);
     let pod = diagnosis.pods.first();
@@ -148,7 +148,7 @@ pub fn of_record(change: &Change) -> Attributes {
         .done()
 }
 
-/// Everything, every time: a backend may keep spans that arrive far apart in different places.
+/// Every span repeats all attributes, because a backend may store late spans apart from early ones.
 pub fn of_incident(
     change: &Change,
     pod: Option<&Pod>,

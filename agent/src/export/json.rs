@@ -1,4 +1,4 @@
-//! The JSON that the agent writes, one object a line.
+//! Formats the agent's JSON output, one object on each line.
 
 use super::{NamedHelper, NamedOperation, Trace};
 pub use crate::model::view::json_line as line;
@@ -47,7 +47,7 @@ pub fn incident(incident: &Incident) -> String {
     event("incident", incident)
 }
 
-/// Who did it, and to whose volume.
+/// These fields say who made the call, and on whose volume.
 #[derive(Serialize)]
 struct Parties<'a> {
     pid: u32,

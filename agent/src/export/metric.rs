@@ -1,11 +1,11 @@
-//! A metric as it stands at one moment, for OTLP and for `/metrics` alike.
+//! Declares the value of a metric at one moment, for both OTLP and `/metrics`.
 
 use crate::model::Moment;
 
 pub struct Metric {
-    /// As OpenTelemetry has it. Prometheus's name follows from this, the unit and the kind.
+    /// This is the OpenTelemetry name. The Prometheus name is derived from it, the unit and the kind.
     pub name: &'static str,
-    /// `s`, `By`, or a word in braces.
+    /// The unit is `s`, `By`, or a word in braces.
     pub unit: &'static str,
     pub help: &'static str,
     pub data: Data,
@@ -23,16 +23,16 @@ pub type Labels = Vec<(&'static str, String)>;
 #[derive(Clone)]
 pub struct Point<T> {
     pub labels: Labels,
-    /// When the counting began.
+    /// Counting began at this time.
     pub start: Moment,
     pub value: T,
 }
 
 #[derive(Clone)]
 pub struct Distribution {
-    /// The upper bound of each bucket but the last, which has none.
+    /// These are the buckets' upper bounds. The last bucket has none.
     pub bounds: &'static [f64],
-    /// For each bucket by itself.
+    /// The counts are per bucket, not cumulative.
     pub counts: Vec<u64>,
     pub sum: f64,
 }

@@ -14,7 +14,7 @@ use std::{
 };
 
 const CALL_BOUNDS: [f64; 10] = [0.0001, 0.001, 0.01, 0.1, 0.5, 1.0, 5.0, 10.0, 60.0, 300.0];
-/// The probes' buckets.
+/// These bounds match the probes' buckets.
 const FUSE_BOUNDS: [f64; LATENCY_BUCKETS - 1] = {
     let (mut bounds, mut index) = ([0.0; LATENCY_BUCKETS - 1], 0);
     while index < bounds.len() {
@@ -23,14 +23,14 @@ const FUSE_BOUNDS: [f64; LATENCY_BUCKETS - 1] = {
     }
     bounds
 };
-/// Twice the pods that a node usually holds.
+/// This is twice the number of pods that a node usually holds.
 pub const MAX_FUSE_VOLUMES: usize = 512;
 const MAX_LABEL_BYTES: usize = 253;
 
-/// What one look at the node has found.
+/// One scan of the node gives these values.
 #[derive(Default)]
 pub struct Gauges {
-    /// The age of each.
+    /// The duration is the incident's age.
     pub incidents: Vec<(Cause, Severity, Duration)>,
     pub oldest_wait: Duration,
     pub mounts: Option<usize>,
@@ -45,7 +45,7 @@ struct Calls {
 
 #[derive(Default)]
 struct State {
-    /// The count, and the age of the oldest. A pair stays once it has been seen, so that its end shows as a zero.
+    /// Each value is a count and the oldest age. Keys are never removed, so that an ended incident shows as zero.
     incidents: BTreeMap<(Cause, Severity), (usize, Duration)>,
     degraded: BTreeMap<String, bool>,
     oldest_wait: Duration,
@@ -58,14 +58,14 @@ struct State {
 
 pub struct Metrics {
     start: Moment,
-    /// Apart from the rest, so that the detector never waits for a scrape.
+    /// Calls have their own lock, so that the detector never waits for a scrape.
     calls: Mutex<Calls>,
     state: Mutex<State>,
 }
 
 impl Default for Metrics {
     fn default() -> Self {
-        // An increase from nothing is invisible to Prometheus.
+        // Prometheus cannot see an increase in a series that did not exist before.
         let lost = ["incidents", "logs", "operations", "spans"].map(|what| (what, 0)).into();
         let export_failures = ["traces", "logs", "metrics"].map(|signal| ((signal, "unreachable"), 0)).into();
         Self {
@@ -137,7 +137,7 @@ impl Metrics {
         (state.oldest_wait, state.mounts) = (gauges.oldest_wait, gauges.mounts);
     }
 
-    /// Replaces them all, so that a volume's series go when it does.
+    /// Replaces all FUSE series, so that a volume's series disappear with the volume.
     pub fn set_fuse(&self, volumes: Vec<(Volume, Traffic)>) {
         let mut state = lock(&self.state);
         let earlier: HashMap<_, _> =
@@ -151,7 +151,7 @@ impl Metrics {
                     *value.bucket(bound.map_or(f64::INFINITY, |micros| micros as f64 / 1e6)) += count;
                 }
             }
-            // A connection's number is used again, and its counts then begin anew.
+            // The kernel reuses connection numbers, and the counts then start from zero.
             let continued = earlier.get(&labels).filter(|point| point.value.sum <= value.sum);
             let start = continued.map_or_else(util::now, |point| point.start);
             (Point { labels, start, value }, traffic.in_flight.iter().map(|each| each.count).sum())
@@ -167,7 +167,7 @@ impl Metrics {
         }
     }
 
-    /// Those that have a series.
+    /// Returns the metrics that have at least one series.
     pub fn collect(&self) -> Vec<Metric> {
         let (results, durations) = {
             let calls = lock(&self.calls);

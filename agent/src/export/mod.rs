@@ -1,4 +1,4 @@
-//! What leaves the agent: JSON Lines, OTLP and metrics, each behind its own bounded queue.
+//! Exports JSON Lines, OTLP and metrics, each through its own bounded queue.
 
 mod attributes;
 pub mod json;
@@ -17,18 +17,18 @@ pub use trace_builder::{SLOW, Sampler, TraceBuilder};
 use crate::model::{Ending, Helper, Moment, Operation, Pod, VolumeMount, fuse::Reply};
 use std::sync::Arc;
 
-/// A call with the names of what it touches.
+/// This is a call with the names of the pods and volumes that it touches.
 pub struct NamedOperation {
     pub operation: Operation,
-    /// Its volume first, then, for a staging path, the pods that use that.
+    /// The call's volume is first. For a staging path, the pods that use it follow.
     pub uses: Vec<VolumeMount>,
     pub caller_pod: Option<Pod>,
 }
 
-/// The end of a helper's job, with the names of what it touched.
+/// This is a finished helper with the names of the pods and volumes that it touched.
 pub struct NamedHelper {
     pub helper: Arc<Helper>,
-    /// `None` if the agent stops first.
+    /// This is `None` if the agent stops first.
     pub ended: Option<Moment>,
     pub ending: Option<Ending>,
     pub fuse_replies: Vec<Reply>,

@@ -1,4 +1,4 @@
-//! Metrics in Prometheus's text format, under the names that Prometheus also gives them when they come by OTLP.
+//! Formats metrics as Prometheus text, with the same names that Prometheus gives them over OTLP.
 
 use super::metric::{Data, Labels, Metric};
 use crate::model::Text;

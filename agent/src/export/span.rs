@@ -1,4 +1,4 @@
-//! Finished spans and log records, in monotonic time. They get wall-clock times only when they leave.
+//! Declares finished spans and log records. Their times are monotonic until they are exported.
 
 use crate::model::{Moment, Severity};
 use serde::Serialize;
@@ -33,7 +33,7 @@ pub struct Link {
     pub span_id: u64,
 }
 
-/// One step in the life of an incident.
+/// A log record describes one change to an incident.
 #[derive(Clone, Debug)]
 pub struct LogRecord {
     pub time: Moment,
@@ -57,5 +57,5 @@ impl Span {
     }
 }
 
-/// A whole trace, with its root last.
+/// A trace holds all its spans, with the root last.
 pub struct Trace(pub Vec<Span>);

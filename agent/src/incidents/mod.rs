@@ -23,16 +23,16 @@ pub struct OpenIncidents {
     closed: recurrence::RecentlyClosed,
     holds: Holds,
     ids: RandomState,
-    /// Findings that had no room, so that each is counted once.
+    /// These findings were over the limit. They are remembered so that each is counted once.
     left_out: BTreeSet<Root>,
     lost: u64,
-    /// What the last agent had open and this one has not found yet, and when this one began.
+    /// Holds the previous agent's incidents that were not found again yet, and this agent's start time.
     inherited: (Vec<SavedIncident>, Moment),
 }
 
 fn shares_a_wait(open: &Open, after: &Finding) -> bool {
     let before = &open.found;
-    // Each try of a job is a new process, and can fail in a new way.
+    // Each attempt of a job is a new process, and can fail in a new way.
     if before.stuck.jobs.iter().any(|job| after.stuck.jobs.contains(job)) {
         return true;
     }
@@ -42,13 +42,13 @@ fn shares_a_wait(open: &Open, after: &Finding) -> bool {
     let is_victim = |tid| after.diagnosis.victims.iter().any(|victim| victim.tid == tid);
     before.diagnosis.victims.iter().any(|victim| is_victim(victim.tid))
         || before.helpers.iter().any(|helper| is_victim(helper.process.pid))
-        // A pod that waits for a volume has no thread to show for it.
+        // A pod that waits for a volume has no blocked thread.
         || (before.diagnosis.cause.is_of_cluster()
             && before.uses.iter().any(|one| after.uses.iter().any(|other| one.is_same(other))))
 }
 
-/// A finding that began after the fault was last seen has a start of its own, unless its root and volumes are the same.
-/// Its thread and device numbers prove nothing: the kernel gives them out again.
+/// A finding that began after the fault was last seen is a new incident, unless its root and volumes are the same.
+/// Equal thread and device numbers prove nothing, because the kernel reuses them.
 fn can_continue(open: &Open, after: &Finding) -> bool {
     let before = &open.found;
     let has_same_volumes = || {
@@ -71,7 +71,7 @@ impl OpenIncidents {
         self.inherited = (saved.into_iter().take(MAX_OPEN_INCIDENTS).collect(), now);
     }
 
-    /// What the next agent should inherit.
+    /// Returns the incidents to save for the next agent.
     pub fn saved(&self) -> Vec<SavedIncident> {
         let open = self
             .open
@@ -80,7 +80,7 @@ impl OpenIncidents {
         open.chain(self.inherited.0.iter().cloned()).collect()
     }
 
-    /// Opens an incident. It has its old ID if the fault has come back, and its old start too if it outlasted an agent.
+    /// Opens an incident. A returning fault keeps its ID, and one from the previous agent also keeps its start time.
     fn begin(&mut self, mut finding: Finding, scan: Scan) -> Open {
         if let Some(closed) = self.closed.take(&finding, scan.now) {
             let mut open = Open::new(closed.id, finding, scan);
@@ -104,12 +104,12 @@ impl OpenIncidents {
         open
     }
 
-    /// For findings with no past, as those of a bundle.
+    /// Applies findings that have no history, such as those of a bundle.
     pub fn update(&mut self, findings: Vec<Finding>, now: Moment) -> Vec<Change> {
         self.follow(findings, Scan { began: now, now }, |_, _| Aftermath::default())
     }
 
-    /// Takes in a scan. `aftermath` says what has become of a fault's work since a time at which it was still stuck.
+    /// Applies a scan. `aftermath` says what has happened to a fault's work since it was last seen stuck.
     pub fn follow(
         &mut self,
         mut findings: Vec<Finding>,
@@ -129,7 +129,7 @@ impl OpenIncidents {
             before.extract_if(.., |root, open| !goes_on(root, open)).map(|(_, open)| open).collect();
         for finding in findings {
             let root = finding.root.clone();
-            // The same wait, traced to another root, is still the same incident.
+            // A wait that now leads to another root is still the same incident.
             let same_wait = || {
                 missed.iter().position(|open| shares_a_wait(open, &finding)).map(|index| missed.remove(index))
             };
@@ -183,7 +183,7 @@ impl OpenIncidents {
         Some(closing)
     }
 
-    /// The threads whose syscalls will show whether a fault is over, each with a time at which it was waiting.
+    /// Returns the threads whose syscall results will show whether a fault is over, and when each was waiting.
     pub fn waiters(&self) -> impl Iterator<Item = (u32, Moment)> {
         self.open.values().flat_map(|open| {
             let in_syscalls = open.found.stuck.threads.iter().filter(|(_, syscall)| syscall.is_some());
@@ -196,7 +196,7 @@ impl OpenIncidents {
         Change { related: related.collect(), ..change }
     }
 
-    /// The open incidents as they are now, gravest first.
+    /// Returns the open incidents, most severe first.
     pub fn current(&self, now: Moment) -> Vec<Change> {
         let mut open: Vec<_> =
             self.open.values().map(|open| self.linked(open.change(State::Open, now))).collect();
@@ -211,7 +211,7 @@ impl OpenIncidents {
         std::mem::take(&mut self.open).into_values().map(close).collect()
     }
 
-    /// Findings that had no room since the last call.
+    /// Counts the findings that were over the limit since the last call.
     pub fn take_lost(&mut self) -> u64 {
         std::mem::take(&mut self.lost)
     }

@@ -1,4 +1,4 @@
-//! The life of one open incident: how its verdict changes, and when it may close.
+//! Decides how an open incident's diagnosis changes, and when the incident may close.
 
 use super::quiet;
 use crate::model::{
@@ -9,15 +9,15 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 /// A start that is read from the scheduler's clock differs a little from scan to scan.
 const AGE_JITTER: Duration = Duration::from_millis(100);
 const UPDATE_INTERVAL: Duration = Duration::from_secs(1);
-/// Kubelet waits up to two minutes between tries, and so does no hold here last much longer.
+/// Kubelet waits up to two minutes between attempts, so no hold needs to be much longer.
 const LONGEST_HOLD: Duration = Duration::from_secs(150);
 
-/// How long an incident waits for better evidence. All follow from the agent's timeout.
+/// An incident waits this long for better evidence. Both times are derived from the agent's timeout.
 #[derive(Clone, Copy, Default)]
 pub struct Holds {
-    /// How long work may go without a success before it counts as abandoned.
+    /// Work counts as abandoned after this long without a success.
     unproven: Duration,
-    /// How long a milder verdict must last. Progress is measured over a timeout, so one burst does not fill this.
+    /// A milder diagnosis must last this long. That exceeds a timeout, so one burst of progress is not enough.
     milder: Duration,
 }
 
@@ -28,7 +28,7 @@ impl Holds {
     }
 }
 
-/// The start and the end of a scan.
+/// Holds the start and the end of a scan.
 #[derive(Clone, Copy)]
 pub struct Scan {
     pub began: Moment,
@@ -37,32 +37,32 @@ pub struct Scan {
 
 pub struct Open {
     pub id: String,
-    /// What the last scan that found the fault said, and that scan.
+    /// These are the latest finding of the fault, and the scan that made it.
     pub found: Arc<Finding>,
     pub found_in: Scan,
-    /// What the incident says now.
+    /// The incident currently shows this finding.
     shown: Arc<Finding>,
     pub published: Arc<Finding>,
     published_at: Moment,
     published_recurrences: u32,
-    /// The latest verdict that was an alarm with a known cause.
+    /// This is the latest finding that was above `info` and had a known cause.
     last_explained: Option<Arc<Finding>>,
     pub recurrences: u32,
-    /// When a scan first missed the fault.
+    /// A scan first missed the fault at this time.
     quiet_since: Option<Moment>,
     recovered_at: Option<Moment>,
-    /// The processes of its steps that had exited when a scan last missed the fault.
+    /// These processes, which remedies refer to, had exited when a scan last missed the fault.
     exited: Vec<u32>,
-    /// How long it stays open after a recovery, since it has come back before.
+    /// A fault that has returned before stays open for this long after a recovery.
     calm: Duration,
     milder_since: Option<Moment>,
-    /// How often it has turned grave again after a milder verdict was accepted.
+    /// Counts how often the severity rose again after a milder diagnosis was accepted.
     swings: u32,
     has_eased: bool,
 }
 
 fn is_news(before: &Diagnosis, after: &Diagnosis) -> bool {
-    // Each try of a retry loop may be a new process of the same program.
+    // Each attempt of a retry loop may be a new process of the same program.
     let culprit =
         |diagnosis: &Diagnosis| diagnosis.culprit.clone().map(|culprit| Culprit { pid: None, ..culprit });
     (before.cause, before.severity, before.progressing, culprit(before))
@@ -83,7 +83,7 @@ fn affects_others(before: &Finding, after: &Finding) -> bool {
         || steps(before) != steps(after)
 }
 
-/// A fault that is ending passes through these: a server that is back has not answered the old calls yet.
+/// A fault looks vaguer while it ends. For example, a server is back but has not answered the old calls yet.
 fn is_vaguer(before: &Diagnosis, after: &Diagnosis) -> bool {
     let says_less = match after.cause {
         Cause::Unknown => before.cause != Cause::Unknown,
@@ -133,7 +133,7 @@ impl Open {
         self.shown = finding;
     }
 
-    /// A scan has found the fault again. A graver verdict counts at once, and a milder one once it has lasted.
+    /// Applies a new finding of the fault. A more severe diagnosis counts at once, and a milder one after a hold.
     pub fn renew(&mut self, mut finding: Finding, scan: Scan, holds: Holds) {
         if self.recovered_at.take().is_some() {
             self.recur(scan.now - self.found_in.now, holds);
@@ -143,7 +143,7 @@ impl Open {
             finding.age = self.found.age;
         }
         let (before, after) = (&self.shown.diagnosis, &finding.diagnosis);
-        // What a quiet incident shows is old, and any finding says more.
+        // A quiet incident shows old facts, so any new finding replaces them.
         let is_vaguer = is_vaguer(before, after) && self.quiet_since.take().is_none();
         let is_milder = is_vaguer || after.severity < before.severity;
         self.swings += u32::from(after.severity > before.severity && std::mem::take(&mut self.has_eased));
@@ -164,7 +164,7 @@ impl Open {
         }
     }
 
-    /// A scan has not found the fault. Says why the incident closes, if it does.
+    /// Handles a scan that did not find the fault. Returns the reason if the incident closes.
     pub fn miss(&mut self, aftermath: &Aftermath, now: Moment, holds: Holds) -> Option<ClosedReason> {
         self.milder_since = None;
         self.exited.clone_from(&aftermath.exited);
@@ -177,7 +177,7 @@ impl Open {
             None => (aftermath.is_deserted || now - last_sign >= holds.unproven)
                 .then_some(ClosedReason::Abandoned),
         };
-        // The evidence of a recovery can be a moment behind, and is worth no update of its own.
+        // Evidence of a recovery can arrive a moment late, and that gap needs no update.
         if reason.is_none() && now - quiet_since >= UPDATE_INTERVAL {
             let mut finding = Finding::clone(self.last_explained.as_ref().unwrap_or(&self.found));
             (finding.age, finding.diagnosis.severity) = (self.found.age, self.shown.diagnosis.severity);
@@ -186,7 +186,7 @@ impl Open {
         reason
     }
 
-    /// The update that is due, if there is one.
+    /// Returns the update that is due, if there is one.
     pub fn update(&mut self, now: Moment) -> Option<Change> {
         let failure = |finding: &Finding| quiet::note(&finding.diagnosis).cloned();
         let has_quietened = failure(&self.shown).is_some_and(|note| failure(&self.published) != Some(note));

@@ -1,13 +1,13 @@
-//! What an incident says while its fault does not show, and is not yet known to be over.
+//! Rewords a quiet incident, whose fault is not visible but is not known to be over.
 
 use crate::model::{Aftermath, Diagnosis, Finding, Note, NoteKind, Remedy, plural};
 
-/// The evidence that says how the stuck work ended.
+/// Returns the evidence that says how the stuck work ended.
 pub fn note(diagnosis: &Diagnosis) -> Option<&Note> {
     diagnosis.evidence.iter().find(|note| NoteKind::Outcome.marks(note))
 }
 
-/// Nobody waits, so no step that can lose anything is called for.
+/// Removes the risky remedies, which are not justified while nothing waits.
 pub fn keep_harmless(diagnosis: &mut Diagnosis, exited: &[u32]) {
     diagnosis
         .remedy

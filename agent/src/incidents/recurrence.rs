@@ -17,7 +17,7 @@ pub struct Closed {
     paths: Vec<Text>,
 }
 
-/// Oldest first.
+/// Holds the closed incidents, oldest first.
 #[derive(Default)]
 pub struct RecentlyClosed(VecDeque<Closed>);
 
@@ -34,7 +34,7 @@ impl RecentlyClosed {
         });
     }
 
-    /// The numbers of devices and processes are used again, so the same root alone is not the same fault.
+    /// Device numbers and PIDs are reused, so an equal root alone is not the same fault.
     pub fn take(&mut self, finding: &Finding, now: Moment) -> Option<Closed> {
         self.0.retain(|closed| now - closed.last_found < REMEMBERED_FOR);
         let is_same = |closed: &Closed| {

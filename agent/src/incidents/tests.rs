@@ -1,4 +1,4 @@
-//! Drives the ledger with made-up findings.
+//! Drives `OpenIncidents` with made-up findings.
 
 use super::*;
 use crate::model::{Cause, Diagnosis, Note, Remedy, Severity, Stack, Victim, snapshot::Age};
@@ -63,7 +63,7 @@ fn works() -> Aftermath {
     Aftermath { success: Some(at(0)), ..Aftermath::default() }
 }
 
-/// A ledger with the default timeout, and a critical finding on a path.
+/// Returns `OpenIncidents` with the default timeout, and a critical finding on a path.
 fn ledger_and_alarm(cause: Cause) -> (OpenIncidents, Finding) {
     let mut alarm = Finding { paths: vec!["/volume".into()], ..finding(1, cause, 0, 5) };
     alarm.diagnosis.severity = Severity::Critical;

@@ -1,4 +1,4 @@
-//! Records as a JSON text sequence (RFC 7464), each with a checksum.
+//! Frames records as a JSON text sequence (RFC 7464), each with a checksum.
 //!
 //! A record has a separator before it and a newline after it, and holds neither. So a reader finds the next one after
 //! any damage, even to one of those two bytes.

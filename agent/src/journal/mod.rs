@@ -1,6 +1,6 @@
 //! Keeps incidents, their snapshots and the work on volumes in the state directory, and reads them back.
 //!
-//! One thread writes. Whoever hands it a record never waits, whatever state the disk is in.
+//! One thread does all writes, so callers never wait for the disk.
 
 pub mod frame;
 mod saved;
@@ -28,10 +28,10 @@ use std::{
 };
 
 const QUEUE_CAPACITY: usize = 4096;
-/// Of each kind. The record of an incident with 250 pods is over 100 KiB.
+/// This limit applies to each stream. The record of an incident with 250 pods is over 100 KiB.
 const MAX_WAITING_BYTES: usize = 4 << 20;
 const BATCH: usize = 256;
-/// How long records of calls wait for company.
+/// Records of calls are batched for this long before they are written.
 const WORK_DELAY: Duration = Duration::from_millis(100);
 const TIDY_EVERY: Duration = Duration::from_secs(60);
 const STALLED_AFTER: Duration = Duration::from_secs(5);
@@ -44,16 +44,16 @@ pub struct Limits {
 
 enum Task {
     Append(Stream, Vec<u8>),
-    /// Look at what is waiting in the slots.
+    /// Tells the writer to check the slots in `Shared`.
     Wake,
 }
 
 #[derive(Default)]
 struct Shared {
-    /// Each has room for one, since a snapshot is large and only the latest list of open incidents matters.
+    /// Each slot holds one value, because a snapshot is large and only the latest list of incidents matters.
     snapshot: Option<Record>,
     saved: Option<Vec<SavedIncident>>,
-    /// When the write that is under way began.
+    /// The current write began at this time.
     busy_since: Option<Moment>,
     failure: Option<String>,
     is_done: bool,
@@ -63,7 +63,7 @@ pub struct Journal {
     queue: Queue<Task>,
     waiting_bytes: [AtomicUsize; 3],
     shared: Mutex<Shared>,
-    /// Not yet told as a `lost` event, and not yet noted in the journal itself.
+    /// The first count has not been reported as a `lost` event. The second has not been written to the journal.
     lost: [AtomicU64; 2],
 }
 
@@ -90,7 +90,7 @@ impl Journal {
         Ok(journal)
     }
 
-    /// The incidents that were open when the last agent of this boot ended. Can block.
+    /// Returns the incidents that were open when the previous agent ended. This call can block.
     pub fn inheritance(state_dir: &Path) -> io::Result<Vec<SavedIncident>> {
         saved::load(&directory(state_dir))
     }
@@ -105,7 +105,7 @@ impl Journal {
         }
     }
 
-    /// False while the last one has not been written.
+    /// Returns false if the previous snapshot has not been written yet.
     pub fn append_snapshot(&self, incidents: Vec<String>, snapshot: &Snapshot) -> bool {
         let slot = &mut lock(&self.shared).snapshot;
         let is_free = slot.is_none();
@@ -140,7 +140,7 @@ impl Journal {
         Some(format!("history is not being kept, because {why}: fix the disk, or set --state-dir"))
     }
 
-    /// Waits up to `limit` for what has been handed in to be written.
+    /// Waits up to `limit` for the queued records to be written.
     pub fn close(&self, limit: Duration) {
         self.queue.close();
         let start = util::now();
@@ -194,7 +194,7 @@ impl Journal {
         lock(&self.shared).is_done = true;
     }
 
-    /// So that a gap in the history shows as one.
+    /// Records the number of lost records, so that `history` can show the gap.
     fn note_losses(&self, writer: &mut Writer) {
         let count = self.lost[1].load(Ordering::Relaxed);
         if count > 0 && writer.append(&frame::encode(&Record::Lost { time: now(), count })).is_ok() {

@@ -1,4 +1,4 @@
-//! The identities of the open incidents, kept for the agent that comes next. They hold for one boot, as PIDs do.
+//! Saves the open incidents for the next agent. Like PIDs, their identities are valid for one boot.
 
 use super::frame;
 use crate::model::SavedIncident;
@@ -23,7 +23,7 @@ fn boot() -> io::Result<String> {
     Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
 }
 
-/// It is not synced: after a power cut, Warnings merely expire instead of being called off.
+/// The file is not synced. If a power failure loses it, the Warnings simply expire.
 pub fn save(directory: &Path, open: &[SavedIncident]) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
     let (boot, partial) = (boot()?, directory.join(format!("{NAME}.partial")));

@@ -1,5 +1,5 @@
-//! The journal's files. Each kind of record has its own share of the room, so that a flood of calls cannot push an
-//! incident out, and its own series of files, of which the oldest go first.
+//! Manages the journal's files. Each stream has its own files and its own share of the size limit, so that a
+//! flood of calls cannot push out an incident. The oldest files are removed first.
 
 use super::{Limits, ReadErrors, frame};
 use crate::model::journal::Record;
@@ -13,7 +13,7 @@ use std::{
 
 const FORMAT: u32 = 1;
 const EXTENSION: &str = ".json-seq";
-/// Room and age are given up in this many steps.
+/// A stream is split into this many files, so that old records can be removed in steps.
 const FILES: u32 = 8;
 const TIDY_EVERY: Duration = Duration::from_secs(60);
 
@@ -50,7 +50,7 @@ struct Segment {
     path: PathBuf,
 }
 
-/// Oldest first. They are named as in `incidents-00000012.v1.json-seq`.
+/// Lists a stream's files, oldest first. Their names look like `incidents-00000012.v1.json-seq`.
 fn segments(directory: &Path, stream: Stream) -> io::Result<Vec<Segment>> {
     let segment = |entry: fs::DirEntry| {
         let name = entry.file_name().into_string().ok()?;
@@ -102,7 +102,7 @@ impl Writer {
         Self { directory: directory.to_owned(), stream, limits, current: None, tidied: None }
     }
 
-    /// False if the record is too large for the journal.
+    /// Returns false if the record is too large for the journal.
     pub fn append(&mut self, frame: &[u8]) -> io::Result<bool> {
         let (length, step) = (frame.len() as u64, self.limits.bytes / u64::from(FILES));
         if frame.len() > frame::MAX_BYTES || length > self.limits.bytes / 2 {
@@ -114,12 +114,12 @@ impl Writer {
         };
         (current.bytes, current.is_synced) = (current.bytes + length, false);
         let outcome = current.file.write_all(frame);
-        // After a failure the next try lists the directory again, and so finds it if it was mended or replaced.
+        // After a failure, the next write lists the directory again, in case it was repaired or replaced.
         self.current = outcome.is_ok().then_some(current);
         outcome.map(|()| true)
     }
 
-    /// Goes on with the last file if that is recent and has room, so that a crash loop leaves no pile of small ones.
+    /// Reuses the last file if it is recent and has room, so that a crash loop does not leave many small files.
     fn next_file(&mut self, room: u64) -> io::Result<Current> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.directory)?;
         let last = self.tidy(room)?;
@@ -147,7 +147,7 @@ impl Writer {
         Ok(Current { bytes: file.metadata()?.len(), file, opened: Instant::now(), is_synced: true })
     }
 
-    /// Removes what is too old, and what is in the way of `room` more bytes. Returns the last file that there was.
+    /// Removes files that are too old, and enough others to fit `room` more bytes. Returns the newest file listed.
     fn tidy(&mut self, room: u64) -> io::Result<Option<Segment>> {
         self.tidied = Some(Instant::now());
         let (mut all, mut total) = (segments(&self.directory, self.stream)?, room);
@@ -163,7 +163,7 @@ impl Writer {
         Ok(all.pop())
     }
 
-    /// Makes incidents last through a power cut, and lets old records go although no new ones come.
+    /// Syncs incidents to disk, and removes old records even when no new ones arrive.
     pub fn settle(&mut self) -> io::Result<()> {
         if let Some(current) =
             self.current.as_mut().filter(|current| !current.is_synced && self.stream != Stream::Work)

@@ -12,20 +12,20 @@ use std::{
 
 const MAX_ENTRIES: usize = 5000;
 
-/// What a reading could not make sense of.
+/// Counts what a reader had to skip.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ReadErrors {
     pub damaged: u64,
     pub newer_files: u64,
 }
 
-/// The other names that a subject goes by. A pod is only a UID until its name is known, and a staging directory
+/// Collects a subject's other names. A pod has only a UID until its name is known, and a staging directory
 /// has neither pod nor claim.
 struct Aliases<'a> {
     subject: Option<&'a Subject>,
     uids: BTreeSet<String>,
     volumes: BTreeSet<Text>,
-    /// If the subject is an incident: its last record, and the paths in that.
+    /// If the subject is an incident, this holds its last record and that record's paths.
     incident: Option<(Box<Incident>, Vec<Text>)>,
 }
 
@@ -57,7 +57,7 @@ impl Aliases<'_> {
 
     fn covers(&self, pods: &[Pod], volumes: &[Volume]) -> bool {
         let Some(subject) = self.subject else { return true };
-        // What other pods do with a pod's volume is their own history.
+        // Other pods' work on a shared volume is not part of this pod's history.
         let goes_by_volume = pods.is_empty() || !matches!(subject, Subject::Pod { .. } | Subject::PodUid(_));
         let is_own = |volume| {
             subject.is_volume(volume) || volume_names(volume).any(|name| self.volumes.contains(name))
@@ -104,16 +104,16 @@ pub fn timeline(
     Ok(builder.finish())
 }
 
-/// What makes two tries the same: the program or call, what it was given, and how it ended.
+/// Two attempts are the same if the program or call, its arguments and its result are equal.
 type Try = (Text, Option<String>, Option<Text>, Option<Text>, Option<String>);
 
 #[derive(Default)]
 struct Builder<'a> {
     since: &'a str,
     timeline: Timeline,
-    /// By ID: the last record of each incident, and those of its records that are news.
+    /// Maps each incident's ID to its last record and the records that changed its diagnosis.
     incidents: HashMap<String, (Box<Incident>, Vec<Entry>)>,
-    /// By volume or target, while something keeps failing there: where in the timeline each try first stood.
+    /// For each volume or target that keeps failing, this maps an attempt to its first index in the timeline.
     loops: HashMap<Option<Text>, HashMap<Try, usize>>,
 }
 
@@ -161,7 +161,7 @@ impl Builder<'_> {
         self.incidents.insert(incident.id.clone(), (incident, news));
     }
 
-    /// The steps of a loop that do succeed are folded too, until what kept failing succeeds.
+    /// A retry loop's successful steps are folded too, until the failing step succeeds.
     fn add_work(&mut self, work: Box<Work>) {
         let place = work
             .volume
@@ -206,7 +206,7 @@ impl Builder<'_> {
         let last_start = last_start.unwrap_or_default().to_owned();
         timeline.entries.retain(|entry| entry.time() >= self.since);
         for (last, news) in self.incidents.into_values() {
-            // One that is still open is shown whole, however long ago it last changed.
+            // An open incident is shown in full, however long ago it last changed.
             if *last.time >= *self.since || (last.state != State::Closed && last.time >= last_start) {
                 timeline.entries.extend(news);
                 timeline.incidents.push(*last);

@@ -1,4 +1,4 @@
-//! A timeline as text, a line for each thing that happened.
+//! Formats a timeline as text, with one line for each event.
 
 use super::{blame, list, time_of_day};
 use crate::model::{
@@ -78,7 +78,7 @@ fn incident(incident: &Incident) -> (String, Vec<String>) {
     (head, [diagnosis.summary.clone()].into_iter().chain(culprit).chain(pods).collect())
 }
 
-/// Kubelet's paths are longer than a line, and say no more than the pod and the volume do.
+/// Shortens kubelet's long paths, which add nothing to the names of the pod and the volume.
 fn place(path: &Text) -> String {
     let Some(volume) = VolumePath::parse(path) else { return path.to_string() };
     let below =
@@ -92,10 +92,10 @@ fn place(path: &Text) -> String {
     format!("[{name}]{below}")
 }
 
-/// Its line, and the names of its pods and volume.
+/// Returns the work's line, and the names of its pods and volume.
 fn work(work: &Work, count: u64, until: &str) -> (String, Vec<String>) {
     let took = HumanDuration(Duration::try_from_secs_f64(work.duration_ms / 1000.0).unwrap_or_default());
-    // A helper's failure is a clause, and a call's one word.
+    // A helper's failure is a clause, and a call's failure is one word.
     let (outcome, how) = match (&work.error, &work.command) {
         (None, _) => ("ok", String::new()),
         (Some(errno), None) => (errno.as_str(), String::new()),

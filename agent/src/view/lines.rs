@@ -1,4 +1,4 @@
-//! The one-line forms: calls, helpers, losses and readiness.
+//! Formats calls, helpers, losses and readiness as single lines.
 
 use super::{list, time_of_day};
 use crate::{

@@ -1,4 +1,4 @@
-//! Text for people. Whatever came from the node is escaped, so that it cannot move the cursor or forge a line.
+//! Formats output for people. Text from the node is escaped, so that it cannot move the cursor or forge a line.
 
 mod blame;
 mod history;

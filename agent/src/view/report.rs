@@ -1,4 +1,4 @@
-//! The answers of `why` and `check`.
+//! Formats the answers of `why` and `check`.
 
 use super::{blame, incident, list, time_of_day};
 use crate::model::{
@@ -6,11 +6,11 @@ use crate::model::{
 };
 use std::time::Duration;
 
-/// Beyond these, incidents get a line each, so that the answer still fits a screen or two.
+/// Further incidents get one line each, so that the answer fits on a screen or two.
 const IN_FULL: usize = 2;
 const IN_BRIEF: usize = 12;
 
-/// Each sense, how it is attached, and what is missed without it.
+/// Lists each data source, its attach method, and what it sees.
 fn data_sources(status: &Status) -> [(&'static str, AttachMethod, &'static str); 4] {
     let probes = status.probes;
     [
@@ -93,7 +93,7 @@ pub fn report(report: &Report, subject: Option<&Subject>) -> String {
         plural(scope.fuse_connections, "FUSE connection")
     ));
     parts.extend(data_source_gaps(&report.status));
-    // A bundle's strings may be anybody's.
+    // A bundle's strings are untrusted.
     let lines = parts.iter().enumerate().map(|(index, part)| {
         if index < report.incidents.len().min(IN_FULL) {
             part.clone()
@@ -108,7 +108,7 @@ fn date_and_time(time: &str) -> String {
     format!("{} {} UTC", time.get(..10).unwrap_or_default(), time_of_day(time))
 }
 
-/// An incident that is not open. Its remedies are left out, since they could now do harm.
+/// Formats an incident that is not open. Its remedies are left out, because they could now do harm.
 fn recorded(incident: &Incident) -> Vec<String> {
     let (diagnosis, time, age) = (&incident.diagnosis, date_and_time(&incident.time), view::age(incident));
     let end = match (&incident.merged_into, incident.closed_reason) {
@@ -122,7 +122,7 @@ fn recorded(incident: &Incident) -> Vec<String> {
     [head, format!("  At the time: {}", diagnosis.summary)].into_iter().chain(culprit).chain(pods).collect()
 }
 
-/// A sentence for each sense that is off or degraded.
+/// Returns a sentence for each data source that is off or degraded.
 pub fn data_source_gaps(status: &Status) -> Vec<String> {
     let is_explained = |name: &str| status.degraded.iter().any(|each| each.sense == name);
     let off = data_sources(status)

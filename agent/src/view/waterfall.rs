@@ -1,4 +1,4 @@
-//! A trace as a waterfall.
+//! Draws a trace as a text waterfall.
 
 use crate::{
     export::{Span, Trace},

@@ -1,4 +1,4 @@
-//! An encoded request that waits to be sent, and the limits on its size.
+//! Holds an encoded request that waits to be sent, and limits its size.
 
 use super::{Kind, gzip};
 use anyhow::Result;
@@ -6,12 +6,12 @@ use bytes::Bytes;
 use std::io;
 
 pub const REQUEST_BYTES: usize = 1 << 20;
-/// For an item that is larger than a request by itself. A gRPC server takes 4 MiB by default.
+/// A single large item may exceed the usual limit up to this size. A gRPC server accepts 4 MiB by default.
 pub const MAX_REQUEST_BYTES: usize = 3 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Label {
-    /// Unique and rising.
+    /// Serial numbers are unique and increasing.
     pub serial: u64,
     pub kind: Kind,
     pub items: u64,
@@ -21,7 +21,7 @@ pub struct Label {
 pub struct Batch {
     pub label: Label,
     pub is_urgent: bool,
-    /// Spans repeat themselves so much that far more of them fit this way.
+    /// Batches are kept compressed, because spans are repetitive and far more of them then fit.
     pub compressed: Bytes,
     pub plain_bytes: usize,
 }
@@ -39,13 +39,13 @@ impl Batch {
     }
 }
 
-/// Protobuf messages, one after the other, are one message with all their items.
+/// Concatenated protobuf messages form one message with all their items.
 pub fn join(batches: &[Batch]) -> io::Result<Vec<u8>> {
     let messages = batches.iter().map(|batch| gzip::expand(&batch.compressed, batch.plain_bytes));
     Ok(messages.collect::<io::Result<Vec<_>>>()?.concat())
 }
 
-/// Halves the items until each part fits a request. Gives each part's count, and its message if it can have one.
+/// Halves the items until each part fits a request. Returns each part's count, and its message unless it failed.
 pub fn fit<T>(items: &[T], encode: &mut impl FnMut(&[T]) -> Result<Vec<u8>>) -> Vec<(u64, Option<Vec<u8>>)> {
     let limit = match items.len() {
         0 => return Vec::new(),

@@ -25,7 +25,7 @@ use std::{
 };
 use tokio::{runtime::Handle, task::JoinSet, time::timeout};
 
-/// A new connection takes up renewed certificates, and finds a backend's new replicas.
+/// Reconnecting picks up renewed certificates and a backend's new replicas.
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(300);
 const MAX_GRPC_TIMEOUT_MS: u128 = 99_999_999;
 const MAX_MESSAGE_CHARS: usize = 300;
@@ -34,7 +34,7 @@ const AGENT: &str = concat!("mountwatch/", env!("CARGO_PKG_VERSION"), " (OTLP ex
 pub struct Client {
     destination: Destination,
     runtime: Handle,
-    /// The last that could be loaded.
+    /// This is the last configuration that loaded.
     tls: ClientConfig,
     is_tls_stale: bool,
     connection: Option<Connection>,
@@ -43,7 +43,7 @@ pub struct Client {
 struct Connection {
     http: legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
     opened: Instant,
-    /// Dropping them closes the socket, even if the peer has stopped reading.
+    /// Dropping these tasks closes the socket, even if the peer has stopped reading.
     _tasks: Arc<Mutex<JoinSet<()>>>,
 }
 
@@ -99,7 +99,7 @@ impl Client {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
-        // Shared among the host's addresses, so that a dead one does not use it all.
+        // The timeout is divided among the host's addresses, so that one dead address cannot use all of it.
         tcp.set_connect_timeout(Some(self.destination.timeout));
         let tasks = Arc::default();
         let spawner = Spawner(Arc::downgrade(&tasks));

@@ -39,7 +39,7 @@ use std::{
     time::SystemTime,
 };
 
-/// A metric with more is cut up, so that it can be spread over several requests.
+/// A metric with more points is split, so that it can be spread over several requests.
 const POINTS_PER_PIECE: usize = 256;
 const CUMULATIVE: i32 = AggregationTemporality::Cumulative as i32;
 
@@ -58,7 +58,7 @@ pub struct SpanEncoder {
     scope: InstrumentationScope,
 }
 
-/// Takes the request that the library would send. Its own transport hides the reply and cannot spool.
+/// Captures the request that the library would send. The library's transport hides the reply and cannot spool.
 #[derive(Clone, Debug, Default)]
 struct RequestCapture(Arc<Mutex<Bytes>>);
 
@@ -80,7 +80,7 @@ impl SpanEncoder {
         let mut exporter = SpanExporter::builder()
             .with_http()
             .with_protocol(Protocol::HttpBinary)
-            // Never contacted. It keeps the library from parsing the variables.
+            // This endpoint is never contacted. Setting it keeps the library from parsing the variables.
             .with_endpoint("http://localhost")
             .with_http_client(encoded.clone())
             .build()?;

@@ -1,4 +1,4 @@
-//! gzip, for requests, replies and the batches that wait.
+//! Compresses and expands requests, replies and waiting batches.
 
 use flate2::{Compression, bufread::GzDecoder, write::GzEncoder};
 use std::io::{self, Read, Write};

@@ -1,4 +1,4 @@
-//! The three signals of OTLP, and the names that each goes by.
+//! Declares the three OTLP signals and their names.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -18,12 +18,12 @@ impl Kind {
         }
     }
 
-    /// The `what` of a `lost` event.
+    /// Returns the `what` of a `lost` event.
     pub fn loss(self) -> &'static str {
         if self == Self::Traces { "spans" } else { self.name() }
     }
 
-    /// The variable that switches it off.
+    /// Returns the variable that turns this signal off.
     pub fn switch(self) -> String {
         format!("OTEL_{}_EXPORTER", self.name().to_uppercase())
     }

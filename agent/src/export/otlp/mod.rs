@@ -1,7 +1,7 @@
 //! Delivers traces, logs and metrics over OTLP, through outages and restarts.
 //!
-//! Items are encoded into a `batch` as they come. It waits in its signal's `outbox`, with a copy in the `spool` if it
-//! is urgent, until that signal's `route` has had it acknowledged.
+//! Items are encoded into a `batch` as they arrive. The batch waits in its signal's `outbox` until the `route`
+//! has delivered it. An urgent batch also has a copy in the `spool`.
 
 mod batch;
 mod client;
@@ -42,10 +42,10 @@ use std::{
 use tokio::runtime::Handle;
 use variables::Variables;
 
-/// The end of a flush is kept for removing from the spool what was just delivered.
+/// This part of a flush is reserved for removing delivered batches from the spool.
 const TIDYING: Duration = Duration::from_millis(100);
 
-/// Checked settings, with nothing started yet.
+/// Holds validated settings. No thread has been started yet.
 pub struct Exporter {
     clients: Vec<Client>,
     encoder: Arc<Encoder>,
@@ -56,7 +56,7 @@ pub struct Exporter {
 }
 
 pub struct Delivery {
-    /// How long routine spans should wait for company.
+    /// Routine spans are batched for this long before they are sent.
     pub batch_delay: Duration,
     encoder: Arc<Encoder>,
     span_encoder: SpanEncoder,
@@ -66,7 +66,7 @@ pub struct Delivery {
     serial: Cell<u64>,
 }
 
-/// Where losses and failures are counted.
+/// Counts losses and failures.
 #[derive(Clone)]
 struct Counters {
     metrics: Arc<Metrics>,
@@ -167,14 +167,14 @@ impl Delivery {
         }
     }
 
-    /// The time keeps it apart from an earlier agent's, without a look at the disk.
+    /// Uses the time, which avoids an earlier agent's serial numbers without reading the disk.
     fn next_serial(&self) -> u64 {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         self.serial.set(now.max(self.serial.get() + 1));
         self.serial.get()
     }
 
-    /// The most urgent batches that wait for one signal.
+    /// Returns the largest number of urgent batches that wait for any one signal.
     pub fn backlog(&self) -> usize {
         self.routes.iter().map(|route| route.urgent_waiting()).max().unwrap_or_default()
     }

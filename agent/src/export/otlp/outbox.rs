@@ -1,9 +1,9 @@
-//! One signal's unacknowledged batches, within bounds: routine ones make room first, then the oldest.
+//! Holds one signal's unacknowledged batches. At the limit, routine batches are dropped first, then the oldest.
 
 use super::batch::{Batch, REQUEST_BYTES};
 use std::collections::VecDeque;
 
-/// Batches, and their compressed bytes.
+/// Each limit is a number of batches and their compressed bytes.
 const LIMIT: (usize, usize) = (4096, 8 << 20);
 const ROUTINE_LIMIT: (usize, usize) = (1024, 1 << 20);
 
@@ -32,7 +32,7 @@ impl Lane {
 }
 
 impl Outbox {
-    /// Returns the batches that had to go, which the caller must count.
+    /// Returns the dropped batches, which the caller must count.
     #[must_use]
     pub fn add(&mut self, batches: impl IntoIterator<Item = Batch>) -> Vec<Batch> {
         for batch in batches {
@@ -50,7 +50,7 @@ impl Outbox {
         is_over.then(|| routine.pop().or_else(|| urgent.pop()))?
     }
 
-    /// The oldest batches of the most urgent lane that fill one request. They are in flight until `land`.
+    /// Takes the oldest batches that fit one request, urgent ones first. They are in flight until `finish_request`.
     pub fn start_request(&mut self) -> Vec<Batch> {
         let lane = if self.urgent.batches.is_empty() { &mut self.routine } else { &mut self.urgent };
         let mut bytes = 0;

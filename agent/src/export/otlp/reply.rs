@@ -1,4 +1,4 @@
-//! What a backend's reply means, by the OTLP specification.
+//! Interprets a backend's reply according to the OTLP specification.
 
 use super::gzip;
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
@@ -12,29 +12,29 @@ pub const MAX_REPLY_BYTES: usize = 1 << 20;
 
 pub struct Reply {
     pub status: StatusCode,
-    /// With the trailers.
+    /// The headers include the trailers.
     pub headers: HeaderMap,
-    /// `None` if it is above the limit.
+    /// This is `None` if the body is above the limit.
     pub body: Option<Vec<u8>>,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
-    /// Taken, but for this many items.
+    /// The backend accepted the request, except for this many items.
     Accepted {
         rejected: u64,
     },
-    /// Worth sending again, and no sooner than `after`.
+    /// The request should be sent again, but not before `after`.
     Transient {
         reason: &'static str,
         after: Duration,
     },
     Refused,
-    /// The backend has no such signal.
+    /// The backend does not support this signal.
     Unsupported,
 }
 
-/// A verdict, with the words of the backend or of the network.
+/// Holds a verdict and the message from the backend or the network.
 pub struct Outcome(pub Verdict, pub String);
 
 /// `google.rpc.Status`.
@@ -68,7 +68,7 @@ struct Delay {
     nanos: i32,
 }
 
-/// gRPC's status codes by number, and whether each is always worth a retry.
+/// Lists gRPC's status codes by number, and whether each should always be retried.
 const CODES: [(&str, bool); 17] = [
     ("OK", false),
     ("CANCELLED", true),

@@ -1,4 +1,4 @@
-//! The way of one signal to its backend, with a thread of its own so that it holds up no other.
+//! Delivers one signal to its backend, on its own thread so that it delays no other signal.
 
 use super::{
     Counters, Kind,
@@ -45,7 +45,7 @@ impl Route {
         self.state.lock().outbox.urgent_waiting()
     }
 
-    /// Has the thread end once it has sent everything, or at its next failure.
+    /// Tells the thread to end once it has sent everything, or at its next failure.
     pub fn close(&self) {
         self.state.change(|state| state.is_closing = true);
     }
@@ -118,13 +118,13 @@ impl Route {
         None
     }
 
-    /// Closing cuts the wait short. False if the backend then still wants to be left alone.
+    /// Closing ends the wait early. Returns false if the backend is then still throttling.
     fn wait_for(&self, retry: Retry) -> bool {
         self.state.wait(retry.due, |state| state.is_closing);
         Instant::now() >= retry.earliest
     }
 
-    /// Is done with the batches, of whose items up to `lost` did not arrive.
+    /// Releases the batches, and counts up to `lost` of their items as lost.
     fn settle(&self, batches: &[Batch], lost: u64) {
         self.counters.lose(self.kind, lost.min(items(batches)));
         batches.iter().filter(|batch| batch.is_urgent).for_each(|batch| self.spool.forget(batch.label));

@@ -1,4 +1,4 @@
-//! Sends one signal's requests, says what goes wrong without repeating itself, and knows when to try again.
+//! Sends one signal's requests, logs failures at a limited rate, and decides when to retry.
 
 use super::{
     Counters,
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_BACKOFF: Duration = Duration::from_secs(15);
-/// A mistaken `Retry-After` must not silence a node for good.
+/// A wrong `Retry-After` must not silence a node forever.
 const MAX_THROTTLE: Duration = Duration::from_secs(3600);
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
@@ -27,7 +27,7 @@ pub enum Sent {
     Accepted {
         rejected: u64,
     },
-    /// None arrived, and none may be sent again.
+    /// No item arrived, and the request must not be sent again.
     Refused,
     Later(Retry),
 }
@@ -35,7 +35,7 @@ pub enum Sent {
 #[derive(Clone, Copy)]
 pub struct Retry {
     pub due: Instant,
-    /// The backend's own wish, which holds even when the agent is stopping.
+    /// The backend asked for this time, which applies even when the agent is stopping.
     pub earliest: Instant,
 }
 
@@ -101,7 +101,7 @@ impl Sender {
         }
     }
 
-    /// Whether it was time to say it.
+    /// Logs the warning unless one was logged recently, and says whether it did.
     fn warn(&mut self, message: &str) -> bool {
         let is_due = self.warned.is_none_or(|time| time.elapsed() >= WARN_EVERY);
         if is_due {
@@ -112,7 +112,7 @@ impl Sender {
     }
 }
 
-/// `chance`, from 0 to 1, keeps the nodes of a cluster from coming back together.
+/// `chance`, from 0 to 1, adds jitter, so that a cluster's nodes do not all retry together.
 fn pause(earlier_failures: u32, asked: Duration, chance: f64) -> Duration {
     let half = FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(earlier_failures)).min(MAX_BACKOFF) / 2;
     asked.max(half) + half.mul_f64(chance)

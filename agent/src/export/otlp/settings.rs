@@ -1,4 +1,4 @@
-//! Where each signal goes and how, as the standard `OTEL_*` variables say.
+//! Reads each signal's destination and options from the standard `OTEL_*` variables.
 
 use super::{
     Kind,
@@ -20,24 +20,24 @@ pub struct Settings {
     pub destinations: Vec<Destination>,
     pub resource: Resource,
     pub metric_interval: Duration,
-    /// How long routine spans wait for company.
+    /// Routine spans are batched for this long before they are sent.
     pub batch_delay: Duration,
 }
 
 pub struct Destination {
     pub kind: Kind,
-    /// With the whole path, and without user and password.
+    /// The URI has the full path, and no user or password.
     pub uri: Uri,
     pub is_grpc: bool,
     pub headers: HeaderMap,
     pub timeout: Duration,
     pub is_compressed: bool,
-    /// `None` for plain text.
+    /// This is `None` for plain text.
     pub tls: Option<TlsFiles>,
 }
 
 impl Settings {
-    /// `None` if no signal has an endpoint, or export is switched off.
+    /// Returns `None` if no signal has an endpoint, or export is turned off.
     pub fn read(variables: &Variables, node: &Text) -> Result<Option<Self>> {
         let endpoint = |kind| Some((kind, variables.setting(kind, "ENDPOINT")?));
         let mut destinations = Vec::new();
@@ -69,7 +69,7 @@ fn is_on(variables: &Variables, kind: Kind) -> bool {
     let Some(switch) = variables.get(&kind.switch()) else { return true };
     let choice = match kind {
         _ if switch.value.split(',').any(|word| word.trim().eq_ignore_ascii_case("otlp")) => Ok(true),
-        // Prometheus has `/metrics`.
+        // Prometheus scrapes `/metrics`, so it needs no export.
         Kind::Metrics => switch.choice(&[("otlp", true), ("prometheus", false), ("none", false)]),
         _ => switch.choice(&[("otlp", true), ("none", false)]),
     };
@@ -119,7 +119,7 @@ fn address(url: &str, path: impl FnOnce(&Uri) -> String) -> Option<Uri> {
     let scheme = given.scheme_str().filter(|scheme| matches!(*scheme, "http" | "https"))?;
     let host = given.host().filter(|host| !host.is_empty())?;
     let authority = given.authority()?.as_str().rsplit('@').next()?;
-    // The parser lets any text pass for a port, and the connection would then go to the default one.
+    // The parser accepts any text as a port, and the connection would then go to the default port.
     let is_port_valid = given.port_u16().is_some() || authority.trim_end_matches(':') == host;
     is_port_valid.then(|| format!("{scheme}://{authority}{}", path(&given)).parse().ok())?
 }

@@ -13,9 +13,9 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 
 #[derive(Clone)]
 pub struct TlsFiles {
-    /// `None` for the system's.
+    /// `None` means the system's authorities.
     authorities: Option<Variable>,
-    /// A certificate and its key.
+    /// These name the client's certificate and its key.
     identity: Option<(Variable, Variable)>,
 }
 
@@ -32,7 +32,7 @@ impl TlsFiles {
         }
     }
 
-    /// Can block.
+    /// This call can block.
     pub fn load(&self) -> Result<ClientConfig> {
         let trusting = match &self.authorities {
             Some(file) => {
@@ -55,7 +55,7 @@ impl TlsFiles {
     }
 }
 
-/// For a destination in plain text, whose connector still wants one.
+/// The connector needs a TLS configuration even for a plain-text destination.
 pub fn trusting_nobody() -> Result<ClientConfig> {
     Ok(builder()?.with_root_certificates(RootCertStore::empty()).with_no_client_auth())
 }

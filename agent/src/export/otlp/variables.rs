@@ -1,4 +1,4 @@
-//! Reads the kinds of value that `OTEL_*` variables have. A refusal never quotes one, as it may hold a secret.
+//! Parses `OTEL_*` variables. An error never quotes a value, because it may hold a secret.
 
 use super::Kind;
 use anyhow::{Error, Result, anyhow};
@@ -32,18 +32,18 @@ impl Variables {
         Some(Variable { name: name.to_owned(), value: value.to_owned() })
     }
 
-    /// An exporter's setting for this signal alone.
+    /// Returns the exporter setting that applies only to this signal.
     pub fn own(&self, kind: Kind, setting: &str) -> Option<Variable> {
         self.get(&format!("OTEL_EXPORTER_OTLP_{}_{setting}", kind.name().to_uppercase()))
     }
 
-    /// An exporter's setting for this signal, or else for all.
+    /// Returns the exporter setting for this signal, or else the general one.
     pub fn setting(&self, kind: Kind, setting: &str) -> Option<Variable> {
         self.own(kind, setting).or_else(|| self.get(&format!("OTEL_EXPORTER_OTLP_{setting}")))
     }
 }
 
-/// The specification has a value that is not understood ignored, with a warning.
+/// The specification says to ignore an invalid value, with a warning.
 pub fn or_ignore<T>(value: Result<T>) -> Option<T> {
     value.inspect_err(|error| log::warn!("{error}; that is ignored")).ok()
 }
@@ -72,7 +72,7 @@ impl Variable {
         })
     }
 
-    /// `key=value,key=value`, with the values percent-decoded.
+    /// Parses `key=value,key=value`, and percent-decodes the values.
     pub fn pairs(&self) -> Vec<(&str, Vec<u8>)> {
         let entries = self.value.split(',').enumerate().filter(|(_, entry)| !entry.trim().is_empty());
         entries

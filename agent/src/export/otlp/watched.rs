@@ -1,4 +1,4 @@
-//! A value behind a lock, for whose changes threads can wait.
+//! Provides a locked value that threads can wait on.
 
 use crate::util::lock;
 use std::{
@@ -13,7 +13,7 @@ pub struct Watched<T> {
 }
 
 impl<T> Watched<T> {
-    /// Wakes nobody.
+    /// Locks the value without waking any waiter.
     pub fn lock(&self) -> MutexGuard<'_, T> {
         lock(&self.value)
     }
@@ -24,7 +24,7 @@ impl<T> Watched<T> {
         result
     }
 
-    /// Whether it came to hold before the deadline.
+    /// Waits until `holds` is true. Returns false if the deadline passes first.
     pub fn wait(&self, deadline: Instant, holds: impl Fn(&T) -> bool) -> bool {
         let limit = deadline.saturating_duration_since(Instant::now());
         let waited = self.changed.wait_timeout_while(self.lock(), limit, |value| !holds(value));

@@ -9,15 +9,15 @@ use crate::model::{
 };
 use std::time::Duration;
 
-/// The runtime binds a volume only when the image is there, which can be long after the set-up has gone quiet.
+/// The runtime binds a volume only after it has pulled the image, which can be long after the set-up.
 const REOPENS_FOR: Duration = Duration::from_secs(1800);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Part {
     Device(Text),
-    /// By its path below kubelet's root, and whether it is being torn down.
+    /// The fields are the path below kubelet's root, and whether this is a tear-down.
     Staging(Text, bool),
-    /// A pod's UID, the volume's name, and whether it is being torn down.
+    /// The fields are the pod's UID, the volume's name, and whether this is a tear-down.
     Pod(String, Text, bool),
     Process(u32),
     Incident(String),
@@ -25,12 +25,12 @@ pub enum Part {
 
 pub struct TraceAssigner {
     of_parts: Cache<Part, TraceId>,
-    /// By a volume's handle, and whether it is a tear-down: its latest trace.
+    /// Maps a volume's handle, and whether this is a tear-down, to its latest trace.
     latest: Cache<(Text, bool), Link>,
-    /// By process or thread, and start: the outermost helpers and the stuck calls that spans name as their parents.
+    /// These hold the outermost helpers and stuck calls that spans name as parents, by ID and start time.
     of_helpers: Cache<(u32, Moment), TraceId>,
     of_calls: Cache<(u32, Moment), TraceId>,
-    /// The pods' set-ups whose root has left, and when they ended.
+    /// These pod set-ups have exported their root span, and ended at the given time.
     exported: Cache<Part, (Link, Moment)>,
 }
 
@@ -64,7 +64,7 @@ impl TraceAssigner {
     }
 }
 
-/// What is the same for all of a volume's directories.
+/// Returns a name that is the same for all of a volume's directories.
 fn identity(place: &VolumeMount) -> Option<Text> {
     place.volume.handle.clone().or_else(|| place.volume.pv.clone())
 }
@@ -117,7 +117,7 @@ impl TraceBuilder {
         trace
     }
 
-    /// The trace of the first volume among `paths`, if there is one.
+    /// Returns the trace of the first volume among `paths`, if there is one.
     pub(super) fn trace_of_volume(
         &mut self,
         paths: &[&Text],
@@ -142,7 +142,7 @@ impl TraceBuilder {
             .collect();
         let with_room = earlier.iter().find(|open| !open.parts.iter().any(|taken| taken.is_like(&part)));
         let with_room = with_room.map(|open| open.root.trace_id);
-        // A tear-down that is still open is one that this set-up may be racing.
+        // This set-up may be racing with a tear-down that is still open.
         let opposite = latest(true).filter(|_| !tear_down).and_then(|link| self.traces.get(&link.trace_id));
         let related: Vec<_> = earlier
             .iter()
@@ -153,7 +153,7 @@ impl TraceBuilder {
             .collect();
 
         let trace = with_room.unwrap_or_else(|| self.begin(part.root_name()));
-        // The device's name may soon be another volume's.
+        // Another volume may soon get the same device name.
         for device in &devices {
             self.assigner.of_parts.remove(device);
         }
@@ -171,7 +171,7 @@ impl TraceBuilder {
         self.traces.entry(other.trace_id).and_modify(|other| other.link_to(own));
     }
 
-    /// Once a staging that has served a pod is undone, the next is a new story. One that is only retried is not.
+    /// After a volume that served a pod is unstaged, the next staging starts a new trace. A retry does not.
     fn forget_opposite(&mut self, part: &Part, place: Option<&VolumeMount>) {
         let Part::Staging(path, tear_down) = part else { return };
         let opposite = Part::Staging(path.clone(), !tear_down);
@@ -193,7 +193,7 @@ impl TraceBuilder {
             trace_id: link.trace_id,
             ..super::span(link.span_id, None, part.root_name(), (time, time), Vec::new())
         };
-        // Its staging, if it had one, is over, and the next must not take this trace for its own.
+        // This placeholder keeps the volume's next staging from joining the reopened trace.
         let parts = vec![Part::Staging(Text::default(), false)];
         self.traces.insert(
             link.trace_id,
@@ -202,7 +202,7 @@ impl TraceBuilder {
         Some(self.assign(part.clone(), link.trace_id))
     }
 
-    /// A helper and all below it share a trace. `call` decides it if the helpers' own arguments do not.
+    /// A helper and its children share a trace. `call` picks the trace if the helpers' arguments name no volume.
     pub(super) fn trace_of_helper(
         &mut self,
         helper: &Helper,
@@ -253,7 +253,7 @@ impl TraceBuilder {
         }
     }
 
-    /// For a call that a stuck span is about to name as its parent.
+    /// Fixes the trace of a call that a stuck span is about to name as its parent.
     pub(super) fn reserve_trace(&mut self, call: &Operation, place: Option<&VolumeMount>) -> TraceId {
         let trace = self.trace_of_call(call, place);
         self.assigner.of_calls.insert((call.tid, call.started), trace);
@@ -264,7 +264,7 @@ impl TraceBuilder {
         self.assigner.of_calls.get(&(call.tid, call.started)).is_some()
     }
 
-    /// Whether a span already names this helper or one above it, or a volume's set-up may go on from it.
+    /// Says whether a span already names this helper or its ancestor, or a volume's set-up may continue from it.
     pub fn expects(&self, helper: &Helper) -> bool {
         let first = outermost(helper);
         self.assigner.of_helpers.get(&(first.process.pid, first.started)).is_some()

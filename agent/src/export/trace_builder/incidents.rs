@@ -1,4 +1,4 @@
-//! The spans and log records of an incident.
+//! Builds the spans and log records of an incident.
 
 use super::{Link, MAX_LINKS, OpenTrace, Part, Priority, Signal, Span, TraceBuilder, TraceId, span};
 use crate::{
@@ -7,22 +7,22 @@ use crate::{
 };
 use std::time::Duration;
 
-/// Pods of one incident that get a stuck span of their own.
+/// At most this many pods of one incident get their own stuck span.
 const MAX_PODS: usize = 256;
 const MAX_TRACES: usize = 512;
 const MAX_REMINDER_GAP: Duration = Duration::from_secs(300);
 
-/// An open incident, whose stuck spans are repeated while it lasts.
+/// Repeats the stuck spans of an open incident while it lasts.
 pub struct Reminder {
     change: Change,
     due: Moment,
     gap: Duration,
     traces: Vec<TraceId>,
-    /// The span that its log records point to.
+    /// The incident's log records point to this span.
     latest: Option<Link>,
 }
 
-/// Where one stuck span goes, and whom it is about.
+/// Says which trace a stuck span goes into, and which pod and thread it describes.
 struct Placement<'a> {
     trace: TraceId,
     parent: Option<u64>,
@@ -32,7 +32,7 @@ struct Placement<'a> {
     victim: Option<&'a Victim>,
 }
 
-/// The volume that one of the paths is in, for a pod if it has one.
+/// Returns the volume mount that contains one of the paths.
 fn use_among<'a, 'p>(
     finding: &'a Finding,
     mut paths: impl Iterator<Item = &'p Text>,
@@ -93,8 +93,8 @@ impl TraceBuilder {
         }
     }
 
-    /// One under each stuck call and helper, one beside each retry loop, and one for each other pod, so that any pod's
-    /// name finds the incident.
+    /// Places a span under each stuck call and helper, beside each retry loop, and for each remaining pod, so that
+    /// a search for any pod finds the incident.
     fn placements<'a>(&mut self, change: &'a Change, now: Moment) -> Vec<Placement<'a>> {
         let (finding, diagnosis) = (&*change.finding, &change.finding.diagnosis);
         let placement = |trace, place: Option<&'a VolumeMount>| Placement {
@@ -141,7 +141,7 @@ impl TraceBuilder {
                 continue;
             }
             let place = finding.uses.iter().find(|each| each.pod.as_ref() == Some(pod));
-            // Such a wait is the beginning of a set-up or a tear-down, whose calls are still to come.
+            // Such a wait starts a set-up or a tear-down, whose calls will come later.
             let tear_down = matches!(diagnosis.cause, Cause::UnmountNotAttempted | Cause::OrphanedVolume);
             let awaited = place.filter(|_| diagnosis.cause.is_of_cluster());
             let trace =
@@ -159,7 +159,7 @@ impl TraceBuilder {
 
     fn stuck_spans(&mut self, reminder: &mut Reminder, now: Moment) {
         let change = reminder.change.clone();
-        // The traces that it begins are not held yet, and must not be ended to make room for each other.
+        // Room is made first, because the new traces are not held yet and could otherwise evict each other.
         self.make_room(MAX_TRACES);
         let (finding, placements) = (&change.finding, self.placements(&change, now));
         for placement in &placements {
@@ -170,7 +170,7 @@ impl TraceBuilder {
         }
         let raced = finding.uses.first().filter(|_| finding.diagnosis.cause == Cause::UnmountMountRace);
         let related = change.related.iter().filter_map(|id| self.reminders.get(id)?.latest);
-        // Roots leave last, so while the fault lasts only a link to a stuck span can be followed.
+        // Root spans are exported last, so while the fault lasts only a link to a stuck span works.
         let mut links: Vec<_> =
             raced.and_then(|place| self.assigner.last_tear_down(place)).into_iter().chain(related).collect();
         let own: Vec<_> = placements
@@ -233,7 +233,7 @@ impl TraceBuilder {
     }
 }
 
-/// Logs are searched by their text, so it has the names.
+/// The body includes the pods' names, because people search logs by their text.
 fn body(change: &Change) -> String {
     let diagnosis = &change.finding.diagnosis;
     let state = change.closed_reason.map_or(change.state.to_string(), |reason| reason.to_string());

@@ -1,8 +1,8 @@
-//! Makes the spans of calls, helpers and incidents, and decides which of them leave.
+//! Builds the spans of calls, helpers and incidents, and decides which of them are exported.
 //!
 //! A span is exported only when it ends, and a stuck call may never end. So an incident makes separate,
-//! finished `stuck` spans at once, as children of the span that is still to come. IDs are derived from what
-//! they stand for, which lets a child name its parent first.
+//! finished `stuck` spans at once, as children of the unfinished span. A span's ID is derived from its call or
+//! helper, so a child can name its parent before the parent is exported.
 
 mod assigner;
 mod incidents;
@@ -25,36 +25,36 @@ use std::{
 };
 
 const MAX_OPEN_TRACES: usize = 4096;
-/// For `--show-traces`.
+/// `--show-traces` keeps at most this many spans of a trace.
 const MAX_KEPT_SPANS: usize = 200;
-/// Spans that wait to see whether their trace comes to matter: for one trace, and for all.
+/// Spans are held until their trace is known to be exported. These are the limits for one trace and for all.
 const MAX_HELD: usize = 32;
 const MAX_HELD_IN_ALL: usize = 1024;
 const MAX_LINKS: usize = 32;
-/// A call or a helper that takes this long is worth a trace, whatever it is about.
+/// A call or a helper that takes this long is traced, even if it touches no volume.
 pub const SLOW: Duration = Duration::from_secs(1);
 
 type TraceId = u128;
 
-/// What a trace is worth. It only ever rises.
+/// The priority decides whether a trace is exported. It never goes down.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 enum Priority {
-    /// Routine work on no volume, so far.
+    /// So far the trace has only routine work that touches no volume.
     Nothing,
-    /// It leaves if it is sampled.
+    /// The trace is exported if it is sampled.
     Routine,
     Incident,
 }
 
 struct OpenTrace {
     root: Span,
-    /// Its root has left already, and this is a late addition.
+    /// The root span was already exported, and this is a late addition.
     is_reopened: bool,
     priority: Priority,
     parts: Vec<Part>,
     held: Vec<Span>,
     kept: Vec<Span>,
-    /// The incidents that keep it open.
+    /// These incidents keep the trace open.
     holds: Vec<String>,
 }
 
@@ -62,24 +62,24 @@ pub struct TraceBuilder {
     ids: RandomState,
     serial: u64,
     sampler: Sampler,
-    /// A trace ends after this long without news. By then whatever is in flight has become an incident.
+    /// A trace ends after this long without a new span. By then, any running call has become an incident.
     quiet: Duration,
     slow: Duration,
     keeps_spans: bool,
-    /// Whether anything reads the spans. The IDs of traces are shown in any case.
+    /// Attributes are built only if something reads the spans. Trace IDs are always shown.
     describes: bool,
     traces: HashMap<TraceId, OpenTrace>,
     held_in_all: usize,
     assigner: TraceAssigner,
     reminders: HashMap<String, incidents::Reminder>,
-    /// What is ready to leave: routine spans, incident telemetry, and whole traces if they are kept.
+    /// These are ready to export: routine spans, incident telemetry, and whole traces for `--show-traces`.
     pub routine: Vec<Signal>,
     pub urgent: Vec<Signal>,
     pub finished: Vec<Trace>,
 }
 
 impl TraceBuilder {
-    /// With no `sampler` there is no backend.
+    /// `sampler` is `None` if there is no backend.
     pub fn new(timeouts: &crate::model::Timeouts, sampler: Option<Sampler>, keeps_spans: bool) -> Self {
         Self {
             ids: RandomState::new(),
@@ -129,7 +129,7 @@ impl TraceBuilder {
     fn begin(&mut self, name: &str) -> TraceId {
         self.make_room(1);
         let trace_id = u128::from(self.fresh_id()) << 64 | u128::from(self.fresh_id());
-        // Its first span gives it its times.
+        // The root gets its times from the first span that is added.
         let root =
             Span { trace_id, ..span(self.fresh_id(), None, name, (Moment(u64::MAX), Moment(0)), Vec::new()) };
         self.traces.insert(trace_id, OpenTrace::new(root));
@@ -155,7 +155,7 @@ impl TraceBuilder {
             Priority::Incident => &mut self.urgent,
             Priority::Routine if self.sampler.takes(trace) => &mut self.routine,
             _ => {
-                // Parents end last, so it is the oldest that can go without leaving orphans.
+                // Parents end last, so dropping the oldest span leaves no orphans.
                 let is_full = open.held.len() >= MAX_HELD || self.held_in_all >= MAX_HELD_IN_ALL;
                 open.held.push(span);
                 if is_full {
@@ -212,7 +212,7 @@ impl TraceBuilder {
         );
         let work = Span { error: call.errno.map(|errno| errno.to_string()), ..work };
         let trace = self.trace_of_call(call, named.uses.first());
-        // The runtime binds a volume again at each restart of a container, which alone is no story.
+        // The runtime binds a volume again at each container restart, which alone is not worth a trace.
         let is_on_volume = call.subject().and_then(VolumePath::parse).is_some();
         self.add_work(trace, work, &named.uses, is_on_volume, &call.fuse_replies);
         trace
@@ -241,7 +241,7 @@ impl TraceBuilder {
         trace
     }
 
-    /// Repeats the stuck spans that are due, and ends the traces that have gone quiet.
+    /// Repeats the stuck spans that are due, and ends idle traces.
     pub fn tick(&mut self, now: Moment) {
         self.remind(now);
         let quiet = self.quiet;

@@ -1,13 +1,13 @@
-//! Which routine traces leave, as `OTEL_TRACES_SAMPLER` says. A trace with an incident always does.
+//! Samples routine traces according to `OTEL_TRACES_SAMPLER`. A trace with an incident is always exported.
 
 use crate::model::Text;
 
-/// The share that is taken.
+/// Holds the fraction of routine traces that is exported.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sampler(pub f64);
 
 impl Sampler {
-    /// The specification has a value that is not understood ignored, with a warning.
+    /// The specification says to ignore an invalid value, with a warning.
     pub fn from_environment() -> Self {
         let [name, argument] = ["OTEL_TRACES_SAMPLER", "OTEL_TRACES_SAMPLER_ARG"]
             .map(|name| std::env::var(name).unwrap_or_default().trim().to_lowercase());

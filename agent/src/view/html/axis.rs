@@ -1,4 +1,4 @@
-//! The time axis of a waterfall. Times are seconds since 1970, and are finite whatever a bundle says.
+//! Computes the time axis of a waterfall. Times are seconds since 1970, and stay finite for any bundle.
 
 use std::time::SystemTime;
 
@@ -6,7 +6,7 @@ const MAX_SECONDS: f64 = 1e12;
 const MIN_WIDTH: f64 = 0.001;
 const MAX_STEPS: f64 = 5.0;
 
-/// What a step can be, within each unit that it is labelled in.
+/// Each unit lists the steps that the axis may use.
 const UNITS: [(f64, &str, &[f64]); 5] = [
     (0.001, "ms", &[1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0, 200.0, 500.0]),
     (1.0, "s", &[1.0, 2.0, 5.0, 10.0, 15.0, 30.0]),
@@ -27,7 +27,7 @@ pub fn parse(time: &str) -> Option<f64> {
     humantime::parse_rfc3339(time).ok().map(since_epoch)
 }
 
-/// `14:03:27.120`, in UTC.
+/// Formats a time as `14:03:27.120`, in UTC.
 pub fn time_of_day(time: f64) -> String {
     let millis = (time.rem_euclid(86400.0) * 1e3) as u32;
     let seconds = millis / 1000;
@@ -37,12 +37,12 @@ pub fn time_of_day(time: f64) -> String {
 pub struct Axis {
     start: f64,
     width: f64,
-    /// Where each is, in percent, and its label.
+    /// Each tick has a position in percent, and a label.
     pub ticks: Vec<(f64, String)>,
 }
 
 impl Axis {
-    /// Its labels count from `zero`.
+    /// The labels count from `zero`.
     pub fn new(start: f64, end: f64, zero: f64) -> Self {
         let width = (end - start).max(MIN_WIDTH);
         let mut axis = Self { start, width, ticks: vec![] };

@@ -1,9 +1,9 @@
-//! Which incidents the page has, in which order, and whether each is over.
+//! Selects and orders the page's incidents, and decides whether each is over.
 
 use crate::model::{ClosedReason, Incident, ReportInput, Severity, Snapshot};
 use std::{cmp::Reverse, collections::BTreeSet};
 
-/// Beyond these, an incident gets only a line of the index.
+/// Further incidents get only one line in the index.
 pub const IN_FULL: usize = 5;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -21,7 +21,7 @@ pub struct Case<'a> {
     pub standing: Standing,
 }
 
-/// The open ones, gravest first. Then the past ones, newest first, with the minor ones last.
+/// Lists open incidents by severity, then past ones from newest to oldest, with minor ones last.
 pub fn cases(input: &ReportInput) -> Vec<Case<'_>> {
     let mut open: Vec<_> = input.report.iter().flat_map(|report| &report.incidents).collect();
     open.sort_by_key(|incident| Reverse(incident.diagnosis.severity));
@@ -50,7 +50,7 @@ impl<'a> Case<'a> {
         self.standing == Standing::Open
     }
 
-    /// The snapshot is of the present, so it says nothing about the past.
+    /// Only an open incident gets the snapshot, which describes the present.
     pub fn snapshot<'d>(&self, input: &'d ReportInput) -> Option<&'d Snapshot> {
         input.snapshot.as_ref().filter(|_| self.is_open())
     }
@@ -66,7 +66,7 @@ impl<'a> Case<'a> {
         }
     }
 
-    /// The class that gives it its colour. Only what is open looks like an alarm.
+    /// Returns the CSS class for the colour. Only open incidents look like alarms.
     pub fn tone(&self) -> String {
         if self.is_open() { self.incident.diagnosis.severity.to_string() } else { "past".to_owned() }
     }

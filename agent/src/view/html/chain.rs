@@ -1,4 +1,4 @@
-//! The wait chain as a diagram of boxes and arrows, or a race as a timeline.
+//! Draws the wait chain as boxes and arrows, or a race as a timeline.
 
 use super::words;
 use crate::{
@@ -53,7 +53,7 @@ fn links(diagnosis: &Diagnosis, shown: &[Note]) -> Markup {
     }
 }
 
-/// How the link before leads to this one.
+/// Returns the label of the arrow that leads to this link.
 fn relation(note: &Note) -> &'static str {
     match NoteKind::of(note) {
         Some(NoteKind::Caller | NoteKind::Failure | NoteKind::NetworkNamespace | NoteKind::MountTable) => {

@@ -1,4 +1,4 @@
-//! One incident in full.
+//! Renders one incident in full.
 
 use super::{case::Case, chain, stacks, verdict, waterfall, words};
 use crate::model::{Incident, Pod, ReportInput, Volume, journal::Entry, view};
@@ -78,7 +78,7 @@ fn remedies(case: &Case) -> Markup {
     }
 }
 
-/// The verdict above is the last one. If there were others, they matter to whoever asks what came first.
+/// Lists how the diagnosis changed, which helps to find out what failed first.
 fn earlier_diagnoses(input: &ReportInput, incident: &Incident) -> Markup {
     let mut steps: Vec<_> = (input.timeline.entries.iter())
         .filter_map(|entry| match entry {

@@ -1,4 +1,4 @@
-//! The report: one HTML file, for whoever is on call and for the vendor whom they must convince.
+//! Renders the report as one HTML file, for the person on call and for a storage vendor.
 
 mod axis;
 mod case;

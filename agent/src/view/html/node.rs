@@ -1,4 +1,4 @@
-//! The end of the page: the node, what was looked at, and what could not be seen.
+//! Renders the end of the page: the node, what was scanned, and what is missing.
 
 use super::words;
 use crate::{

@@ -1,4 +1,4 @@
-//! The top of the page: whether anything is stuck now, what limits that answer, and the index of incidents.
+//! Renders the top of the page: whether anything is stuck now, any caveats, and the index of incidents.
 
 use super::{
     case::{Case, IN_FULL, Standing},
@@ -58,7 +58,7 @@ pub fn overview(input: &ReportInput, cases: &[Case]) -> Markup {
     }
 }
 
-/// As one look without the agent is.
+/// A scan without the agent never sees calls.
 fn is_blind_to_calls(report: &Report) -> bool {
     report.status.probes.calls == AttachMethod::Off
 }
@@ -71,7 +71,7 @@ fn all_clear(input: &ReportInput, report: &Report, past: &str) -> Markup {
         _ if input.timeline.incidents.is_empty() => {
             banner("info", &format!("Nothing is stuck now{about}"), &detail)
         }
-        // One past incident may have been picked, and an open one left out.
+        // The user may have picked a past incident while another is open.
         _ => banner("info", "No incident in this report is open", past),
     }
 }
@@ -102,7 +102,7 @@ fn caveats(input: &ReportInput) -> Vec<String> {
     caveats
 }
 
-/// Only the incidents that are shown in full come before the first verdict.
+/// The index lists only the incidents shown in full, so that the first diagnosis stays near the top.
 fn index(cases: &[Case], open: usize) -> Markup {
     let counts = [(open, "open incident"), (cases.len() - open, "earlier incident")];
     let counts = counts.into_iter().filter(|(count, _)| *count > 0).map(|(count, noun)| plural(count, noun));

@@ -1,4 +1,4 @@
-//! The page as a whole. It runs nothing and loads nothing, and maud escapes all that is put into it.
+//! Renders the whole page. The page runs and loads nothing, and maud escapes all its content.
 
 use super::{case, incident, node, overview, words};
 use crate::model::{ReportInput, Text};
@@ -27,7 +27,7 @@ pub fn html(input: &ReportInput) -> String {
             (node::node(input))
         }
     };
-    // Done to all of it at once, so that no field can hide or reorder text.
+    // The whole page is escaped at once, so that no field can hide or reorder text.
     let printable = |markup: maud::Markup| PreEscaped(Text::from(markup.0).to_string());
     let page = html! {
         (DOCTYPE)

@@ -1,4 +1,4 @@
-//! The kernel stacks of an incident's culprit and victims.
+//! Renders the kernel stacks of an incident's culprit and victims.
 
 use super::{case::Case, words};
 use crate::{

@@ -1,4 +1,4 @@
-//! The page for every saved fault, and for dossiers that no agent would write.
+//! The page for every saved fault, and for inputs that no agent would write.
 
 use super::{case, html, trace};
 use crate::{

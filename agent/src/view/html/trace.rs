@@ -1,4 +1,4 @@
-//! The rows of an incident's waterfall: the work that has ended, from the journal, and what is still stuck.
+//! Builds the rows of an incident's waterfall from the journal's finished work and the work that is still stuck.
 
 use super::{axis, case::Case, words};
 use crate::model::{
@@ -12,10 +12,10 @@ const MAX_ROWS: usize = 40;
 const MAX_REQUESTS: usize = 4;
 const MAX_DEPTH: usize = 4;
 
-/// Work from outside the incident's traces counts if it is as near as the incident is long, within these bounds.
+/// Other work is shown if it is within the incident's own duration of it. These are the bounds of that margin.
 const MARGIN_SECONDS: (f64, f64) = (10.0, 300.0);
 
-/// In the order of which rows are kept when there are too many.
+/// If there are too many rows, earlier kinds are kept first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Incident,
@@ -29,32 +29,32 @@ pub enum Kind {
 pub struct Row {
     pub kind: Kind,
     pub name: String,
-    /// Who did it, and for which pod.
+    /// This names the process and its pod.
     pub who: String,
-    /// Its path or command line.
+    /// This is the path or the command line.
     pub detail: String,
     pub outcome: String,
     pub start: f64,
     pub end: f64,
-    /// With more than one, the row runs from the first try to the last.
+    /// With several attempts, the row runs from the first to the last.
     pub tries: u64,
     pub depth: usize,
-    /// Its PID, if it is a helper.
+    /// A helper's row has its PID here.
     helper: Option<u32>,
-    /// The helper that it ran under.
+    /// This is the PID of the helper that the work ran under.
     parent: Option<u32>,
     requests: Vec<Row>,
 }
 
 pub struct Trace {
-    /// Each row is followed by those under it.
+    /// Each row is followed by its children.
     pub rows: Vec<Row>,
-    /// When the incident began.
+    /// The incident began at this time.
     pub since: f64,
     pub left_out: usize,
 }
 
-/// `None` if the incident has no readable time.
+/// Returns `None` if the incident has no readable time.
 pub fn trace(input: &ReportInput, case: &Case) -> Option<Trace> {
     let (incident, diagnosis) = (case.incident, &case.incident.diagnosis);
     let since = axis::parse(&incident.since)?;
@@ -72,7 +72,7 @@ pub fn trace(input: &ReportInput, case: &Case) -> Option<Trace> {
             return None;
         }
         let mut row = Row::ended(work, *count, last)?;
-        // It succeeded in the end, but spent at least half of the incident's time waiting.
+        // This work succeeded, but waited for at least half of the incident.
         if row.kind == Kind::Done
             && row.tries == 1
             && row.end.min(until) - row.start.max(since) > (until - since) / 2.0
@@ -127,7 +127,7 @@ fn helper_of(wait: &Wait) -> Option<&Helper> {
     wait.helper.as_deref().or_else(|| wait.call.as_ref()?.helper.as_deref())
 }
 
-/// In the order of time, with each helper's work under it.
+/// Sorts the rows by time, and puts each helper's work under it.
 fn nested(mut rows: Vec<Row>) -> Vec<Row> {
     // A row goes only under an earlier one, so there can be no cycle.
     let rank = |row: &Row| (row.kind != Kind::Incident, row.helper.is_none());
@@ -199,7 +199,7 @@ impl Row {
         })
     }
 
-    /// The longest of them, in the order of time.
+    /// Returns the longest FUSE requests, sorted by time.
     fn requests(work: &Work, start: f64, end: f64) -> Vec<Self> {
         let mut requests: Vec<_> = (work.fuse_requests.iter())
             .map(|request| {

@@ -1,4 +1,4 @@
-//! What an incident comes to: how grave, for how long, whose fault, who suffers, and the first thing to do.
+//! Renders an incident's summary: severity, duration, culprit, who is affected, and the first step.
 
 use super::{
     case::{Case, Standing},

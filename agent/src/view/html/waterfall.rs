@@ -1,4 +1,4 @@
-//! An incident's trace as a waterfall.
+//! Draws an incident's trace as a waterfall.
 
 use super::{
     axis::{self, Axis},

@@ -1,4 +1,4 @@
-//! Small pieces of text and markup that several parts of the page use.
+//! Provides small pieces of text and markup that several parts of the page use.
 
 use crate::model::{HumanDuration, ReportInput, Text, view::time_of_day};
 use maud::{Markup, html};
@@ -11,7 +11,7 @@ pub fn node(input: &ReportInput) -> Text {
     name.cloned().unwrap_or_else(|| "this node".into())
 }
 
-/// `2026-01-31 14:03:27 UTC` from an RFC 3339 time.
+/// Formats an RFC 3339 time as `2026-01-31 14:03:27 UTC`.
 pub fn time(time: &str) -> String {
     time.get(..10).map_or(time.to_owned(), |date| format!("{date} {} UTC", time_of_day(time)))
 }
@@ -20,7 +20,7 @@ pub fn span(seconds: f64) -> HumanDuration {
     HumanDuration(Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }
 
-/// A sentence with its paths set small, because kubelet's are longer than all the rest.
+/// Renders a sentence with its paths in small type, because kubelet's paths are very long.
 pub fn prose(sentence: &str) -> Markup {
     html! {
         @for word in sentence.split_inclusive(' ') {
@@ -34,7 +34,7 @@ pub fn more(total: usize, shown: usize) -> Markup {
     html! { @if total > shown { p.faint { "And " (total - shown) " more, not shown." } } }
 }
 
-/// A titled list of the first `most` items, or nothing if there are none.
+/// Renders a titled list of the first `most` items, or nothing if there are none.
 pub fn listed<T>(title: &str, items: &[T], most: usize, item: impl Fn(&T) -> Markup) -> Markup {
     html! {
         @if !items.is_empty() {
@@ -47,7 +47,7 @@ pub fn listed<T>(title: &str, items: &[T], most: usize, item: impl Fn(&T) -> Mar
     }
 }
 
-/// A term and its value in a description list, or nothing if the value is not known.
+/// Renders a term and its value, or nothing if the value is not known.
 pub fn fact(term: &str, value: Option<impl std::fmt::Display>) -> Markup {
     html! { @if let Some(value) = value { div { dt { (term) } dd { (value) } } } }
 }

@@ -11,7 +11,7 @@ enum Quote {
 }
 
 impl Quote {
-    /// What closes it, and what opens it again.
+    /// Returns the marks that close the quote and open it again.
     fn marks(self) -> (&'static str, &'static str) {
         match self {
             Self::None => ("", ""),
@@ -22,7 +22,7 @@ impl Quote {
     }
 }
 
-/// The pieces that cannot be split, each with the quote that is open after it.
+/// Splits a command into indivisible pieces, each with the quote that is open after it.
 fn pieces(command: &str) -> Vec<(String, Quote)> {
     let (mut pieces, mut quote) = (Vec::new(), Quote::None);
     let mut characters = command.chars().peekable();

@@ -1,4 +1,4 @@
-//! What `top` shows: answers become a `Sample`, that becomes tables, and those a screen or plain text.
+//! Renders `top`. An answer becomes a `Sample`, then tables, and then a screen or plain text.
 
 mod command;
 mod overview;

@@ -1,4 +1,4 @@
-//! Puts the tables under one another: whole for a pipe, or sharing the height of a screen.
+//! Stacks the tables, in full for a pipe or fitted to the height of a screen.
 
 use super::{
     sample::Sample,
@@ -9,10 +9,10 @@ use super::{
 use crate::model::{Source, view::time_of_day};
 
 const SUMMARY_LINES: usize = 2;
-/// With less, blank lines and the summary give way to rows.
+/// On a lower screen, blank lines and the summary are dropped to make room for rows.
 const COMFORTABLE_HEIGHT: usize = 18;
 
-/// Who looked at which node, and when.
+/// Returns the node and the source of the data, and the time.
 pub fn heading(sample: &Sample) -> (String, String) {
     let source = match sample.source {
         Source::Agent => "from the running agent",
@@ -38,7 +38,7 @@ pub fn plain(sample: &Sample) -> String {
 #[derive(Default)]
 pub struct Overview {
     pub tables: Vec<Table>,
-    /// The first row shown of each table.
+    /// Each table is shown from this row on.
     offsets: Vec<usize>,
 }
 
@@ -64,7 +64,7 @@ impl Overview {
 
         let (mut lines, mut summary) = (Vec::new(), Some(summary));
         for ((table, share), offset) in self.tables.iter().zip(shares).zip(&mut self.offsets) {
-            // A table without the selection shows its gravest rows.
+            // A table without the selection shows its first, most important rows.
             *offset =
                 place(table).map_or(0, |row| (*offset).clamp((row + 1).saturating_sub(share.max(1)), row));
             *offset = (*offset).min(table.rows.len() - share);
@@ -82,7 +82,7 @@ impl Overview {
     }
 }
 
-/// Of the selected incident, else of the gravest. Always as many lines, so that the tables below stay put.
+/// Summarises the selected or most severe incident. The height is fixed, so that the tables below do not move.
 fn summary(sample: &Sample, selected: Option<&Item>, room: usize) -> Vec<Line> {
     let chosen =
         sample.incidents.iter().find(|each| matches!(selected, Some(Item::Incident(id)) if *id == each.id));
@@ -94,7 +94,7 @@ fn summary(sample: &Sample, selected: Option<&Item>, room: usize) -> Vec<Line> {
     lines.into_iter().map(|line| Tone::Plain.line(line)).collect()
 }
 
-/// Deals out rows in turn: first to the table with the selection, and twice as often to the incidents.
+/// Shares the height among the tables. The selected table goes first, and incidents get twice as many turns.
 fn share(tables: &[Table], focus: Option<usize>, mut height: usize) -> Vec<usize> {
     let mut shares = vec![0; tables.len()];
     let mut deal = |index: usize| {

@@ -1,4 +1,4 @@
-//! All that is known of one row, wrapped for reading.
+//! Renders the details of one row, wrapped for reading.
 
 use super::{
     command,
@@ -10,7 +10,7 @@ use super::{
 use crate::model::{Incident, Text, plural, view};
 use std::{collections::BTreeSet, fmt::Display};
 
-/// Where the text beside a label starts, as in the diagnosis.
+/// Text beside a label starts at this column, as in the diagnosis.
 const LABEL_WIDTH: usize = 11;
 
 enum Paragraph {
@@ -25,7 +25,7 @@ pub fn starts_remedy(line: &Line) -> bool {
 }
 
 impl Page {
-    /// `None` if the sample no longer has the item.
+    /// Returns `None` if the sample no longer has the item.
     pub fn of(item: &Item, sample: &Sample) -> Option<Self> {
         match item {
             Item::Incident(id) => sample.incidents.iter().find(|each| each.id == *id).map(diagnosis),

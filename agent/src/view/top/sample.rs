@@ -1,4 +1,4 @@
-//! The node at one moment, with the rates since the moment before. It is also `top`'s JSON.
+//! Describes the node at one moment, with rates since the previous sample. This is also `top`'s JSON.
 
 use super::unseen;
 use crate::model::{
@@ -13,7 +13,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-/// A younger request is ordinary traffic, and would only make the rows jump about.
+/// A younger request is ordinary traffic, and sorting by it would make the rows jump.
 pub const NOTABLE_WAIT_MS: u64 = 1000;
 const MAX_CALLS: usize = 256;
 
@@ -27,12 +27,12 @@ pub struct Sample {
     #[serde(flatten)]
     pub status: Status,
     pub incidents: Vec<Incident>,
-    /// What the rates are measured over.
+    /// The rates are measured over this interval.
     pub interval_ms: Option<u64>,
-    /// `None` if calls cannot be seen.
+    /// This is `None` if calls are not traced.
     pub call_count: Option<usize>,
     pub calls: Vec<Call>,
-    /// `None` if the agent is too old to list them.
+    /// This is `None` if the agent is too old to list connections.
     pub connections: Option<Vec<Connection>>,
 }
 
@@ -64,7 +64,7 @@ pub struct Connection {
     pub uses: Vec<VolumeMount>,
     pub requests_per_second: Option<f64>,
     pub mean_latency_us: Option<u64>,
-    /// Oldest first. `None` if requests cannot be seen.
+    /// Requests are listed oldest first. This is `None` if they are not traced.
     pub in_flight: Option<Vec<Requests>>,
 }
 
@@ -154,7 +154,7 @@ impl Totals {
         }
     }
 
-    /// `None` if they fell: the agent has restarted, or a new connection has the old one's number.
+    /// Returns `None` if the totals fell, because the agent restarted or the connection's number was reused.
     fn since(self, then: Self) -> Option<Self> {
         let requests = self.requests.checked_sub(then.requests)?;
         Some(Self { requests, micros: self.micros.checked_sub(then.micros)? })
@@ -204,7 +204,7 @@ impl Connection {
         }
     }
 
-    /// Without the waits for a file lock, which last for as long as its holder likes.
+    /// Leaves out waits for a file lock, which can last any time on a healthy system.
     pub fn work(&self) -> impl Iterator<Item = &Requests> {
         let lock_wait = Opcode::SETLKW.to_string();
         self.in_flight.iter().flatten().filter(move |each| each.opcode != lock_wait)

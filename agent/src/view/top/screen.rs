@@ -1,4 +1,4 @@
-//! The live view's state: what is selected, what is being read, and how fresh it is.
+//! Holds the live view's state: the selection, the open page, and the age of the data.
 
 use super::{
     overview::{Overview, heading},
@@ -43,7 +43,7 @@ pub struct Screen {
     selected: Option<Item>,
     has_moved: bool,
     reading: Option<Reading>,
-    /// Of the body, when it was last drawn.
+    /// The body had this height when it was last drawn.
     height: usize,
 }
 
@@ -109,7 +109,7 @@ impl Screen {
         self.selected = self.overview.items().take(place.saturating_add(1)).last().cloned();
     }
 
-    /// At most `height` lines of at most `room` cells.
+    /// Returns at most `height` lines of at most `room` cells.
     pub fn lines(&mut self, room: usize, height: usize, now: Instant) -> Vec<Line> {
         let mut lines = match room < NARROWEST || height < LOWEST {
             true => self.cramped(room, now),

@@ -1,4 +1,4 @@
-//! The words of each table: incidents, calls, FUSE connections and degraded senses.
+//! Builds the tables of incidents, calls, FUSE connections and degraded data sources.
 
 use super::{
     sample::{Connection, Sample},

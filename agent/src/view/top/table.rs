@@ -1,4 +1,4 @@
-//! Lines up rows in columns that give way when the terminal is narrow.
+//! Aligns rows in columns that shrink when the terminal is narrow.
 
 use super::text::{Line, Tone, cut_end, cut_middle, steady, width};
 use crate::model::Moment;
@@ -11,13 +11,13 @@ const NARROWEST_EXTRA: usize = 24;
 pub enum Kind {
     Word,
     Number,
-    /// Loses its middle when room is short.
+    /// A name is shortened in the middle when room is short.
     Name,
-    /// The last column, shown only in the room that the others leave.
+    /// This last column is shown only if the others leave room.
     Extra,
 }
 
-/// What a row stands for, wherever it moves.
+/// An item identifies a row, even when the row moves.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Item {
     Incident(String),
@@ -36,7 +36,7 @@ pub struct Table {
     pub title: String,
     columns: Vec<(&'static str, Kind)>,
     pub rows: Vec<Row>,
-    /// Rows that the agent counted and did not send.
+    /// The agent counted this many more rows, but did not send them.
     pub unlisted: usize,
 }
 
@@ -51,7 +51,7 @@ impl Table {
         Self { title: steady(&title), columns: columns.into(), rows: rows.collect(), unlisted: 0 }
     }
 
-    /// The heading and the rows in `shown`, which fit `room` unless even the narrowest columns do not.
+    /// Returns the heading and the rows in `shown`, narrowed to `room` as far as the columns allow.
     pub fn lines(&self, shown: std::ops::Range<usize>, selected: Option<&Item>, room: usize) -> Vec<Line> {
         if shown.is_empty() {
             return Vec::new();

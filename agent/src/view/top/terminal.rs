@@ -21,11 +21,11 @@ use ratatui_crossterm::{
 };
 use std::io::{self, BufWriter, IsTerminal, Stdout};
 
-/// For a serial console, which does not know its size.
+/// This size is assumed for a serial console, which reports none.
 const USUAL_SIZE: (u16, u16) = (80, 24);
 const LARGEST_SIDE: u16 = 1000;
 
-/// Not ratatui's own `Terminal`, which prints, and so panics, when it is dropped after a hang-up.
+/// This replaces ratatui's `Terminal`, which prints when dropped and so panics after a hang-up.
 pub struct Terminal {
     backend: CrosstermBackend<BufWriter<Stdout>>,
     shown: Buffer,
@@ -55,7 +55,7 @@ impl Terminal {
         Ok(taken)
     }
 
-    /// Has the next drawing start from a blank screen.
+    /// Makes the next draw start from a blank screen.
     pub fn forget(&mut self) {
         self.shown = Buffer::default();
     }
@@ -108,7 +108,7 @@ fn give_back() {
     let _ = terminal::disable_raw_mode();
 }
 
-/// Waits for a key that means something. After a hang-up it may never return.
+/// Waits for a key that has an action. After a hang-up, this may never return.
 pub fn read_key() -> io::Result<Key> {
     loop {
         let (code, modifiers) = match event::read()? {

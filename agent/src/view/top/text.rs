@@ -5,7 +5,7 @@ use ratatui_core::{buffer::CellWidth, style::Style, text::Span};
 
 const GAP: &str = "..";
 
-/// Words say all that a tone does, so nothing is lost without colour.
+/// A tone only repeats what the words say, so nothing is lost without colour.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Tone {
     Plain,
@@ -32,7 +32,7 @@ fn cells(character: char) -> usize {
     if character.is_ascii() { 1 } else { character.encode_utf8(&mut [0; 4]).cell_width().into() }
 }
 
-/// Of text that is already [`steady`].
+/// Measures text that is already [`steady`].
 pub fn width(text: &str) -> usize {
     text.chars().map(cells).sum()
 }
@@ -44,7 +44,7 @@ pub fn is_steady(character: char) -> bool {
     !is_unprintable(character) && (character.is_ascii() || (cells(character) > 0 && stands_alone()))
 }
 
-/// Escapes every other character, in the way that `Text` does.
+/// Escapes the characters that are not steady, in the same way as `Text`.
 pub fn steady(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
@@ -73,7 +73,7 @@ pub fn cut_end(text: &str, room: usize) -> String {
     format!("{}{GAP}", start(text, room - GAP.len()))
 }
 
-/// For names and paths, which differ at their end as often as at their start.
+/// Keeps both ends, because names and paths often differ at the end.
 pub fn cut_middle(text: &str, room: usize) -> String {
     if width(text) <= room || room <= GAP.len() {
         return cut_end(text, room);
@@ -109,7 +109,7 @@ pub fn wrap(text: &str, room: usize, indent: usize) -> Vec<String> {
     }
 }
 
-/// The same in at most `most` lines.
+/// Wraps text into at most `most` lines.
 pub fn wrap_within(text: &str, room: usize, indent: usize, most: usize) -> Vec<String> {
     let mut lines = wrap(text, room, indent);
     if lines.len() > most {
@@ -121,7 +121,7 @@ pub fn wrap_within(text: &str, room: usize, indent: usize, most: usize) -> Vec<S
     lines
 }
 
-/// `left`, and `right` at the far edge. The left gives way.
+/// Puts `left` and `right` at opposite edges, and shortens `left` if needed.
 pub fn spread(left: &str, right: &str, room: usize) -> String {
     let left = cut_end(left, room.saturating_sub(width(right) + 1));
     format!("{left}{}{right}", " ".repeat(room.saturating_sub(width(&left) + width(right))))

@@ -1,4 +1,4 @@
-//! Adds from the snapshot what the probes cannot say: waits that are older than they are, and a daemon's fate.
+//! Adds facts that only the snapshot has: waits from before the probes attached, and whether a daemon is gone.
 
 use super::sample::{Call, Connection, NOTABLE_WAIT_MS, Requests};
 use crate::model::{
@@ -72,7 +72,7 @@ pub fn complete(connections: &mut [Connection], snapshot: &Snapshot) {
     }
 }
 
-/// The one that a diagnosis would name, even if it has never been seen to reply.
+/// Returns the daemon that a diagnosis would name, even if it has never been seen to reply.
 fn daemon(connection: Device, snapshot: &Snapshot) -> Option<Culprit> {
     let pid = snapshot.filesystems.get(&connection)?.fuse.as_ref()?.daemon?.pid;
     let process = snapshot.processes.get(&pid)?;

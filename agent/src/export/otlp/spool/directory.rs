@@ -1,4 +1,4 @@
-//! The spool's files: one for each batch, named after its label, so that even a ruined one can be counted.
+//! Stores one file for each batch. The name holds the label, so that even a damaged file's items can be counted.
 
 use crate::export::otlp::{
     Kind,
@@ -18,7 +18,7 @@ use std::{
 
 /// The batch follows as gzip, which has a checksum and a length.
 const HEADER: &[u8] = b"mountwatch-spool 1\n";
-/// Several times what an agent leaves.
+/// This is several times the number of files that an agent can leave.
 const MAX_LISTED: usize = 1 << 16;
 
 /// Every method can block.
@@ -64,7 +64,7 @@ impl Directory {
         self.path().join(file_name(label))
     }
 
-    /// Oldest first. Files with other names are not the agent's.
+    /// Lists the entries, oldest first. Files with other names are ignored.
     pub fn list(&self) -> io::Result<Vec<Label>> {
         let mut labels = Vec::new();
         for entry in fs::read_dir(self.path())?.take(MAX_LISTED) {
@@ -92,14 +92,14 @@ impl Directory {
         file.write_all(&[HEADER, &batch.compressed].concat()).inspect_err(|_| self.remove(batch.label))
     }
 
-    /// A file that cannot be removed is only sent again by the next agent.
+    /// A failure is harmless: the next agent only sends the file again.
     pub fn remove(&self, label: Label) {
         if let Err(error) = fs::remove_file(self.path_of(label)) {
             log::debug!("cannot remove {} from the spool: {error}", file_name(label));
         }
     }
 
-    /// Has the file outlast a loss of power.
+    /// Makes the file survive a power failure.
     pub fn sync(&self, label: Label) -> io::Result<()> {
         File::open(self.path_of(label))?.sync_all()?;
         self.0.sync_all()

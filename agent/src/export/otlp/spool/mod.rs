@@ -15,10 +15,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long a batch is held back so that it is on disk before it is sent.
+/// A batch waits up to this long to be written before it is sent.
 const WRITE_TIMEOUT: Duration = Duration::from_millis(250);
 const HUNG_AFTER: Duration = Duration::from_secs(3);
-/// What a healthy backend takes is gone by then, and so is never flushed to the disk.
+/// A healthy backend accepts a batch within this time, so most batches are never synced.
 const SYNC_AFTER: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 
@@ -28,16 +28,16 @@ pub struct Spool {
     state: Watched<State>,
 }
 
-/// The outboxes bound all of these.
+/// The outboxes' limits also bound these collections.
 #[derive(Default)]
 struct State {
     unwritten: BTreeMap<Label, Batch>,
-    /// The size of each file.
+    /// The value is the file's size.
     stored: BTreeMap<Label, u64>,
     unsynced: BTreeSet<Label>,
     unwanted: Vec<Label>,
     sync_due: Option<Instant>,
-    /// When the thread began what it is doing to the disk.
+    /// The current disk operation began at this time.
     busy_since: Option<Instant>,
     /// The files of earlier agents are in the outboxes.
     is_restored: bool,
@@ -100,7 +100,7 @@ impl Spool {
         self.state.lock().stored.contains_key(&label)
     }
 
-    /// Brings the metric up to date, and notices a disk that hangs.
+    /// Updates the metric, and detects a hung disk.
     pub fn check(&self) {
         let state = self.state.lock();
         let (bytes, is_hung) = (state.stored.values().sum(), state.is_busy_for(HUNG_AFTER));
@@ -178,7 +178,7 @@ impl Spool {
                 state.unsynced.insert(label);
                 state.sync_due.get_or_insert(Instant::now() + SYNC_AFTER);
             } else {
-                // It was delivered meanwhile.
+                // The batch was delivered during the write.
                 state.unwanted.push(label);
             }
             std::mem::take(&mut state.is_failing)
