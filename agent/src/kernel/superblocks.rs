@@ -3,7 +3,7 @@
 use super::{decode::with_subtype, members::AgentField, memory::Memory};
 use crate::{
     catalog::{Catalog, Description, Storage},
-    model::{Device, Moment, Text, snapshot::Freeze},
+    model::{Device, Moment, Resource, Text, snapshot::Freeze},
 };
 use mountwatch_ebpf::layout::ProbeField;
 use std::collections::{BTreeMap, HashMap};
@@ -136,6 +136,34 @@ impl Superblocks {
             .flat_map(|head| memory.list(head, MAX_BLOCK_DEVICES))
             .filter_map(|link| memory.container(link, AgentField::InodeSibling));
         inodes.filter_map(|inode| Some((Device(memory.read(inode, ProbeField::InodeDevice)?), inode)))
+    }
+
+    /// Lists the block devices that pass a test, each with the address of its driver's own state.
+    pub fn disks(
+        &self,
+        memory: &Memory,
+        is_wanted: impl Fn(Device) -> bool,
+    ) -> impl Iterator<Item = (Device, u64)> {
+        self.block_devices(memory).filter(move |(device, _)| is_wanted(*device)).filter_map(
+            |(device, inode)| {
+                let disk = memory
+                    .pointer(memory.container(inode, AgentField::BlockInode)?, AgentField::BlockInodeDisk)?;
+                Some((device, memory.pointer(disk, AgentField::DiskPrivate)?))
+            },
+        )
+    }
+
+    /// Finds the filesystem or the block device that holds an open file's data.
+    pub fn storage_of_file(&self, memory: &Memory, file: u64) -> Option<Resource> {
+        let inode = memory.pointer(file, ProbeField::FileInode)?;
+        let holder =
+            memory.pointer(memory.pointer(inode, AgentField::InodeMapping)?, AgentField::MappingInode)?;
+        match self.at(memory.pointer(holder, AgentField::InodeSuper)?)? {
+            superblock if superblock.fstype == *"bdev" => {
+                memory.read(holder, ProbeField::InodeDevice).map(Device).map(Resource::BlockDevice)
+            }
+            superblock => Some(Resource::Filesystem(superblock.device)),
+        }
     }
 }
 
