@@ -36,6 +36,7 @@ mountwatch_ebpf::members! {
         PageWaiterPage = "wait_page_queue.folio|wait_page_queue.page",
         PageMapping = "page.mapping",
         MappingInode = "address_space.host",
+        FileMapping = "file.f_mapping",
         InodeSuper = "inode.i_sb",
         InodeMapping = "inode.i_mapping",
         InodeSibling = "inode.i_sb_list",

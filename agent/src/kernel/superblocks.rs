@@ -155,9 +155,9 @@ impl Superblocks {
 
     /// Finds the filesystem or the block device that holds an open file's data.
     pub fn storage_of_file(&self, memory: &Memory, file: u64) -> Option<Resource> {
-        let inode = memory.pointer(file, ProbeField::FileInode)?;
+        // An open block device has the device's mapping, while its inode is only the node in `/dev`.
         let holder =
-            memory.pointer(memory.pointer(inode, AgentField::InodeMapping)?, AgentField::MappingInode)?;
+            memory.pointer(memory.pointer(file, AgentField::FileMapping)?, AgentField::MappingInode)?;
         match self.at(memory.pointer(holder, AgentField::InodeSuper)?)? {
             superblock if superblock.fstype == *"bdev" => {
                 memory.read(holder, ProbeField::InodeDevice).map(Device).map(Resource::BlockDevice)
