@@ -14,6 +14,8 @@ mod daemon;
 #[doc(hidden)]
 pub mod diagnose;
 mod export;
+#[cfg(test)]
+mod fixtures;
 mod gather;
 mod host;
 mod incidents;

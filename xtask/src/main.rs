@@ -6,6 +6,7 @@ mod chart;
 mod cluster;
 mod dist;
 mod executable;
+mod fixtures;
 mod fuzz;
 mod image;
 mod imports;
@@ -58,6 +59,12 @@ enum Task {
     },
     /// Run the live tests, or a shell command, in QEMU guests
     Vm(VmOptions),
+    /// Record the BTF, memory and sysfs trees on which the readers' unit tests run
+    Fixtures {
+        /// Also save the BTF of this machine's kernel, under this name
+        #[arg(long, value_name = "NAME")]
+        host: Option<String>,
+    },
     /// Install the chart on a real kubelet, and run the tests that need Kubernetes
     Cluster {
         /// Run this bash command beside the cluster instead of the tests
@@ -149,6 +156,7 @@ fn perform(task: Task) -> Result<()> {
             live::run(&build::agent(Target::Host)?, &build::tests(Target::Host)?, &filter)
         }
         Task::Vm(options) => run_guests(&options),
+        Task::Fixtures { host } => fixtures::save(host.as_deref()),
         Task::Cluster { shell, limit, filter } => {
             let (stage, limit) = (cluster::Stage::build()?, Duration::from_secs(limit));
             shell.map_or_else(|| stage.test(&filter, limit), |command| stage.shell(&command, limit))

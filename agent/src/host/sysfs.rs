@@ -102,3 +102,60 @@ fn name_of(directory: &Path) -> Text {
 fn number_of(directory: &Path) -> Option<Device> {
     fs::read_to_string(directory.join("dev")).ok()?.parse().ok()
 }
+
+/// These tests read trees that were saved from guests, with the devices of device-mapper's `stage.sh`.
+#[cfg(test)]
+mod read_tests {
+    use super::*;
+    use crate::fixtures::guests;
+    use std::collections::BTreeSet;
+
+    #[test]
+    fn each_device_names_the_one_below() {
+        for guest in guests() {
+            let (sysfs, _tree) = guest.sysfs();
+            let stack = ["dm-active", "dm-suspended", "mapped-partition", "disk"];
+            for (index, key) in stack.iter().enumerate() {
+                let (device, _) = sysfs.block_device(guest.fact(key)).unwrap();
+                let below = stack.get(index + 1).map(|below| Resource::BlockDevice(guest.fact(below)));
+                assert_eq!(device.name.as_str(), guest.fact::<String>(&format!("{key}-name")));
+                assert_eq!(device.below, Vec::from_iter(below));
+            }
+        }
+    }
+
+    #[test]
+    fn completed_reads_and_writes_are_counted() {
+        for guest in guests() {
+            let (sysfs, _tree) = guest.sysfs();
+            let (device, completed) = sysfs.block_device(guest.fact("used-partition")).unwrap();
+            assert_eq!((device.in_flight, completed), (0, 5 + 3));
+        }
+    }
+
+    #[test]
+    fn a_family_has_the_disk_or_the_partitions_but_no_sibling() {
+        for guest in guests() {
+            let (sysfs, _tree) = guest.sysfs();
+            let check = |key, overlapping: &[&str], stacked: &[&str]| {
+                let family = sysfs.block_family(guest.fact(key)).unwrap();
+                let overlapping: BTreeSet<Device> = overlapping.iter().map(|key| guest.fact(key)).collect();
+                assert_eq!(BTreeSet::from_iter(family.overlapping), overlapping, "{key}");
+                assert_eq!(Vec::from_iter(family.stacked.iter().map(Text::as_str)), stacked, "{key}");
+            };
+            check("disk", &["disk", "mapped-partition", "used-partition"], &["dm-0"]);
+            check("mapped-partition", &["disk", "mapped-partition"], &["dm-0"]);
+            check("used-partition", &["disk", "used-partition"], &[]);
+            check("dm-suspended", &["dm-suspended"], &["dm-1"]);
+        }
+    }
+
+    #[test]
+    fn a_device_that_has_gone_is_missing() {
+        for guest in guests() {
+            let ((sysfs, _tree), gone) = (guest.sysfs(), "8:240".parse().unwrap());
+            assert_eq!(sysfs.block_device(gone).err(), Some(Unavailable::Missing));
+            assert_eq!(sysfs.block_family(gone).err(), Some(Unavailable::Missing));
+        }
+    }
+}

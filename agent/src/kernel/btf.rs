@@ -162,22 +162,38 @@ fn map(path: &Path) -> Result<Btf> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::fixtures::kernels;
 
     #[test]
-    fn descriptions_resolve_against_the_running_kernel() {
-        let functions = ["__cleanup_mnt(callback_head)", "__cleanup_mnt(inode)", "=inode", "=gone"];
-        let types = Types::load(Path::new(DIRECTORY), &[], &functions).unwrap();
-        let specs = [
-            "list_head.prev",
-            "#list_head",
-            "path.gone|path.dentry",
-            "qstr.len",
-            "pid_type::PIDTYPE_TGID",
-            "?path.gone",
-        ];
-        assert_eq!(types.resolve(&specs), [8, 16, 8, 4, 1, MISSING]);
-        let nested = types.resolve(&["mount.mnt", "vfsmount.mnt_sb", "mount.mnt.mnt_sb"]);
-        assert_eq!(nested[0] + nested[1], nested[2]);
-        assert_eq!(types.resolve(&functions), [0, MISSING, 1, MISSING]);
+    fn every_form_of_description_resolves() {
+        for kernel in kernels() {
+            let types = kernel.types();
+            let specs = [
+                "list_head.prev",
+                "#list_head",
+                "path.gone|path.dentry",
+                "qstr.len",
+                "cgroup_subsys_id::cpuset_cgrp_id",
+                "?path.gone",
+            ];
+            assert_eq!(types.resolve(&specs), [8, 16, 8, 4, 0, MISSING]);
+            let nested = types.resolve(&["mount.mnt", "vfsmount.mnt_sb", "mount.mnt.mnt_sb"]);
+            assert_eq!(nested[0] + nested[1], nested[2]);
+            let functions = ["fuse_request_end(fuse_req)", "fuse_request_end(inode)", "=inode", "=gone"];
+            assert_eq!(types.resolve(&functions), [0, MISSING, 1, MISSING]);
+        }
+    }
+
+    #[test]
+    fn offsets_agree_with_bpftool() {
+        for kernel in kernels() {
+            let types = kernel.types();
+            assert!(kernel.bpftool_offsets.lines().count() > 1000);
+            for (member, bits) in kernel.bpftool_offsets.lines().map(|line| line.split_once(' ').unwrap()) {
+                let bits: u32 = bits.parse().unwrap();
+                let found = types.resolve(&[member, &format!("@{member}")]);
+                assert_eq!(found, [bits / 8, bits], "{member} in {}", kernel.name);
+            }
+        }
     }
 }

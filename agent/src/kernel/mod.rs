@@ -21,6 +21,8 @@ pub mod mounts;
 mod open;
 mod paths;
 mod process;
+#[cfg(test)]
+mod read_tests;
 mod sleepers;
 mod sleeping;
 mod stack_reader;
@@ -40,6 +42,8 @@ pub use inspector::Inspector;
 pub use loaded::{attach_raw_tracepoint, program, set_only_value, take_map};
 pub use members::AgentField;
 pub use memory::Memory;
+#[cfg(test)]
+pub use memory::Peek;
 pub use open::open;
 pub use process::{Activity, Socket};
 pub use sleepers::WORTH_A_SCAN;

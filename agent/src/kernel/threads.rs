@@ -41,6 +41,11 @@ pub struct Thread {
 }
 
 impl Thread {
+    #[cfg(test)]
+    pub fn without_frames(raw: records::Thread) -> Self {
+        Self { raw, reading: None, stack: Stack::default() }
+    }
+
     pub fn pid(&self) -> u32 {
         self.raw.pid
     }

@@ -1,6 +1,8 @@
 //! Covers device-mapper, which LVM, multipath and dm-crypt are built on.
 
 mod read;
+#[cfg(test)]
+mod read_tests;
 mod rules;
 
 use crate::{backend::api::Backend, catalog::Description};

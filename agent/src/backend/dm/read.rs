@@ -25,7 +25,7 @@ impl Reader for MapperReader {
 }
 
 /// Gives the name of the mapping, and whether it is suspended.
-fn mapping(sysfs: &Sysfs, device: Device) -> Result<(Text, bool), Unavailable> {
+pub fn mapping(sysfs: &Sysfs, device: Device) -> Result<(Text, bool), Unavailable> {
     sysfs.of_device(device, |directory| {
         Ok((attribute(directory, "dm/name")?, attribute(directory, "dm/suspended")? == *"1"))
     })

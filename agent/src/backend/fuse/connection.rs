@@ -7,7 +7,7 @@ use crate::{
 };
 
 /// Far more than any queue or daemon has.
-const MAX_QUEUE: usize = 100_000;
+pub const MAX_QUEUE: usize = 100_000;
 const MAX_CLONES: usize = 1024;
 const PROCESSING_BUCKETS: usize = 256;
 

@@ -7,6 +7,8 @@ mod members;
 mod probes;
 mod progress;
 mod read;
+#[cfg(test)]
+mod read_tests;
 mod remedies;
 mod rules;
 mod tables;

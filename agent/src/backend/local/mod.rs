@@ -1,6 +1,8 @@
 //! Covers the filesystems that the node's own kernel keeps on a disk or in an image, such as ext4 and XFS.
 
 mod read;
+#[cfg(test)]
+mod read_tests;
 mod rules;
 
 use crate::{

@@ -30,7 +30,7 @@ impl Reader for LocalReader {
     }
 }
 
-fn is_shut_down(memory: &Memory, superblock: &Superblock) -> bool {
+pub fn is_shut_down(memory: &Memory, superblock: &Superblock) -> bool {
     let (state, flag) = match superblock.fstype.as_str() {
         "ext4" | "ext3" => (LocalField::Ext4Flags, EXT4_SHUTDOWN),
         "xfs" => (LocalField::XfsState, XFS_SHUTDOWN),

@@ -1,6 +1,8 @@
 //! Covers loop devices, which keep their data in a file.
 
 mod read;
+#[cfg(test)]
+mod read_tests;
 
 use crate::{backend::api::Backend, catalog::Description};
 

@@ -35,7 +35,7 @@ impl Reader for LoopReader {
 }
 
 /// `state` is the address of a `struct loop_device`.
-fn backing_file(memory: &Memory, state: u64) -> Option<(How, u64)> {
+pub fn backing_file(memory: &Memory, state: u64) -> Option<(How, u64)> {
     let number: u32 = memory.read(state, LoopField::Number)?;
     Some((How::LoopDevice(format!("loop{number}").into()), memory.pointer(state, LoopField::File)?))
 }

@@ -1,6 +1,8 @@
 //! Covers NFS.
 
 mod read;
+#[cfg(test)]
+mod read_tests;
 mod rpc;
 mod rules;
 mod stale;
