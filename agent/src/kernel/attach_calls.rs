@@ -1,4 +1,4 @@
-//! Attaches to the mount family: by fentry where it loads, since a syscall tracepoint taxes every syscall.
+//! Attaches probes to the mount syscalls. Fentry is preferred, because a syscall tracepoint slows every syscall.
 
 use super::{
     btf::Types,
@@ -16,7 +16,7 @@ use aya::{
 use mountwatch_ebpf::tables::Settings;
 use std::os::fd::{AsFd, OwnedFd};
 
-/// By the kernel's own names, in which `umount2` is `umount`.
+/// These are the kernel's own names, in which `umount2` is `umount`.
 const MOUNT_FAMILY: [&str; 11] = [
     "mount",
     "umount",
@@ -30,7 +30,7 @@ const MOUNT_FAMILY: [&str; 11] = [
     "mount_setattr",
     "pivot_root",
 ];
-/// Only their entry is of interest.
+/// The probes watch only the entry of these syscalls.
 const OWNERSHIP: [&str; 4] = ["fchownat", "lchown", "chown", "lsetxattr"];
 
 const WRAPPER_PREFIX: &str = if cfg!(target_arch = "x86_64") { "__x64_sys_" } else { "__arm64_sys_" };
@@ -39,12 +39,12 @@ fn syscalls() -> impl Iterator<Item = &'static str> {
     MOUNT_FAMILY.into_iter().chain(OWNERSHIP)
 }
 
-/// The syscalls whose entry functions this kernel has.
+/// Lists the syscalls whose entry functions this kernel has.
 pub fn wrappers(types: &Types) -> Vec<&'static str> {
     syscalls().filter(|name| types.has(&format!("{WRAPPER_PREFIX}{name}"))).collect()
 }
 
-/// Returns the method, and descriptors that must stay open.
+/// Returns the attach method, and the descriptors that must stay open.
 pub fn attach(
     choice: CallsChoice,
     ebpf: &mut Ebpf,
@@ -64,7 +64,7 @@ pub fn attach(
             }
         }
         for (_, program) in ebpf.programs_mut() {
-            // Most were never loaded.
+            // Most programs were never loaded, so errors are expected.
             let _ = match program {
                 Program::FEntry(program) => program.unload(),
                 Program::FExit(program) => program.unload(),
@@ -78,13 +78,13 @@ pub fn attach(
 
 fn by_fentry(ebpf: &mut Ebpf, btf: &Btf, wrappers: &[&str], settings: Settings) -> Result<()> {
     ensure!(wrappers.contains(&"mount"), "BTF does not list {WRAPPER_PREFIX}mount");
-    // Either may be inlined. Without both, the agent looks for the end of a teardown by itself.
+    // Either function may be inlined. If both are, the agent polls for the end of a teardown.
     let teardown =
         ["cleanup_mnt", "__cleanup_mnt"].iter().any(|name| fexit(ebpf, btf, "fexit_teardown", name).is_ok());
     set_only_value(ebpf, "SETTINGS", Settings { teardown_probe: teardown.into(), ..settings })?;
     for name in wrappers {
         let function = format!("{WRAPPER_PREFIX}{name}");
-        // The exit comes first, so that no call is seen to start and never to end.
+        // The exit probe is attached first, so that every recorded entry also gets an exit.
         if MOUNT_FAMILY.contains(name) {
             fexit(ebpf, btf, &format!("fexit_{name}"), &function)
                 .with_context(|| format!("fexit on {function}"))?;

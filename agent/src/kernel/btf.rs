@@ -14,15 +14,15 @@ use std::{
 
 pub const DIRECTORY: &str = "/sys/kernel/btf";
 
-/// This takes several megabytes, so resolve what is needed and then drop it.
+/// The types take several megabytes, so resolve what is needed and then drop them.
 pub struct Types {
-    /// The kernel, then the modules.
+    /// The kernel's BTF comes first, and the modules follow.
     sections: Vec<Btf>,
     by_name: HashMap<String, Vec<(usize, u32)>>,
 }
 
 impl Types {
-    /// Of the functions and typedefs, only syscalls and those in `specs` are indexed, to keep start-up short.
+    /// To keep start-up short, the index omits functions and typedefs, except for syscalls and those in `specs`.
     pub fn load(directory: &Path, modules: &[&str], specs: &[&str]) -> Result<Self> {
         let named: HashSet<_> = specs.iter().flat_map(|spec| spec.split(['?', '=', '|', '('])).collect();
         let is_probed = |name: &str| name.contains("_sys_") || named.contains(name);
@@ -63,7 +63,7 @@ impl Types {
         self.by_name.contains_key(name)
     }
 
-    /// The value of each description (see `members!`), or [`MISSING`].
+    /// Gives the value of each description (see `members!`), or [`MISSING`].
     pub fn resolve(&self, specs: &[&str]) -> Vec<u32> {
         let resolve =
             |spec: &str| spec.trim_start_matches('?').split('|').find_map(|choice| self.value(choice));
@@ -109,7 +109,7 @@ impl Types {
         })
     }
 
-    /// The position of `function`'s first parameter that points to `struct pointee`.
+    /// Gives the position of `function`'s first parameter that points to `struct pointee`.
     fn parameter(&self, function: &str, pointee: &str) -> Option<u32> {
         self.named(function).find_map(|(btf, found)| {
             let Type::FuncProto(prototype) = btf.resolve_chained_type(found.as_btf_type()?).ok()? else { return None };
@@ -126,7 +126,7 @@ fn is_named(btf: &Btf, item: &dyn BtfType, name: &str) -> bool {
     btf.resolve_name(item).is_ok_and(|found| found == name)
 }
 
-/// The type of `item`, without typedefs and qualifiers.
+/// Gives the type of `item`, without typedefs and qualifiers.
 fn bare_type(btf: &Btf, item: &dyn BtfType) -> Option<Type> {
     btf.chained_type_iter(item).find(|found| {
         !matches!(
@@ -136,7 +136,7 @@ fn bare_type(btf: &Btf, item: &dyn BtfType) -> Option<Type> {
     })
 }
 
-/// The offset in bits and the type of a member, which may be inside anonymous structs and unions.
+/// Gives the offset in bits and the type of a member, which may be inside anonymous structs and unions.
 fn member(btf: &Btf, outer: &Type, name: &str) -> Option<(u32, Type)> {
     let (Type::Struct(outer) | Type::Union(outer)) = outer else { return None };
     outer.members.iter().find_map(|each| {
@@ -149,7 +149,7 @@ fn member(btf: &Btf, outer: &Type, name: &str) -> Option<(u32, Type)> {
     })
 }
 
-/// Parsing it all would take five times the memory. Before Linux 6.16 only a copy can be mapped.
+/// Maps a BTF file, because parsing it all takes five times the memory. Before Linux 6.16, only a copy can be mapped.
 fn map(path: &Path) -> Result<Btf> {
     if let Ok(btf) = Btf::from_file_with_backend(path, Backend::Mmap) {
         return Ok(btf);

@@ -23,7 +23,7 @@ pub enum FuseChoice {
     Off,
 }
 
-/// An attach method that is named must work. `Auto` falls back, and in the end leaves the data source degraded.
+/// An attach method that the user names must work. `Auto` tries each, and marks the data source degraded if all fail.
 #[derive(Clone, Copy, Debug)]
 pub struct Choices {
     pub calls: CallsChoice,

@@ -1,4 +1,4 @@
-//! Turns ring records into observations. Secrets are removed here, before any model type holds them.
+//! Turns ring buffer records into observations. Secrets are removed here, before any model type holds them.
 
 use super::flags;
 use crate::model::{bounded::Cache, *};
@@ -12,13 +12,13 @@ const FSCONFIG_SET_FLAG: u32 = 0;
 const FSCONFIG_SET_FD: u32 = 5;
 
 pub struct Decoder {
-    /// By thread: entry records with strings that could not be read yet.
+    /// These entry records have strings that could not be read yet. The key is the thread ID.
     incomplete: Cache<u32, Vec<u8>>,
-    /// Where the function is in a task work.
+    /// This is the offset of the function pointer in a task work.
     work_function: u64,
 }
 
-/// The strings that follow a record.
+/// These strings follow a record.
 #[derive(Clone, Copy)]
 struct Strings<'a>(&'a [u8]);
 
@@ -44,7 +44,7 @@ impl<'a> Strings<'a> {
         Text::path(components.into_iter().rev().chain([rest]))
     }
 
-    /// The absolute path of an argument. `None` if it has none, or the probe could not learn it.
+    /// Gives the absolute path of an argument, or `None` if there is no path or the probe could not read it.
     fn resolve(self, head: &Head, tag: Tag, relative_to: &Base) -> Option<Text> {
         let components = if tag == Tag::Source { Tag::SourceBase } else { Tag::TargetBase };
         // A null pointer stands for the descriptor itself.
@@ -74,7 +74,7 @@ impl Decoder {
         Self { incomplete: Cache::new(256), work_function }
     }
 
-    /// `None` if the record is malformed.
+    /// Returns `None` if the record is malformed.
     pub fn decode(&mut self, bytes: &[u8], emit: &mut impl FnMut(Observation)) -> Option<()> {
         let (head, _) = split::<Head>(bytes)?;
         let (tid, time) = (head.tid, Moment(head.time_ns));
@@ -176,7 +176,7 @@ impl Decoder {
     }
 }
 
-/// `fuse.sshfs`, as mountinfo has it.
+/// Joins a type and its subtype as mountinfo does, such as `fuse.sshfs`.
 pub fn with_subtype(name: &[u8], subtype: Option<&[u8]>) -> Text {
     subtype
         .filter(|subtype| !subtype.is_empty())
@@ -209,7 +209,7 @@ fn call_started(bytes: &[u8]) -> Option<Observation> {
     let source_path = || strings.resolve(&entry.head, Tag::Source, source_base);
     let (name, data) = (strings.get(Tag::Name), strings.get(Tag::Data));
     let fstype = || name.filter(|name| !name.is_empty()).map(redact::source);
-    // A descriptor continues a sequence only if it is itself what the call is about.
+    // A descriptor continues a sequence of calls only if the call acts on the descriptor itself.
     let itself = |tag, base: &Base| {
         Some(base.file).filter(|file| *file != 0 && strings.get(tag).is_none_or(<[u8]>::is_empty))
     };
@@ -221,7 +221,7 @@ fn call_started(bytes: &[u8]) -> Option<Observation> {
         }
         Call::Mount => {
             let given = strings.get(Tag::Source).filter(|source| !source.is_empty());
-            // Only a device is a path. `tmpfs` is a label, and `host:/export` a remote.
+            // Only a device is a path. `tmpfs` is a label, and `host:/export` is on a server.
             let is_path = source_base.state == base::PROC_LINK
                 || given.is_some_and(|s| s.starts_with(b"./") || s.starts_with(b"../"));
             operation.source = if is_path { source_path() } else { given.map(redact::source) };

@@ -1,6 +1,6 @@
 //! Lists the node's open files and file mappings through iterators.
 //!
-//! This can block: an iterator may be left with a file's last reference, or wait for a process's memory map.
+//! A listing can block: an iterator may be left with a file's last reference, or wait for a process's memory map.
 
 use super::{loaded::Loaded, threads::Patient};
 use crate::model::Device;
@@ -13,13 +13,13 @@ use std::{
     sync::Arc,
 };
 
-/// Beyond this many of interest, the rest are not looked at.
+/// A listing keeps at most this many entries.
 const MAX_KEPT: usize = 200_000;
 
 #[derive(Default)]
 pub struct References {
     pub(super) descriptors: Vec<Descriptor>,
-    /// A process, and the public part of a mount that it has mapped a file of.
+    /// Each entry is a PID and the `struct vfsmount` of a file that the process has mapped.
     pub(super) mappings: HashSet<(u32, u64)>,
 }
 
@@ -50,7 +50,7 @@ impl Searcher {
         descriptors(&self.0, |found| found.device == device.0 && found.mode & libc::S_IFMT == libc::S_IFCHR)
     }
 
-    /// Of a process's ordinary files, one for each mount.
+    /// Lists open files. For ordinary files, the list has only one entry for each process and mount.
     pub fn open_files(self) -> Result<References> {
         let mut seen = HashSet::new();
         let is_special =

@@ -1,6 +1,6 @@
-//! Words the errors of loading a probe.
+//! Formats the errors from loading a probe.
 
-/// Puts an error and its causes on one line, without the verifier's log, which goes to the debug log.
+/// Puts an error and its causes on one line. The verifier's log goes to the debug log instead.
 pub fn one_line(error: &anyhow::Error) -> String {
     log::debug!("{error:?}");
     let first_line = |cause: &(dyn std::error::Error + 'static)| {

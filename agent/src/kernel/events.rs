@@ -1,4 +1,4 @@
-//! The stream of observations from the ring, and the count of what did not fit into it.
+//! Reads observations from the ring buffer, and counts the records that were lost.
 
 use super::{
     decode::Decoder,
@@ -31,7 +31,7 @@ pub struct Events {
     _tracepoints: Vec<OwnedFd>,
 }
 
-/// The kernel's own table of calls in flight, which is right even when records were lost.
+/// The probes keep this table of calls in flight. It is correct even when records were lost.
 #[derive(Clone)]
 pub struct CallTable(Arc<Mutex<Calls>>);
 
@@ -53,7 +53,7 @@ impl CallTable {
         self.lock().map.get(&tid, 0).is_ok_and(|call| call.started_ns == started.0)
     }
 
-    /// For a call that its thread has left. If it is still listed, its exit probe was skipped, which is a loss.
+    /// Removes a call that has returned. If the call is still listed, its exit probe was skipped, which counts as a loss.
     pub fn write_off(&self, tid: u32, started: Moment) {
         if self.has(tid, started) {
             let Calls { map, written_off } = &mut *self.lock();
@@ -89,7 +89,7 @@ impl Events {
 
     /// Sleeps until there is a record, for at most `limit`.
     pub fn wait(&self, limit: Duration) {
-        // An interrupted wait is only a short one.
+        // An interruption only shortens the wait.
         let _ = poll(&mut [PollFd::new(&self.ring, PollFlags::IN)], Timespec::try_from(limit).ok().as_ref());
     }
 
@@ -103,7 +103,7 @@ impl Events {
         limit
     }
 
-    /// What was lost since the last call.
+    /// Counts what was lost since the last call.
     pub fn losses(&mut self) -> Vec<(&'static str, u64)> {
         let mut losses = vec![
             ("records", std::mem::take(&mut self.malformed)),

@@ -1,9 +1,9 @@
-//! The names of the flags that the mount family takes.
+//! Names the flags of the mount syscalls.
 
 use crate::model::Text;
 use mountwatch_ebpf::records::Call;
 
-/// A prefix, and the name of each bit from the lowest up. `-` is a bit without a name.
+/// A table has a prefix, and the name of each bit from the lowest up. `-` is a bit without a name.
 type Bits = (&'static str, &'static str);
 
 const MOUNT: Bits = (

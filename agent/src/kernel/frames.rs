@@ -1,13 +1,13 @@
-//! Reads a kernel stack: whether its thread waits in filesystem code, and in what way.
+//! Decides from a kernel stack whether its thread waits in filesystem code, and what kind of wait that is.
 //!
-//! The tables here name common code, in the way that `catalog::Frames` describes. The back ends bring their own.
+//! The tables here name common code, with the syntax of `catalog::Frames`. Each back end has its own tables.
 
 use crate::{
     catalog::{Catalog, Interruptible, is_among},
     model::Stack,
 };
 
-/// Common filesystem and block code. A sleep there counts if it cannot be interrupted.
+/// These functions are common filesystem and block code. A sleep there counts if it cannot be interrupted.
 const COMMON: &[&str] = &[
     "balance_dirty_pages",
     "bit_wait_io",
@@ -66,10 +66,10 @@ const COMMON: &[&str] = &[
     "generic_file_write_iter",
 ];
 
-/// Waits for a file lock, which lasts as long as its holder likes.
+/// These functions wait for a file lock, which its holder may keep for any length of time.
 const FILE_LOCKING: &[&str] = &["fcntl_setlk", "locks_lock_inode_wait"];
 
-/// Other sleeps that last as long as someone else likes: for work, for a change, for a pipe's other end.
+/// These functions may also sleep for any length of time, such as until the other end of a pipe is ready.
 const BY_DESIGN: &[&str] = &[
     "fifo_open",
     "pipe_read",
@@ -84,7 +84,7 @@ const BY_DESIGN: &[&str] = &[
     "fanotify_handle_event",
 ];
 
-/// Work that wakes at every page or tick, and is still one wait.
+/// These functions wake at every page or tick, but the whole flush counts as one wait.
 const FLUSHING: &[&str] = &[
     "balance_dirty_pages",
     "sync_filesystem",
@@ -98,7 +98,7 @@ const FLUSHING: &[&str] = &[
     "wb_wait_for_completion",
 ];
 
-/// Functions that work on a whole filesystem.
+/// These functions work on a whole filesystem.
 const WHOLE_FILESYSTEM: &[&str] = &[
     "cleanup_mnt",
     "deactivate_locked_super",
@@ -109,7 +109,7 @@ const WHOLE_FILESYSTEM: &[&str] = &[
     "freeze_super",
 ];
 
-/// Each primitive's functions, and among how many of the innermost frames they are looked for.
+/// Each row has a wait primitive's functions, and the number of innermost frames to search for them.
 const PRIMITIVES: &[(&[&str], usize, Primitive)] = &[
     (
         &[
@@ -126,7 +126,7 @@ const PRIMITIVES: &[(&[&str], usize, Primitive)] = &[
     (&["percpu_rwsem_wait"], 3, Primitive::FreezeGate),
 ];
 
-/// The same kind of lock as a freeze's guards process creation.
+/// Process creation uses the same kind of lock as a filesystem freeze.
 const PROCESS_CREATION: &[&str] = &["cgroup_", "copy_process", "exit_signals", "begin_new_exec"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -137,7 +137,7 @@ pub enum Primitive {
         can_wait_for_file_lock: bool,
     },
     Page,
-    /// The gate that a freeze closes to writers.
+    /// The thread wants to write, and waits for a frozen filesystem to thaw.
     FreezeGate,
     Other,
 }
@@ -160,23 +160,23 @@ pub enum Patience {
 pub struct Reading {
     pub primitive: Primitive,
     pub patience: Patience,
-    /// The types that the innermost filesystem frame allows. Empty allows any.
+    /// The innermost filesystem frame belongs to one of these types. An empty list allows any type.
     pub fstypes: &'static [&'static str],
-    /// Whether an interruptible sleep counts too.
+    /// If this is set, an interruptible sleep counts too.
     pub in_any_state: bool,
-    /// Whether the function that waits works on a whole filesystem, and not on a path or a descriptor.
+    /// If this is set, the waiting function works on a whole filesystem, and not on a path or a descriptor.
     pub whole_filesystem: bool,
 }
 
 impl Reading {
-    /// Whether the thread can be waiting on a filesystem of this type.
+    /// Says whether the thread can be waiting on a filesystem of this type.
     pub fn allows(&self, fstype: &str) -> bool {
         let without_subtype = fstype.split_once('.').map_or(fstype, |(main, _)| main);
         self.fstypes.is_empty() || self.fstypes.contains(&without_subtype)
     }
 }
 
-/// `None` if the thread is not in filesystem code, or waits by design.
+/// Returns `None` if the thread is not in filesystem code, or waits by design.
 pub fn read(catalog: &Catalog, stack: &Stack) -> Option<Reading> {
     let has_within = |names, depth| stack.frames().take(depth).any(|frame| is_among(frame, names));
     let has = |names| has_within(names, usize::MAX);

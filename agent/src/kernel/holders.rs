@@ -28,7 +28,7 @@ pub struct Search<'a> {
 }
 
 impl Search<'_> {
-    /// What holds that very mount, or a copy that unmounting it would propagate to. Other binds do not count.
+    /// Finds what holds this mount, or a copy that its unmount would propagate to. Other bind mounts do not count.
     pub fn holds_of_mount(
         &self,
         superblock: &Superblock,
@@ -77,7 +77,7 @@ impl Search<'_> {
         let mut seen = BTreeSet::new();
         for thread in threads {
             let (task, pid) = (thread.raw.task, Some(thread.pid()));
-            // Threads share these, unless one has unshared.
+            // The threads of a process share these directories, unless one has called `unshare`.
             if let Some(fs) =
                 memory.pointer(task, ProbeField::TaskFs).filter(|fs| seen.insert((thread.pid(), *fs)))
             {
@@ -105,7 +105,7 @@ impl Search<'_> {
         holds
     }
 
-    /// The processes that have opened one of these devices exclusively.
+    /// Lists the processes that have opened one of these devices exclusively.
     pub fn claimants(&self, devices: &[Device]) -> BTreeSet<u32> {
         let memory = self.memory;
         let inodes = self.superblocks.block_devices(memory).filter(|(device, _)| devices.contains(device));
@@ -123,7 +123,7 @@ impl Search<'_> {
             .collect()
     }
 
-    /// The processes that have one of these mount namespaces open, as through `/proc/PID/ns/mnt`.
+    /// Lists the processes that have one of these mount namespaces open, as through `/proc/PID/ns/mnt`.
     pub fn namespace_holders(&self, namespaces: &[u32]) -> BTreeSet<u32> {
         let memory = self.memory;
         let is_one = |descriptor: &&Descriptor| {
@@ -144,7 +144,7 @@ impl Search<'_> {
         (self.memory.read(socket, AgentField::SocketFamily) == Some(libc::AF_UNIX as u16)).then_some(socket)
     }
 
-    /// Descriptors that were sent to a socket and not yet received.
+    /// Lists the files that were sent to a socket and not yet received.
     fn files_in_flight(&self, socket: u64) -> Vec<u64> {
         let memory = self.memory;
         let of_message = |message| {
@@ -162,7 +162,7 @@ impl Search<'_> {
         messages.filter_map(of_message).flatten().collect()
     }
 
-    /// The files that are registered with an io_uring.
+    /// Lists the files that are registered with an io_uring.
     fn registered_files(&self, descriptor: &Descriptor) -> Option<Vec<u64>> {
         let memory = self.memory;
         let is_anonymous = descriptor.private != 0

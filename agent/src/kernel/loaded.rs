@@ -1,4 +1,4 @@
-//! The loaded object, shared between threads, and the raw way to read kernel memory through it.
+//! Shares the loaded BPF object between threads, and reads raw kernel memory through it.
 
 use super::memory::Peek;
 use anyhow::{Context, Result, bail};
@@ -16,7 +16,7 @@ use std::{
 
 pub struct Loaded {
     ebpf: Mutex<Ebpf>,
-    /// The address at which `PEEKED` is mapped, for the life of the process.
+    /// `PEEKED` is mapped at this address for the life of the process.
     peeked: usize,
 }
 
@@ -51,7 +51,7 @@ impl Loaded {
             .load()
             .context("cannot load the probe that reads kernel memory")?;
         let Some(Map::Array(map)) = ebpf.map("PEEKED") else { bail!("the probes lack map PEEKED") };
-        // SAFETY: a new read-only mapping at an address that the kernel chooses.
+        // SAFETY: this is a new read-only mapping, at an address that the kernel chooses.
         let peeked = unsafe {
             mmap(std::ptr::null_mut(), PEEK_BYTES, ProtFlags::READ, MapFlags::SHARED, map.fd(), 0)
         }?;

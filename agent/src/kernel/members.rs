@@ -1,4 +1,4 @@
-//! The kernel structure members that the agent reads by itself. Any may be missing, which costs only that fact.
+//! Lists the kernel structure members that the agent reads itself. If one is missing, only that fact is lost.
 
 mountwatch_ebpf::members! {
     AgentField {

@@ -1,4 +1,4 @@
-//! Typed reads of kernel memory. Nothing is locked, so every read can fail and every walk is bounded.
+//! Reads typed values from kernel memory. Nothing is locked, so every read can fail and every walk is bounded.
 
 use crate::model::Text;
 use bytemuck::Pod;
@@ -20,7 +20,7 @@ pub struct Memory {
     offsets: HashMap<&'static str, u32>,
 }
 
-/// Whether a word could point to a kernel structure, with four- or five-level paging.
+/// Says whether a word could point to a kernel structure, with four- or five-level paging.
 pub fn is_pointer(word: u64) -> bool {
     word >> 56 == 0xff && word.is_multiple_of(8) && word < u64::MAX - 0xffff
 }
@@ -34,12 +34,12 @@ impl Memory {
         self.offsets.get(member.spec()).copied().map(u64::from)
     }
 
-    /// The address of a member.
+    /// Gives the address of a member.
     pub fn field(&self, base: u64, member: impl Member) -> Option<u64> {
         base.checked_add(self.offset(member)?)
     }
 
-    /// The address of the structure in which `address` is that member.
+    /// Gives the address of the structure that has this member at `address`, as `container_of` does.
     pub fn container(&self, address: u64, member: impl Member) -> Option<u64> {
         address.checked_sub(self.offset(member)?)
     }
@@ -71,19 +71,19 @@ impl Memory {
         Some(words)
     }
 
-    /// The string that a member points to, cut to `MAX` bytes.
+    /// Reads the string that a member points to, cut to `MAX` bytes.
     pub fn string<const MAX: usize>(&self, base: u64, member: impl Member) -> Option<Text> {
         let mut bytes = [0; MAX];
         self.source.peek(peek::STRING, self.read(base, member)?, &mut bytes).map(|()| Text::until_nul(&bytes))
     }
 
-    /// The nodes of the circular list at `head`. A change during the walk can cut it short.
+    /// Lists the nodes of the circular list at `head`. A change during the walk can cut it short.
     pub fn list(&self, head: u64, limit: usize) -> impl Iterator<Item = u64> {
         let next = move |node: u64| self.pointer_at(node).filter(|next| *next != head && *next != node);
         std::iter::successors(next(head), move |node| next(*node)).take(limit)
     }
 
-    /// The name of the function that contains `address`, without the compiler's suffixes.
+    /// Gives the name of the function that contains `address`, without the compiler's suffixes.
     pub fn symbol(&self, address: u64) -> Option<String> {
         let mut bytes = [0; 256];
         self.source.peek(peek::SYMBOL, address, &mut bytes)?;

@@ -1,6 +1,6 @@
-//! Loads and attaches the probes, and reads what they and the kernel's own structures say.
+//! Loads and attaches the probes, and reads their records and the kernel's structures.
 //!
-//! It knows the back ends only through the catalog and `StackReader`.
+//! This module knows the back ends only through the catalog and `StackReader`.
 
 mod attach_calls;
 pub mod btf;

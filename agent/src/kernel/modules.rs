@@ -9,7 +9,7 @@ use anyhow::Result;
 use mountwatch_ebpf::layout::ProbeField;
 use std::{collections::HashMap, fs, path::Path};
 
-/// A module's BTF appears before the module can be probed, so only its state tells.
+/// A module's BTF appears before the module can be probed, so this checks the module's state instead.
 pub fn running(catalog: &Catalog) -> Vec<&'static str> {
     let is_live =
         |name: &&str| fs::read(format!("/sys/module/{name}/initstate")).is_ok_and(|state| state == b"live\n");

@@ -1,4 +1,4 @@
-//! The mounts of a filesystem in every namespace, from the kernel's own list.
+//! Lists the mounts of a filesystem in every namespace, from the kernel's own list.
 
 use super::{members::AgentField, memory::Memory, superblocks::Superblock};
 use crate::model::{Device, Text};
@@ -7,7 +7,7 @@ use mountwatch_ebpf::layout::ProbeField;
 const MAX_MOUNTS: usize = 200_000;
 const MAX_DEPTH: usize = 64;
 
-/// A `struct mount`.
+/// This is the address of a `struct mount`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct KernelMount(pub(super) u64);
 
@@ -15,7 +15,7 @@ pub fn of_filesystem<'a>(
     memory: &'a Memory,
     superblock: &Superblock,
 ) -> impl Iterator<Item = KernelMount> + use<'a> {
-    // A circular list before Linux 6.18, and a chain that ends in null since.
+    // The list is circular before Linux 6.18. Since then it ends in a null pointer.
     let (link, head) = (
         memory.offset(AgentField::MountSiblingLink),
         memory.field(superblock.address, AgentField::SuperMounts),
@@ -35,19 +35,19 @@ pub fn of_filesystem<'a>(
 }
 
 impl KernelMount {
-    /// As in mountinfo.
+    /// Gives the ID that mountinfo shows.
     pub fn id(self, memory: &Memory) -> Option<u32> {
         memory.read(self.0, AgentField::MountId)
     }
 
-    /// `None` if it is detached, or internal to the kernel.
+    /// Returns `None` if the mount is detached, or internal to the kernel.
     pub(super) fn namespace(self, memory: &Memory) -> Option<u32> {
         memory
             .read(memory.pointer(self.0, AgentField::MountNamespace)?, ProbeField::MountNamespaceInode)
             .filter(|inode| *inode != 0)
     }
 
-    /// The directory that it is on, by its filesystem and its path in there.
+    /// Gives the mount point, as a filesystem and a path within that filesystem.
     pub(super) fn directory(self, memory: &Memory) -> Option<(Device, Text)> {
         let parent = |dentry: &u64| {
             memory.pointer(*dentry, ProbeField::DentryParent).filter(|parent| parent != dentry)
@@ -64,7 +64,8 @@ impl KernelMount {
         ))
     }
 
-    /// Whether unmounting `other` takes it along: it is on the same directory, of a peer or a slave of `other`'s parent.
+    /// Says whether an unmount of `other` propagates to this mount. Both must be on the same directory, and this mount's
+    /// parent must be a peer or a slave of `other`'s parent.
     pub(super) fn goes_with(self, other: Self, memory: &Memory) -> bool {
         let group = |mount| memory.read::<u32>(mount, AgentField::MountGroup).filter(|group| *group != 0);
         let Some(sender) = memory.pointer(other.0, ProbeField::MountParent).and_then(group) else {
@@ -77,7 +78,7 @@ impl KernelMount {
             && masters.take(MAX_DEPTH).any(|mount| group(mount) == Some(sender))
     }
 
-    /// The address and number of its root inode.
+    /// Gives the address and the number of the mount's root inode.
     pub fn root_inode(self, memory: &Memory) -> Option<[u64; 2]> {
         let inode =
             memory.pointer(memory.pointer(self.0, ProbeField::MountRoot)?, AgentField::DentryInode)?;

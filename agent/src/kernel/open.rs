@@ -1,4 +1,4 @@
-//! Loads the probes and attaches each one by the best method that this kernel allows.
+//! Loads the probes and attaches each one by the best attach method that this kernel allows.
 
 use super::{
     attach_calls, btf,
@@ -27,7 +27,7 @@ use std::{path::Path, sync::Arc};
 
 const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 
-/// An interruptible sleep in one of these is not worth a stack walk. They hold most threads of a node.
+/// Most threads of a node sleep in these syscalls. An interruptible sleep there is not worth a stack walk.
 const IDLE_SYSCALLS: &[&str] = &[
     "accept",
     "accept4",
@@ -159,7 +159,7 @@ fn helper_prefixes() -> [u32; 32] {
     prefixes
 }
 
-/// Learns the rest of what the probes need by looking at the agent's own thread.
+/// Reads the probes' remaining settings from the agent's own thread.
 fn calibrate(memory: &Memory) -> Option<Settings> {
     let task = memory.current_task()?;
     let pid = memory.pointer(task, ProbeField::TaskPid)?;
@@ -181,7 +181,7 @@ fn calibrate(memory: &Memory) -> Option<Settings> {
 }
 
 /// The user registers are at the top of the kernel stack, whose size and padding BTF does not give.
-/// While this thread reads its own stack, they hold the very syscall that does the reading.
+/// While this thread reads its own stack, the registers hold the `bpf` syscall that does the reading.
 fn find_registers(memory: &Memory, task: u64) -> Option<u32> {
     const BPF_PROG_TEST_RUN: u64 = 10;
     let (stack, size) = (memory.pointer(task, ProbeField::TaskStack)?, memory.offset(AgentField::RegsSize)?);

@@ -6,10 +6,10 @@ use mountwatch_ebpf::layout::ProbeField;
 
 const MAX_STEPS: usize = 256;
 
-/// A `struct path`, by value.
+/// This is a copy of a `struct path`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Location {
-    /// The whole `struct mount`.
+    /// This points to the whole `struct mount`, and not to its `struct vfsmount`.
     pub mount: u64,
     pub dentry: u64,
 }
@@ -31,7 +31,7 @@ impl Location {
         Self::at(memory, memory.field(file, ProbeField::FilePath)?)
     }
 
-    /// Its superblock, if mount and dentry agree on it. Two words that only look like a path do not.
+    /// Gives the superblock if the mount and the dentry agree on it. This rejects words that only resemble a path.
     pub fn superblock(self, memory: &Memory) -> Option<u64> {
         let superblock = memory.pointer(self.mount, ProbeField::MountSuper)?;
         let agrees = |dentry| memory.pointer(dentry, ProbeField::DentrySuper) == Some(superblock);
@@ -39,7 +39,7 @@ impl Location {
             .then_some(superblock)
     }
 
-    /// The path of its mount from `task`'s root, and its own path from there.
+    /// Gives the path from `task`'s root to the mount, and the path from the mount to the file.
     pub fn name(self, memory: &Memory, task: u64) -> Option<(Text, Text)> {
         let root = memory
             .pointer(task, ProbeField::TaskFs)
@@ -55,7 +55,7 @@ impl Location {
                 return Some((join(outside), join(inside)));
             }
             if parent == here.mount {
-                // It was unmounted.
+                // The mount has been detached.
                 return None;
             } else if at_mount_root {
                 inside.get_or_insert(names.len());

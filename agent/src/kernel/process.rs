@@ -1,11 +1,11 @@
-//! Facts about a process from its `task_struct`. Their files in `/proc` can hang while it execs.
+//! Reads facts about a process from its `task_struct`, because its files in `/proc` can hang during an exec.
 
 use super::{members::AgentField, memory::Memory, threads::Thread};
 use crate::model::Text;
 use mountwatch_ebpf::layout::ProbeField;
 
 const MAX_DEPTH: usize = 32;
-/// A daemon's sockets are looked for among this many of its descriptors.
+/// The search for a daemon's sockets covers this many descriptors.
 const MAX_DESCRIPTORS: u32 = 1024;
 const MAX_PIDS: u64 = 4 << 20;
 
@@ -18,7 +18,7 @@ pub fn cgroup(memory: &Memory, thread: &Thread) -> Text {
     Text::path(names.iter().rev().map(Text::as_bytes))
 }
 
-/// The open file behind a descriptor.
+/// Gives the open file behind a descriptor.
 pub fn file(memory: &Memory, task: u64, fd: u32) -> Option<u64> {
     let (files, size) = descriptor_table(memory, task)?;
     memory.pointer_at(files + 8 * u64::from(fd)).filter(|_| fd < size)
@@ -29,17 +29,17 @@ fn descriptor_table(memory: &Memory, task: u64) -> Option<(u64, u32)> {
     Some((memory.pointer(table, ProbeField::TableFiles)?, memory.read(table, ProbeField::TableSize)?))
 }
 
-/// The counters of a process.
+/// These counters cover all threads of a process.
 #[derive(Clone, Default)]
 pub struct Activity {
-    /// Bytes through `read`, `write` and the like, on any descriptor. `recv` and `send` are not counted.
+    /// `read` and `written` count the bytes of reads and writes on any descriptor, but not of `recv` and `send`.
     pub read: u64,
     pub written: u64,
     pub cpu_ns: u64,
     pub sockets: Vec<Socket>,
 }
 
-/// A TCP connection.
+/// These are the byte counters of one TCP connection.
 #[derive(Clone, Copy)]
 pub struct Socket {
     pub inode: u64,
@@ -85,14 +85,14 @@ fn tcp_sockets(memory: &Memory, task: u64) -> Option<Vec<Socket>> {
     Some(files.into_iter().filter(|file| *file != 0).filter_map(of_file).collect())
 }
 
-/// The task that traces it.
+/// Gives the task that traces this thread.
 pub fn tracer(memory: &Memory, thread: &Thread) -> Option<u64> {
     memory.pointer(thread.raw.task, AgentField::TaskTracer).filter(|_| {
         memory.read::<u32>(thread.raw.task, AgentField::TaskTraced).is_some_and(|flags| flags != 0)
     })
 }
 
-/// The count and limit of the enclosing cgroup that has the least room under its `pids.max`.
+/// Gives the count and limit of the enclosing cgroup that has the least room under its `pids.max`.
 pub fn pids(memory: &Memory, thread: &Thread) -> Option<(u64, u64)> {
     let controllers = memory
         .field(memory.pointer(thread.raw.task, ProbeField::TaskCgroups)?, ProbeField::CgroupsControllers)?;
@@ -109,7 +109,7 @@ pub fn pids(memory: &Memory, thread: &Thread) -> Option<(u64, u64)> {
         .min_by_key(|(count, limit)| limit.saturating_sub(*count))
 }
 
-/// A task's thread ID in the PID namespace at `level`, if the task is alive and in that namespace.
+/// Gives a task's thread ID in the PID namespace at `level`, if the task is alive and in that namespace.
 pub fn tid(memory: &Memory, task: u64, namespace: u64, level: u32) -> Option<u32> {
     let pid = memory.pointer(task, ProbeField::TaskPid)?;
     let number = memory.field(pid, ProbeField::PidNumbers)?

@@ -18,11 +18,11 @@ pub const WORTH_A_SCAN: Duration = Duration::from_millis(50);
 /// A thread that wakes more often than this is working, not retrying.
 const RETRIES_PER_SECOND: f64 = 4.0;
 
-/// What stays the same for as long as a wait lasts.
+/// An identity stays the same for as long as one wait lasts.
 #[derive(Clone, PartialEq)]
 enum Identity {
     Request([u64; 2]),
-    /// One syscall, as far as its registers and the thread's counts of reads and writes can tell.
+    /// A flush is one syscall. Its registers and the thread's counts of reads and writes identify it.
     Flush {
         syscall: i32,
         argument: u64,
@@ -42,11 +42,11 @@ pub struct Watched {
     identity: Identity,
     task: u64,
     sleeps: u64,
-    /// The target of the wait has been looked for.
+    /// The search for the wait target has been done.
     pub examined: bool,
     pub sleeper: Sleeper,
     pub lock: Option<LockAddress>,
-    /// This is the back end, and its address of the connection that the request went out on.
+    /// These are the back end's name and the address of the connection that carried the request.
     pub connection: Option<(&'static str, u64)>,
     waits_by_design: bool,
 }
@@ -149,7 +149,7 @@ fn identity(memory: &Memory, thread: &Thread, reading: Reading) -> Identity {
     }
 }
 
-/// Fills in the target of the wait, and returns when the wait began if the kernel or the probes know.
+/// Fills in the wait target, and returns when the wait began if the kernel or the probes know.
 fn identify(
     sleeping: &Sleeping,
     thread: &Thread,

@@ -9,15 +9,15 @@ use super::{
 };
 use mountwatch_ebpf::layout::ProbeField;
 
-/// Enough for the deepest filesystem call.
+/// This is enough for the deepest filesystem call.
 const STACK_WORDS: u64 = 512;
 /// A wait entry or a lock is in the innermost frames.
 const NEAR_WORDS: usize = 96;
 const MAX_STACK_BYTES: u64 = 64 << 10;
-/// A lock with this many waiters is taken on trust, or thousands of them would each walk past all the others.
+/// A queue of this length is accepted without finding the thread in it. Otherwise the cost would be quadratic.
 const LONG_QUEUE: usize = 8;
 
-/// Syscalls whose first argument is the descriptor that they work on.
+/// The first argument of these syscalls is the descriptor that they work on.
 const ON_DESCRIPTOR: &str = "read write pread64 pwrite64 readv writev preadv pwritev preadv2 pwritev2 fsync fdatasync syncfs \
     sync_file_range fstat fstatfs ftruncate fallocate getdents getdents64 lseek ioctl fchmod fchown fgetxattr fsetxattr \
     flistxattr fremovexattr fadvise64 readahead sendfile splice copy_file_range";
@@ -28,7 +28,7 @@ pub struct LockAddress {
     pub is_mutex: bool,
 }
 
-/// The live part of a sleeping thread's kernel stack.
+/// This is a copy of the used part of a sleeping thread's kernel stack.
 pub struct Sleeping<'a> {
     pub memory: &'a Memory,
     pub thread: &'a Thread,
@@ -47,7 +47,7 @@ impl<'a> Sleeping<'a> {
         self.words.get((address.checked_sub(self.thread.raw.stack_pointer)? / 8) as usize).copied()
     }
 
-    /// Kernel pointers on the stack that lead out of it, innermost first.
+    /// Lists the kernel pointers on the stack that point outside it, innermost first.
     pub(super) fn pointers(&self) -> impl Iterator<Item = u64> {
         self.words
             .iter()
@@ -55,13 +55,13 @@ impl<'a> Sleeping<'a> {
             .filter(|word| is_pointer(*word) && word.wrapping_sub(self.thread.raw.stack) >= MAX_STACK_BYTES)
     }
 
-    /// The places near the top of the stack that point to the thread itself, as its entry in any queue does.
+    /// Lists the slots near the top of the stack that point to the thread's own task. Every wait entry has such a slot.
     fn own_slots(&self) -> impl Iterator<Item = u64> {
         let slots = self.words.iter().take(NEAR_WORDS).zip((self.thread.raw.stack_pointer..).step_by(8));
         slots.filter(|(word, _)| **word == self.thread.raw.task).map(|(_, slot)| slot)
     }
 
-    /// The `struct wait_queue_entry`s on the stack that are this thread's and are in a queue.
+    /// Lists the thread's own `struct wait_queue_entry`s that are on the stack and in a queue.
     pub fn wait_entries(&self) -> impl Iterator<Item = u64> {
         self.own_slots().filter_map(|slot| self.memory.container(slot, AgentField::WaiterTask)).filter(
             |entry| {
@@ -74,7 +74,7 @@ impl<'a> Sleeping<'a> {
         )
     }
 
-    /// The semaphore or mutex that it is queued on. Their own functions are left out of stack traces.
+    /// Finds the semaphore or mutex that the thread is queued on. Stack traces omit the locking functions.
     pub fn lock(&self) -> Option<LockAddress> {
         let memory = self.memory;
         let is_queued = |waiter: &u64| {
@@ -115,14 +115,14 @@ impl<'a> Sleeping<'a> {
         }
     }
 
-    /// Whether the kernel counts its sleep as a wait for I/O.
+    /// Says whether the kernel counts this sleep as a wait for I/O.
     pub fn is_in_io(&self) -> bool {
         let bit = self.memory.offset(AgentField::TaskInIo);
         bit.and_then(|bit| Some(self.memory.at::<u8>(self.thread.raw.task + bit / 8)? >> (bit % 8) & 1))
             == Some(1)
     }
 
-    /// The files that the thread may be working on, the surest first.
+    /// Lists the files that the thread may be working on, the most certain first.
     pub fn locations(&self) -> impl Iterator<Item = Location> {
         let memory = self.memory;
         let lookup = self
@@ -143,7 +143,7 @@ impl<'a> Sleeping<'a> {
             .chain(files)
     }
 
-    /// The `struct nameidata` of a path lookup in progress.
+    /// Gives the `struct nameidata` of a path lookup in progress.
     pub fn lookup(&self) -> Option<u64> {
         self.memory.pointer(self.thread.raw.task, AgentField::TaskLookup)
     }

@@ -41,6 +41,6 @@ pub struct AwaitedRequest {
     pub sent: Option<Moment>,
     /// The back end gets this address back when it is asked for the server's state.
     pub connection: Option<u64>,
-    /// The request may take as long as someone else likes, as one for a file lock does.
+    /// The request may take any length of time without a fault, as a request for a file lock may.
     pub waits_by_design: bool,
 }

@@ -1,4 +1,4 @@
-//! The kernel's list of filesystems, and the state of each. None of it asks a filesystem anything.
+//! Reads the kernel's list of filesystems and the state of each. Nothing here calls into a filesystem.
 
 use super::{decode::with_subtype, members::AgentField, memory::Memory};
 use crate::{
@@ -37,7 +37,7 @@ impl Superblock {
         self.backend.is_some_and(|own| own.name == backend)
     }
 
-    /// Says whether keeping it alive keeps a device, a server or a daemon in use.
+    /// Says whether this filesystem keeps a device, a server or a daemon in use.
     pub fn holds_storage(&self) -> bool {
         self.device.is_block() || self.backend.is_some()
     }
@@ -47,7 +47,7 @@ impl Superblock {
         memory.pointer(self.address, AgentField::SuperPrivate)
     }
 
-    /// Whether it is still in the kernel's list, under the same number.
+    /// Says whether the superblock is still in the kernel's list, with the same device number.
     pub(super) fn exists(&self, memory: &Memory) -> bool {
         let link = memory.field(self.address, AgentField::SuperList);
         let back = link.and_then(|link| memory.pointer_at(memory.pointer_at(link)? + 8));
@@ -55,7 +55,7 @@ impl Superblock {
     }
 
     pub(super) fn freeze(&self, memory: &Memory) -> Option<Freeze> {
-        // An `int` or a `short`. Both architectures put the low half first.
+        // The member is an `int` or a `short`. Both architectures put the low half first.
         match memory.read::<u16>(self.address, AgentField::SuperFrozen)? {
             0 => None,
             SB_FREEZE_COMPLETE => Some(Freeze::Complete),
@@ -85,7 +85,7 @@ impl Superblocks {
         for link in std::iter::once(first).chain(memory.list(first, MAX_SUPERBLOCKS)) {
             last = link;
             let address = memory.container(link, AgentField::SuperList)?;
-            // The list's head is in it too, and is no superblock.
+            // The walk also passes the list's head, which is not a superblock.
             let Some(kind) = memory.pointer(address, ProbeField::SuperType) else { continue };
             let known = type_names.entry(kind).or_insert_with(|| {
                 let name = memory.string::<32>(kind, ProbeField::TypeName).filter(is_type_name)?;
@@ -115,7 +115,7 @@ impl Superblocks {
         self.by_address.get(&address)
     }
 
-    /// The superblock that `address` points into, such as at one of its locks.
+    /// Finds the superblock that `address` points into, such as at one of its locks.
     pub fn around(&self, memory: &Memory, address: u64) -> Option<&Superblock> {
         let (start, superblock) = self.by_address.range(..=address).next_back()?;
         (address - start < memory.offset(AgentField::SuperSize)?).then_some(superblock)
@@ -125,7 +125,7 @@ impl Superblocks {
         self.at(*self.by_device.get(&device)?)
     }
 
-    /// Each block device, and its inode in the kernel's own filesystem of them.
+    /// Lists each block device with its inode in the kernel's `bdev` filesystem.
     pub fn block_devices<'a>(&self, memory: &'a Memory) -> impl Iterator<Item = (Device, u64)> + use<'a> {
         let head = self
             .all()
@@ -167,7 +167,7 @@ impl Superblocks {
     }
 }
 
-/// Gives the list of filesystems during a sweep, and reads it again only for those who ask for that.
+/// Gives the list of filesystems during a sweep. The list is read again only when a caller asks for a fresh one.
 pub struct Listing<'a> {
     pub(super) memory: &'a Memory,
     pub(super) catalog: &'a Catalog,

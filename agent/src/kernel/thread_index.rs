@@ -1,4 +1,4 @@
-//! The threads of one sweep, by ID and by process.
+//! Indexes the threads of one sweep by ID and by process.
 
 use super::threads::Thread;
 use crate::model::ThreadState;
@@ -31,12 +31,12 @@ impl<'a> ThreadIndex<'a> {
         self.by_pid.get(&pid).map_or(&[], Vec::as_slice)
     }
 
-    /// A thread of the process that has not exited.
+    /// Finds a thread of the process that has not exited.
     pub fn living(&self, pid: u32) -> Option<&'a Thread> {
         self.process(pid).iter().find(|thread| thread.state() != ThreadState::Zombie).copied()
     }
 
-    /// One living thread of each process.
+    /// Lists one living thread of each process.
     pub fn leaders(&self) -> impl Iterator<Item = &'a Thread> {
         self.by_pid.keys().filter_map(|pid| self.living(*pid))
     }
@@ -54,17 +54,17 @@ impl<'a> ThreadIndex<'a> {
         })
     }
 
-    /// The mount namespaces that have a process.
+    /// Lists the mount namespaces that have a process.
     pub fn namespaces(&self) -> impl Iterator<Item = u32> {
         self.by_namespace().keys().copied()
     }
 
-    /// The processes of a mount namespace, oldest first.
+    /// Lists the processes of a mount namespace, oldest first.
     pub fn in_namespace(&self, namespace: u32) -> &[u32] {
         self.by_namespace().get(&namespace).map_or(&[], Vec::as_slice)
     }
 
-    /// By parent: how many children wait to be reaped.
+    /// Counts each parent's children that have not been reaped.
     pub fn zombies(&self) -> HashMap<u32, u32> {
         let mut counts = HashMap::new();
         for (_, threads) in self.by_pid.iter().filter(|(pid, _)| self.living(**pid).is_none()) {
@@ -73,7 +73,7 @@ impl<'a> ThreadIndex<'a> {
         counts
     }
 
-    /// With the sweep off, nothing can be concluded from a thread's absence.
+    /// Says whether the sweep is off. The absence of a thread then proves nothing.
     pub fn is_blind(&self) -> bool {
         self.threads.is_empty()
     }

@@ -17,10 +17,10 @@ use std::{
     time::Duration,
 };
 
-/// Threads beyond this many are not looked at, and the sweep says so.
+/// A sweep reads at most this many threads, and reports an error if it reaches the limit.
 pub const MAX_THREADS: usize = 200_000;
 
-/// Frames that every stack has.
+/// These frames are in almost every stack, and are left out.
 const NOISE: [&str; 9] = [
     "__schedule",
     "__switch_to",
@@ -58,12 +58,12 @@ impl Thread {
         self.raw.parent
     }
 
-    /// The name of its process.
+    /// Gives the name of the thread's process.
     pub fn comm(&self) -> Text {
         Text::until_nul(&self.raw.comm)
     }
 
-    /// When its process started.
+    /// Says when the thread's process started.
     pub fn started(&self) -> Moment {
         Moment(self.raw.started_ns)
     }
@@ -76,22 +76,22 @@ impl Thread {
         self.raw.net_ns
     }
 
-    /// The same for threads in the same cgroup.
+    /// Gives a number that is equal for threads in the same cgroup.
     pub fn cgroup_id(&self) -> u64 {
         self.raw.cgroup
     }
 
-    /// A lower bound.
+    /// Gives a lower bound on how long the thread has slept.
     pub fn asleep(&self) -> Duration {
         Duration::from_nanos(self.raw.asleep_ns)
     }
 
-    /// The syscall that it is in. For a stopped thread, the one that it was in last.
+    /// Names the syscall that the thread is in. For a stopped thread, this is its last syscall.
     pub fn syscall(&self) -> Option<&'static str> {
         syscalls::Sysno::new(self.raw.syscall.try_into().ok()?).map(|syscall| syscall.name())
     }
 
-    /// Whether it sleeps in filesystem code, however briefly.
+    /// Says whether the thread sleeps in filesystem code, however briefly.
     pub fn is_in_filesystem(&self) -> bool {
         self.reading.is_some()
     }
@@ -103,7 +103,7 @@ impl Thread {
     pub fn state(&self) -> ThreadState {
         match self.raw.state {
             state if state & 0x30 != 0 => ThreadState::Zombie,
-            // The first freezer has a state of its own since Linux 6.1. The second parks threads in signal code.
+            // The cgroup v1 freezer has its own state since Linux 6.1. The v2 freezer parks threads in signal code.
             state if state & 0x8000 != 0 || self.stack.has(&["refrigerator", "do_freezer_trap"]) => {
                 ThreadState::Frozen
             }
@@ -119,7 +119,7 @@ impl Thread {
     }
 }
 
-/// An iterator asks to be read again after a million objects without output.
+/// This reader retries on EAGAIN, which a BPF iterator returns after a million objects without output.
 pub struct Patient<R>(pub R);
 
 impl<R: Read> Read for Patient<R> {
@@ -141,7 +141,7 @@ impl Threads {
         Self { catalog, symbols: Cache::new(8192), stacks: Cache::new(2048) }
     }
 
-    /// Every thread, or only those that sleep in filesystem code.
+    /// Lists every thread, or only those that sleep in filesystem code.
     pub fn list(&mut self, loaded: &Loaded, memory: &Memory, everyone: bool) -> Result<Vec<Thread>> {
         let iterator = loaded.iterate(if everyone { "all_threads" } else { "sleeping_threads" })?;
         let mut input = BufReader::with_capacity(32 << 10, Patient(iterator));

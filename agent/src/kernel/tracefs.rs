@@ -20,7 +20,7 @@ const PERF_TYPE_TRACEPOINT: u32 = 2;
 const PERF_FLAG_FD_CLOEXEC: libc::c_ulong = 8;
 const PERF_EVENT_IOC_SET_BPF: u32 = 0x4004_2408;
 
-/// The first published version of `struct perf_event_attr`.
+/// This is the first published version of `struct perf_event_attr`.
 #[repr(C)]
 struct PerfAttributes {
     kind: u32,
@@ -46,7 +46,7 @@ impl Tracefs {
         })?))
     }
 
-    /// `None` if the kernel has no such tracepoint.
+    /// Returns `None` if the kernel has no such tracepoint.
     pub fn syscall_event(&self, name: &str) -> Option<u64> {
         let file =
             openat(&self.0, format!("events/syscalls/{name}/id"), OFlags::CLOEXEC, Mode::empty()).ok()?;

@@ -1,6 +1,6 @@
 //! Finds the filesystem or the device that a sleeping thread waits on.
 //!
-//! Exact sources come first: the wait entry, the path lookup and the descriptor. Only then is the stack scanned. Stacks
+//! Exact sources come first: the wait entry, the path lookup and the descriptor. Only then is the stack searched. Stacks
 //! hold stale pointers, so an answer must fit the filesystem that the frames name.
 
 use super::{
@@ -21,7 +21,7 @@ pub struct TargetFinder<'a> {
 }
 
 impl<'a> TargetFinder<'a> {
-    /// The overlay through which it reached the filesystem that it waits on.
+    /// Finds the overlay through which the thread reached the filesystem that it waits on.
     pub fn overlay(&self) -> Option<Device> {
         let behind = self
             .sleeping

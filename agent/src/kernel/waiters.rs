@@ -1,4 +1,4 @@
-//! Learns how the syscalls of stuck threads end. The probe taxes every syscall, so it is attached only while needed.
+//! Learns how the syscalls of stuck threads end. The probe slows every syscall, so it is attached only while needed.
 
 use super::loaded::{Loaded, program, take_map};
 use crate::model::{Errno, Moment};
@@ -21,11 +21,11 @@ pub struct Waiters {
 #[derive(Clone, Copy, Debug)]
 pub struct Answer {
     pub time: Moment,
-    /// An everyday error such as ENOENT is no failure.
+    /// An ordinary error such as ENOENT does not count as a failure.
     pub failure: Option<Errno>,
 }
 
-/// Whether an errno is 0, or an everyday answer of a filesystem that works.
+/// Says whether an errno is 0, or an ordinary answer from a filesystem that works.
 fn is_working_answer(errno: i32) -> bool {
     use libc::*;
     let of_names = [ENOENT, EEXIST, EXDEV, ENOTDIR, EISDIR, ENAMETOOLONG, ENOTEMPTY, ELOOP];
@@ -44,7 +44,7 @@ impl Waiters {
         Ok(Self { ends: take_map(ebpf, "WAITERS")?, watched: BTreeSet::new(), link: None })
     }
 
-    /// Watches these threads, the first ones if there are too many, and forgets all others. Each comes with a time at
+    /// Watches these threads, up to a limit, and forgets all others. Each thread comes with a time at
     /// which it was waiting, so that the end of an earlier syscall does not count.
     pub fn watch(&mut self, loaded: &Loaded, waits: impl Iterator<Item = (u32, Moment)>) -> Result<()> {
         let wanted: BTreeMap<_, _> = waits.take(MAX_WAITERS as usize).collect();
@@ -78,7 +78,7 @@ impl Waiters {
         self.watched.contains(&tid)
     }
 
-    /// The name of the first syscall that a watched thread has returned from, and how that ended.
+    /// Gives the first syscall that a watched thread has returned from, and its result.
     pub fn end_of(&self, tid: u32) -> Option<(&'static str, Answer)> {
         let end = self.ends.get(&tid, 0).ok().filter(|end| end.time_ns != 0)?;
         let errno = if (-4095..0).contains(&end.result) { -end.result as i32 } else { 0 };

@@ -37,7 +37,7 @@ impl Backends {
         self.all.iter().map(|each| each.rules)
     }
 
-    /// A name that is not known, as in a later release's snapshot, gets the rules for all back ends.
+    /// An unknown name, such as one from a later release's snapshot, gets only the common rules.
     pub fn rules_named(&self, name: &str) -> &'static dyn Rules {
         self.all.iter().find(|each| each.description.name == name).map_or(&(), |each| each.rules)
     }

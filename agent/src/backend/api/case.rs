@@ -17,11 +17,11 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// A rule pairs a cause with the function that explains it.
 pub struct Rule {
     pub cause: Cause,
-    /// It returns `None` if the case turns out to be no fault.
+    /// The function returns `None` if the case is not a fault.
     pub explain: fn(&Case) -> Option<Explanation>,
 }
 
-/// A link is one step on the way from a symptom to its root.
+/// A link is one step in the wait chain from a symptom to its root.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Link {
     Filesystem(Device),
@@ -37,19 +37,19 @@ pub struct Case<'a> {
     pub catalog: &'a Catalog,
     pub root: Root,
     pub cause: Cause,
-    /// That of its oldest symptom that is overdue.
+    /// This is the age of the oldest overdue symptom.
     pub age: Age,
-    /// From the first wait, or the filesystem, to the root.
+    /// The links lead from the first wait, or the filesystem, to the root.
     pub links: Vec<Link>,
-    /// The oldest first.
+    /// The oldest wait comes first.
     pub waits: Vec<&'a Wait>,
-    /// Every filesystem on any of its wait chains.
+    /// These filesystems are on the case's wait chains.
     pub filesystems: BTreeSet<Device>,
-    /// The outermost first.
+    /// The outermost helper comes first.
     pub helpers: Vec<&'a RunningHelper>,
     pub failures: Vec<&'a FailingHelper>,
     pub walk: Option<&'a OwnershipWalk>,
-    /// Retry loops that are the case, or that follow from it.
+    /// These retry loops are the case itself, or result from it.
     pub calls: Vec<&'a FailingCall>,
     pub abandoned: Vec<&'a AbandonedWaits>,
     pub states: Vec<&'a BadState>,
@@ -64,9 +64,9 @@ pub struct Explanation {
     pub progressing: bool,
     /// Nothing moves, and that is normal for now.
     pub expected: bool,
-    /// It holds its pods up although no thread waits.
+    /// The fault blocks its pods although no thread waits.
     pub holds_up: bool,
-    /// The chain's last link.
+    /// This note describes the last link of the wait chain.
     pub last_link: Option<Note>,
     pub evidence: Vec<Note>,
     /// This says how the agent knows what it says. It comes after all other evidence.
@@ -95,17 +95,17 @@ impl<'a> Case<'a> {
         })
     }
 
-    /// Gives every filesystem on any of its wait chains.
+    /// Gives every filesystem on the case's wait chains.
     pub fn all_filesystems(&self) -> impl Iterator<Item = (Device, &'a Filesystem)> {
         self.filesystems.iter().filter_map(|device| Some((*device, self.snapshot.filesystems.get(device)?)))
     }
 
-    /// Gives its waits, and then the last of each series of waiters that gave up.
+    /// Gives the case's waits, and then the last of each series of waiters that gave up.
     pub fn all_waits(&self) -> impl Iterator<Item = &'a Wait> {
         self.waits.iter().copied().chain(self.abandoned.iter().map(|each| &each.last))
     }
 
-    /// Whose symptom it is. A state that no process shows is the node's.
+    /// Names the tenant that has the symptom. A state without a process belongs to the node.
     pub fn tenant(&self) -> Tenant {
         let holders = self.states.iter().flat_map(|state| &state.pids).copied();
         let of_process = self.waits.iter().map(|wait| wait.pid).chain(holders).next().map(|pid| {
@@ -126,7 +126,7 @@ impl<'a> Case<'a> {
         self.snapshot.clock.now - self.age.since
     }
 
-    /// The volumes involved: those that its symptoms name, then those of its filesystems.
+    /// Lists the volumes that the case's symptoms name, and then the volumes of its filesystems.
     pub fn uses(&self) -> impl Iterator<Item = &VolumeMount> {
         let filesystems = self.filesystems.iter().filter_map(|device| self.snapshot.filesystems.get(device));
         (self.waits.iter().flat_map(|wait| &wait.uses))

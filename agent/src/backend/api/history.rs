@@ -8,7 +8,7 @@ use std::{
 
 const SAMPLES: u32 = 32;
 
-/// A counter is known by what it counts, and by the number of the device, connection or process that it is of.
+/// A counter's key is what it counts, and the number of its device, connection or process.
 pub type Counter = (&'static str, u64);
 
 pub struct History {
@@ -18,7 +18,7 @@ pub struct History {
 
 #[derive(Default)]
 struct Series {
-    /// Each holds the first value and all increases since.
+    /// Each sample holds the first value and all increases since.
     samples: VecDeque<(Moment, u64)>,
     raw: u64,
     total: u64,
@@ -36,7 +36,7 @@ impl History {
 
     pub fn sample(&mut self, counter: Counter, now: Moment, value: u64) -> Progress {
         let series = self.series.entry(counter).or_default();
-        // A counter that starts again must not cancel what was done before.
+        // A counter that is reset must not cancel earlier progress.
         series.total += value.saturating_sub(std::mem::replace(&mut series.raw, value));
         series.sampled = true;
         let after = (now, series.total);

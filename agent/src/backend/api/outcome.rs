@@ -1,15 +1,15 @@
-//! Judges and words the errno with which stuck work has ended.
+//! Classifies and describes the errno with which stuck work has ended.
 
 use crate::model::Errno;
 
-/// These stay inside the kernel, and mean that a signal has ended the wait.
+/// These errnos stay inside the kernel, and mean that a signal has ended the wait.
 const RESTART_ERRNOS: std::ops::RangeInclusive<i32> = 512..=516;
 
 fn is_interruption(errno: Errno) -> bool {
     errno.0 == libc::EINTR || RESTART_ERRNOS.contains(&errno.0)
 }
 
-/// A refusal may mean expired credentials, or be the right answer. So any later success outweighs it.
+/// A permission error may mean expired credentials, or be the right answer. So any later success outweighs it.
 pub fn is_breakage(errno: Errno) -> bool {
     !is_interruption(errno) && ![libc::EPERM, libc::EACCES].contains(&errno.0)
 }

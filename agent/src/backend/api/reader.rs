@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 /// A back end answers only what concerns it. A question about a superblock goes to that filesystem's back end, and
 /// any other question goes to all of them.
 pub trait Reader: StackReader + Send {
-    /// Finds what was there before the agent started.
+    /// Finds what existed before the agent started.
     fn survey(&mut self, _kernel: &mut Inspector, _threads: &ThreadIndex) {}
 
     /// A kernel module has been loaded or removed, and its types are known.
@@ -32,12 +32,12 @@ pub trait Reader: StackReader + Send {
         Vec::new()
     }
 
-    /// Says why calls on a filesystem fail at once, if they do. It is asked of every filesystem, and must be cheap.
+    /// Says why calls on a filesystem fail at once, if they do. Every filesystem is checked, so this must be cheap.
     fn fault(&self, _kernel: &Inspector, _superblock: &Superblock) -> Option<Fault> {
         None
     }
 
-    /// Adds its own facts to a filesystem that something is wrong with.
+    /// Adds its own facts to a filesystem that has a symptom.
     fn describe_filesystem(
         &mut self,
         _scan: &mut Scan,
@@ -46,7 +46,7 @@ pub trait Reader: StackReader + Send {
     ) {
     }
 
-    /// Adds its own facts to a block device that something is wrong with, if the device is its own.
+    /// Adds its own facts to a block device that has a symptom, if the device belongs to this back end.
     fn describe_device(&mut self, _scan: &mut Scan, _device: Device, _block: &mut BlockDevice) {}
 
     /// Reads the server at the end of a connection, whose address is from one of its own `AwaitedRequest`s.
@@ -70,7 +70,7 @@ pub trait Reader: StackReader + Send {
     ) {
     }
 
-    /// Lists the open files that its devices keep their data in, each with the way in which it holds the file's mount.
+    /// Lists the backing files of the back end's devices, each with the kind of hold that it has on its mount.
     fn backing_files(&self, _kernel: &Inspector) -> Vec<(How, u64)> {
         Vec::new()
     }
@@ -95,7 +95,7 @@ pub trait Reader: StackReader + Send {
         None
     }
 
-    /// Gives the requests and latencies of those of these filesystems that are its own.
+    /// Gives the requests and latencies of the listed filesystems that belong to this back end.
     fn traffic(&mut self, _kernel: &Inspector, _filesystems: &[Device]) -> Vec<Traffic> {
         Vec::new()
     }
@@ -108,6 +108,6 @@ impl Reader for () {}
 pub struct Fault {
     pub how: Breakage,
     pub since: Option<Moment>,
-    /// These are the IDs of the mounts that it affects. With none, it affects them all.
+    /// These are the IDs of the affected mounts. An empty list means all mounts.
     pub mounts: Vec<u32>,
 }

@@ -75,13 +75,13 @@ pub enum Step<'a> {
 }
 
 impl Step<'_> {
-    /// The resource works, and nothing below it needs a look.
+    /// The resource works, and nothing below it needs to be checked.
     pub const NO_FAULT: Self = Self::Below(Vec::new(), None);
 }
 
 pub enum Lead<'a> {
     Server(&'a Endpoint),
-    /// A daemon is held up by one of these waits of its own.
+    /// The daemon is blocked in one of these waits.
     Daemon(u32, Vec<&'a Wait>),
 }
 

@@ -1,4 +1,4 @@
-//! A scan is one snapshot in the making, with all that its readers share.
+//! A scan builds one snapshot, and holds the state that its readers share.
 
 use super::history::{Counter, History};
 use crate::{
@@ -39,9 +39,9 @@ pub struct Scan<'a> {
     pub threads: &'a ThreadIndex<'a>,
     pub log: Option<&'a KernelLog>,
     pub snapshot: Snapshot,
-    /// Whatever began after this is too young to matter.
+    /// Work that began after this time is too recent to report.
     pub cutoff: Moment,
-    /// A diagnosis may have to look into these processes, so the snapshot describes them in detail.
+    /// A diagnosis may have to examine these processes, so the snapshot describes them in detail.
     pub suspects: BTreeSet<u32>,
     /// The snapshot mentions these processes, which have exited.
     pub departed: Vec<Caller>,
@@ -57,7 +57,7 @@ pub struct Scan<'a> {
 pub struct ServerState {
     /// This is the name of the back end.
     pub protocol: &'static str,
-    /// This number tells the connection from the back end's other ones. It does not leave the agent.
+    /// This number identifies the connection within its back end. It does not leave the agent.
     pub connection: u64,
     pub endpoint: Endpoint,
     /// This is `tcp`, `udp` or `rdma`.
@@ -99,7 +99,7 @@ impl<'a> Scan<'a> {
     }
 
     /// Adds a server, and returns it for the back end's own facts. Several connections can lead to one server. The
-    /// longest waiter's is met first, and speaks for it.
+    /// connection of the longest waiter is added first, and represents the server.
     pub fn add_server(&mut self, state: ServerState) -> Option<&mut Server> {
         let ServerState { protocol, connection, endpoint, transport, connected, replies } = state;
         if self.snapshot.server(&endpoint).is_some() {
@@ -155,7 +155,7 @@ impl<'a> Scan<'a> {
     ) -> Age {
         let driver = uses.iter().find_map(|each| each.volume.driver.as_ref());
         let mut deadline = since + self.snapshot.timeouts.of(kind, fstype, driver);
-        // What was seen before its deadline may have ended since. The next scan decides.
+        // Work that was seen before its deadline may have ended since. The next scan decides.
         if deadline > self.began {
             deadline = deadline.max(self.snapshot.clock.now + Duration::from_nanos(1));
         }
@@ -184,7 +184,7 @@ impl<'a> Scan<'a> {
         Arc::clone(self.references.insert(Arc::new(files.unwrap_or_default().with_mappings(mappings.ok()))))
     }
 
-    /// Threads that are themselves stuck on a server do not count: they may be all that is left of a pod.
+    /// Finds a process in a network namespace. Threads blocked on a server do not count, as they can outlive their pod.
     fn inhabitant(&self, net_ns: u32) -> Option<u32> {
         let is_stuck =
             |thread| self.kernel.sleeper(thread).is_some_and(|sleeper| sleeper.obstacle.server.is_some());

@@ -1,4 +1,4 @@
-//! Reads a FUSE connection and its requests from the kernel's structures. It needs no probe's history.
+//! Reads a FUSE connection and its requests from the kernel's structures. This needs no data from the probes.
 
 use super::members::{FuseField, NAME};
 use crate::{
@@ -6,7 +6,7 @@ use crate::{
     model::{Device, fuse::Opcode},
 };
 
-/// Far more than any queue or daemon has.
+/// These limits are far above what any queue or daemon has.
 pub const MAX_QUEUE: usize = 100_000;
 const MAX_CLONES: usize = 1024;
 const PROCESSING_BUCKETS: usize = 256;
@@ -15,14 +15,14 @@ const PROCESSING_BUCKETS: usize = 256;
 pub struct ChannelState {
     pub connected: bool,
     pub initialized: bool,
-    /// Someone is waiting for requests, in `read` or `poll`.
+    /// A thread is waiting for requests, in `read` or `poll`.
     pub has_reader: bool,
 }
 
 fn channel(memory: &Memory, superblock: &Superblock) -> Option<u64> {
     let mount = superblock.is_of(NAME).then(|| superblock.private(memory))??;
     let connection = memory.pointer(mount, FuseField::FuseMountConnection)?;
-    // A submount shares the connection of another filesystem, which speaks for it.
+    // A submount shares the connection of another filesystem, and only that filesystem reports it.
     if memory.read(connection, FuseField::ConnectionDevice) != Some(superblock.device.0) {
         return None;
     }
@@ -41,7 +41,7 @@ pub fn state(memory: &Memory, superblock: &Superblock) -> Option<ChannelState> {
     })
 }
 
-/// How many requests are unread, and how many are read and unanswered. Lock waits do not count.
+/// Counts the unread requests, and those that are read but unanswered. Lock waits do not count.
 pub fn queues(memory: &Memory, superblock: &Superblock) -> Option<(u32, u32)> {
     let channel = channel(memory, superblock)?;
     // A request starts with its link.
@@ -60,7 +60,7 @@ pub fn queues(memory: &Memory, superblock: &Superblock) -> Option<(u32, u32)> {
     Some((count(memory.field(channel, FuseField::ChannelUnread)?), unanswered))
 }
 
-/// The connection of a `struct fuse_dev`.
+/// Gives the connection of a `struct fuse_dev`.
 pub fn connection_of_device(memory: &Memory, device: u64) -> Option<Device> {
     let channel = memory.pointer(device, FuseField::FuseDeviceChannel)?;
     let connection = match memory.offset(FuseField::ChannelConnection) {
@@ -97,7 +97,7 @@ pub fn awaited_request(sleeping: &Sleeping) -> Option<Awaited> {
 }
 
 /// The same frames can show a wait for INIT or for room in the queue, where there is no request yet.
-/// So the request's owner, a channel or a mount, must be pointed back to.
+/// So this checks that the request's owner, a channel or a mount, has a pointer back to it.
 fn connection_of_request(memory: &Memory, request: u64) -> Option<u64> {
     let owner = memory.pointer(request, FuseField::RequestOwner)?;
     let connection = memory.pointer(owner, FuseField::OwnerConnection)?;

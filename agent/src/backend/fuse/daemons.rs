@@ -24,7 +24,7 @@ use std::{
 const FUSE_DEVICE: Device = Device(10 << 20 | 229);
 const MAX_DEATHS: usize = 4096;
 
-/// A descriptor of `/dev/fuse` that belongs to a connection.
+/// A process holds this descriptor of `/dev/fuse`, which belongs to a connection.
 #[derive(Clone, Copy, Debug)]
 pub struct FuseHolder {
     pub connection: Device,
@@ -50,7 +50,7 @@ impl Daemons {
 
     /// Names the process that was last known to serve a connection.
     pub fn last_server(&self, connection: Device, replies: &Replies) -> Option<u32> {
-        // One that was found before the first reply belonged to this connection's past, or to another with its number.
+        // A daemon found before the first reply is out of date, or served an earlier connection with this number.
         let found =
             self.found.get(&connection).filter(|(_, time)| replies.server.is_none() || *time > replies.first);
         // A successor is found before it has had anything to reply to.
@@ -73,7 +73,7 @@ impl Daemons {
         })
     }
 
-    /// Has the probes report the exit of the daemons that are older than the agent.
+    /// Tells the probes to report the exit of the daemons that are older than the agent.
     pub fn survey(&mut self, kernel: &Inspector, tables: &FuseTables, threads: &ThreadIndex) {
         let holders = self.holders(kernel).unwrap_or_default();
         for connection in holders.iter().map(|holder| holder.connection).collect::<BTreeSet<_>>() {
@@ -81,7 +81,7 @@ impl Daemons {
         }
     }
 
-    /// Finds whoever serves the connection now. That need not be who mounted it, or who else holds it.
+    /// Finds the process that serves the connection now. Other processes may have mounted it, or may hold it open.
     pub fn find(
         &mut self,
         kernel: &Inspector,
@@ -140,7 +140,7 @@ impl Daemons {
                     .inspect(|daemon| kernel.follow(daemon.pid));
             }
         };
-        // It is alive, so a death on record was that of an earlier process with its number.
+        // The daemon is alive, so a death on record was that of an earlier process with its number.
         self.deaths.remove(&daemon.pid);
         if Some(daemon.pid) == replied {
             self.found.remove(&connection);

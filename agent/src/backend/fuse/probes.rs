@@ -1,4 +1,4 @@
-//! Attaches to FUSE requests: by tracepoint where there are any, else by kprobe, once the code is loaded.
+//! Attaches the probes for FUSE requests once the FUSE code is loaded. Tracepoints are preferred to kprobes.
 
 use super::members::{FuseField, NAME};
 use crate::{
@@ -12,7 +12,7 @@ use aya::{
 };
 use mountwatch_ebpf::tables::FuseLayout;
 
-/// The best comes first. The static functions may be inlined, and the last two miss background requests.
+/// The best function comes first. The static functions may be inlined, and the last two miss background requests.
 const SENDERS: [(&str, FuseField); 4] = [
     ("fuse_dev_queue_req", FuseField::QueueArgument),
     ("queue_request_and_unlock", FuseField::OldQueueArgument),
@@ -21,14 +21,14 @@ const SENDERS: [(&str, FuseField); 4] = [
 ];
 const ENDER: &str = "fuse_request_end";
 
-/// What BTF says about the FUSE code.
+/// BTF gives these facts about the FUSE code.
 struct Target {
     layout: Option<FuseLayout>,
     has_tracepoints: bool,
     senders: Vec<(&'static str, u32)>,
 }
 
-/// Sets the status. It fails only if a method was named and does not work.
+/// Attaches the probes and sets the status. This fails only if the user named an attach method that does not work.
 pub fn attach(choice: FuseChoice, kernel: &mut Inspector) -> Result<()> {
     let outcome = match Target::find(&kernel.memory) {
         _ if choice == FuseChoice::Off => Ok(AttachMethod::Off),
@@ -94,7 +94,7 @@ impl Target {
                 Err(error) => log::info!("FUSE requests: using kprobes, because {}", one_line(&error)),
             }
             if let Some(Program::RawTracePoint(end)) = ebpf.program_mut("tp_fuse_end") {
-                // It may never have been loaded.
+                // The program may never have been loaded.
                 let _ = end.unload();
             }
         }
@@ -110,7 +110,7 @@ impl Target {
         attach_raw_tracepoint(ebpf, "tp_fuse_send", "fuse_request_send")
     }
 
-    /// Entry probes only: return probes run out when thousands of threads are stuck in a function.
+    /// This uses only entry probes, because return probes run out when thousands of threads are stuck in a function.
     fn by_kprobe(&self, ebpf: &mut Ebpf, layout: FuseLayout) -> Result<()> {
         set_only_value(ebpf, "FUSE_LAYOUT", layout)?;
         let end = program::<KProbe>(ebpf, "kprobe_fuse_end")?;

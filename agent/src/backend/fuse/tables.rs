@@ -16,10 +16,10 @@ use aya::{
 use mountwatch_ebpf::tables::{self, Connection, Histogram, HistogramKey, LATENCY_BUCKETS, MAX_REQUESTS};
 use std::{collections::BTreeMap, time::Duration};
 
-/// A younger request is not worth a look at the kernel's memory.
+/// A younger request is not checked against kernel memory.
 const SUSPECT_AFTER: Duration = Duration::from_millis(20);
 
-/// An address that has not been used for this long is not about to be.
+/// An address that has been unused for this long is unlikely to be reused soon.
 const UNUSED_AFTER: Duration = Duration::from_secs(2);
 
 pub struct FuseTables {
@@ -28,20 +28,20 @@ pub struct FuseTables {
     histograms: HashMap<MapData, HistogramKey, Histogram>,
 }
 
-/// What the replies on a connection have shown.
+/// This summarises the replies on one connection.
 #[derive(Clone, Copy, Default)]
 pub struct Replies {
     pub count: u64,
     pub first: Moment,
-    /// When the first and the youngest request that got a reply were sent.
+    /// The first and the newest of the answered requests were sent at these times.
     pub first_sent: Moment,
     pub youngest_sent: Moment,
-    /// The process that wrote the last one.
+    /// This process wrote the last reply.
     pub server: Option<u32>,
     pub root_failing: Option<(Moment, Errno)>,
 }
 
-/// A walk starts again when the key that it stands on is deleted, so it needs a bound and can repeat keys.
+/// Iteration restarts when its current key is deleted, so it needs a bound and can repeat keys.
 fn entries<K: Pod, V: Pod>(map: &HashMap<MapData, K, V>) -> impl Iterator<Item = (K, V)> {
     map.iter().take(2 * MAX_REQUESTS as usize).flatten()
 }
@@ -90,7 +90,7 @@ impl FuseTables {
                     sent,
                 });
             } else if self.sent_at(address) == Some(sent) {
-                // It may have ended in the meantime.
+                // The request may have ended in the meantime.
                 let _ = self.requests.remove(&address);
             }
         }
@@ -104,13 +104,13 @@ impl FuseTables {
             first_sent: Moment(connection.first_sent_ns),
             youngest_sent: Moment(connection.youngest_sent_ns),
             server: Some(connection.server).filter(|pid| *pid != 0),
-            // One failure can be a hiccup.
+            // A single failure can be transient.
             root_failing: (connection.failures > 1)
                 .then_some((Moment(connection.failing_since_ns), Errno(connection.failure_errno as i32))),
         })
     }
 
-    /// The latest answer to each kind of request.
+    /// Gives the latest answer to each kind of request.
     pub fn latest_answers(&self, device: Device) -> Vec<(Opcode, Answer)> {
         let Ok(connection) = self.connections.get(&device.0, 0) else { return Vec::new() };
         let latest = |opcode: Opcode| {
@@ -121,7 +121,7 @@ impl FuseTables {
         Opcode::all().filter_map(latest).collect()
     }
 
-    /// By daemon: how many requests it has answered on all its connections, and their size with the replies.
+    /// Gives each daemon's count of answered requests on all its connections, and their size with the replies.
     pub fn served(&self) -> BTreeMap<u32, (u64, u64)> {
         let mut served = BTreeMap::<_, (u64, u64)>::new();
         for connection in entries(&self.connections).collect::<BTreeMap<_, _>>().into_values() {

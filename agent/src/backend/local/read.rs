@@ -1,4 +1,4 @@
-//! Reads whether ext4 or XFS has given up after an error, so that calls on it fail at once.
+//! Reads whether ext4 or XFS has shut down after an error, so that calls on it fail at once.
 
 use crate::{
     backend::api::{Fault, Reader},

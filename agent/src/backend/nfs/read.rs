@@ -28,7 +28,7 @@ pub fn open(kernel: &mut Inspector, _choices: &Choices) -> Result<Box<dyn Reader
 impl StackReader for NfsReader {
     fn request(&self, sleeping: &Sleeping, filesystems: &mut Listing) -> Option<AwaitedRequest> {
         let (memory, call) = (sleeping.memory, rpc::awaited_call(sleeping)?);
-        // Most calls are answered at once, and listing every filesystem for them would be waste.
+        // Most calls are answered at once, and listing every filesystem for them would be wasteful.
         let superblocks = if filesystems.now - call.started > WORTH_A_SCAN {
             filesystems.fresh()
         } else {

@@ -32,14 +32,14 @@ mountwatch_ebpf::members! {
 
 const XPRT_CONNECTED: u64 = 1 << 1;
 
-/// More than any version of NFS has.
+/// No version of NFS has this many procedures.
 const MAX_PROCEDURES: u32 = 128;
 
-/// A `struct rpc_xprt`.
+/// This is the address of a `struct rpc_xprt`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Transport(pub u64);
 
-/// The `struct rpc_clnt` of an NFS filesystem.
+/// Gives the `struct rpc_clnt` of an NFS filesystem.
 pub fn client(memory: &Memory, superblock: &Superblock) -> Option<u64> {
     memory.pointer(superblock.is_of(NAME).then(|| superblock.private(memory))??, NfsField::NfsServerClient)
 }
@@ -67,7 +67,7 @@ pub fn awaited_call(sleeping: &Sleeping) -> Option<Call> {
     })
 }
 
-/// How many of a client's calls have succeeded. Each filesystem has a client of its own, even on a shared transport.
+/// Counts a client's successful calls. Each filesystem has its own client, even on a shared transport.
 pub fn successes(memory: &Memory, client: u64, kind: RpcKind) -> Option<u64> {
     let count = memory.read::<u32>(client, NfsField::ClientProcedures)?.min(MAX_PROCEDURES) as usize;
     let length = |member| Some(memory.offset(member)? as usize / 8);
@@ -102,7 +102,7 @@ impl Transport {
     pub fn endpoint(self, memory: &Memory) -> Option<Endpoint> {
         Some(Endpoint {
             address: memory.string::<64>(self.0, NfsField::TransportAddress)?,
-            // The next of its display strings.
+            // The port is the transport's second display string.
             port: memory.string::<8>(self.0 + 8, NfsField::TransportAddress).unwrap_or_default(),
             net_ns: memory
                 .read(memory.pointer(self.0, NfsField::TransportNet)?, ProbeField::NetNamespaceInode)?,
@@ -114,7 +114,7 @@ impl Transport {
             protocol: NAME,
             connection: self.0,
             endpoint: self.endpoint(memory)?,
-            // This is the third of its display strings.
+            // The protocol is the third display string.
             transport: memory.string::<8>(self.0 + 16, NfsField::TransportAddress),
             connected: memory.read::<u64>(self.0, NfsField::TransportState)? & XPRT_CONNECTED != 0,
             replies: memory.read(self.0, NfsField::TransportReplies)?,

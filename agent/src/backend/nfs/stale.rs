@@ -20,7 +20,7 @@ impl StaleRoots {
         Ok(Self { inodes: take_map(ebpf, "STALE_INODES")?, tried: false })
     }
 
-    /// For when there is an NFS mount, and so the client's code is loaded. Only the first call does anything.
+    /// Attaches the probe on the first call. Call this once an NFS mount exists, because the module is then loaded.
     pub fn watch(&mut self, kernel: &Inspector) -> Result<()> {
         if std::mem::replace(&mut self.tried, true) {
             return Ok(());
@@ -28,7 +28,7 @@ impl StaleRoots {
         attach_raw_tracepoint(&mut kernel.probes(), "nfs_revalidated", "nfs_revalidate_inode_exit")
     }
 
-    /// The IDs of the stale mounts, and since when each is. Volumes that are directories of one export share a
+    /// Lists the ID of each stale mount and when it went stale. Volumes that are directories of one export share a
     /// filesystem, and go stale one by one.
     pub fn of_filesystem(&self, memory: &Memory, superblock: &Superblock) -> Vec<(u32, Moment)> {
         if self.inodes.keys().next().is_none() {

@@ -1,4 +1,4 @@
-//! Questions about filesystems: which there are, how they are, and what lies below them.
+//! Answers questions about filesystems: which exist, what state they are in, and what storage is below them.
 
 use super::Inspector;
 use crate::{

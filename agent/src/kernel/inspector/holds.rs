@@ -1,4 +1,4 @@
-//! Questions about what keeps a mount, a device or a filesystem in use.
+//! Answers questions about what keeps a mount, a device or a filesystem in use.
 
 use super::Inspector;
 use crate::{
@@ -17,7 +17,7 @@ use crate::{
 use std::{collections::BTreeSet, sync::Arc};
 
 impl Inspector {
-    /// For the searches that can block, and so belong on a worker.
+    /// Gives a handle for the searches that can block. Run those on a worker.
     pub fn searcher(&self) -> Searcher {
         Searcher(Arc::clone(&self.loaded))
     }
@@ -31,7 +31,7 @@ impl Inspector {
         }
     }
 
-    /// What holds the mount with this ID.
+    /// Finds what holds the mount with this ID.
     pub fn holds_of_mount(
         &self,
         device: Device,
@@ -45,17 +45,17 @@ impl Inspector {
             .unwrap_or_default()
     }
 
-    /// The processes that have opened one of these devices exclusively.
+    /// Lists the processes that have opened one of these devices exclusively.
     pub fn claimants(&self, devices: &[Device], references: &References) -> BTreeSet<u32> {
         self.search(references).claimants(devices)
     }
 
-    /// The processes that keep one of these mount namespaces alive through a descriptor.
+    /// Lists the processes that keep one of these mount namespaces alive through a descriptor.
     pub fn namespace_holders(&self, namespaces: &[u32], references: &References) -> BTreeSet<u32> {
         self.search(references).namespace_holders(namespaces)
     }
 
-    /// The namespace and directory of a filesystem's mounts, if it has some and none is in namespace `node`.
+    /// Gives the namespace and directory of a filesystem's mounts, if it has mounts and none is in namespace `node`.
     pub fn mounts_elsewhere(&self, superblock: &Superblock, node: u32) -> Option<Vec<(u32, (Device, Text))>> {
         let memory = &self.memory;
         let attached = mounts::of_filesystem(memory, superblock)

@@ -44,7 +44,7 @@ pub struct Inspector {
     threads: Threads,
     sleepers: Sleepers,
     superblocks: Superblocks,
-    /// This turns addresses into IDs that give nothing away.
+    /// This hash turns kernel addresses into IDs that do not reveal them.
     disguise: RandomState,
 }
 
@@ -100,7 +100,7 @@ impl Inspector {
         true
     }
 
-    /// A time as the kernel's log would give it. That uses the scheduler's clock, which drifts.
+    /// Converts a time to the clock of the kernel log. The log uses the scheduler's clock, which drifts.
     pub fn on_log_clock(&self, moment: Moment) -> Moment {
         let memory = &self.memory;
         let queue = || {

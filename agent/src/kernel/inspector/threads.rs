@@ -1,4 +1,4 @@
-//! Questions about threads: which there are, what they wait for, and what their processes do.
+//! Answers questions about threads: which exist, what they wait for, and what their processes do.
 
 use super::Inspector;
 use crate::{
@@ -21,16 +21,16 @@ use crate::{
 use anyhow::{Result, ensure};
 use std::hash::BuildHasher;
 
-/// A lock that a thread waits for.
+/// A thread waits for this lock.
 pub struct LockState {
     pub id: u32,
     pub owner: Option<u32>,
-    /// Readers hold it. `owner` is then the last to have taken it, which may have let go.
+    /// Readers hold the lock. `owner` is then the last reader that took it, which may have released it since.
     pub shared: bool,
 }
 
 impl Inspector {
-    /// Lists every thread, or only those asleep in filesystem code, and follows the waits of the latter.
+    /// Lists every thread, or only those asleep in filesystem code. It also tracks the waits in filesystem code.
     pub fn sweep(&mut self, everyone: bool, readers: &StackReaders) -> Result<Vec<Thread>> {
         if self.status.probes.sweep == AttachMethod::Off {
             return Ok(Vec::new());
@@ -48,12 +48,12 @@ impl Inspector {
         Ok(threads)
     }
 
-    /// The wait of a thread from the last sweep, if it waits on a filesystem and not by design.
+    /// Gives a thread's wait from the last sweep, if the thread waits on a filesystem and not by design.
     pub fn sleeper(&self, thread: &Thread) -> Option<&Sleeper> {
         self.sleepers.get(thread.tid()).map(|watched| &watched.sleeper)
     }
 
-    /// Gives the back end of the request that a thread waits for, and its address of the request's connection.
+    /// Gives the back end of the request that a thread waits for, and the address of the request's connection.
     pub fn connection(&self, thread: &Thread) -> Option<(&'static str, u64)> {
         self.sleepers.get(thread.tid())?.connection
     }
@@ -74,7 +74,7 @@ impl Inspector {
         process::tid(&self.memory, task, self.settings.pid_namespace, self.settings.pid_level)
     }
 
-    /// Where a waiting thread is working: a mount point as it sees it, and the path below that.
+    /// Gives the path that a waiting thread works on: the mount point as the thread sees it, and the path below that.
     pub fn path(&self, thread: &Thread) -> Option<(Text, Text)> {
         let memory = &self.memory;
         let sleeping = Sleeping::read(memory, thread, self.settings.registers)?;
@@ -85,7 +85,7 @@ impl Inspector {
                 .is_some_and(|superblock| superblock.device == device || superblock.fstype == *"overlay")
         };
         let (mount_point, inside) = sleeping.locations().find(is_on_it)?.name(memory, thread.raw.task)?;
-        // A lookup stands at a directory. The name that it was given says where it is going.
+        // A lookup has only reached a directory. The name that was passed to it gives the full path.
         let given = sleeping.lookup().and_then(|lookup| {
             memory.string::<4096>(memory.pointer(lookup, AgentField::LookupName)?, AgentField::FilenameText)
         });
@@ -99,13 +99,13 @@ impl Inspector {
         process::cgroup(&self.memory, thread)
     }
 
-    /// What the process with these threads has done so far.
+    /// Reads the I/O and CPU counters of the process with these threads.
     pub fn activity(&self, threads: &[&Thread]) -> Activity {
         process::activity(&self.memory, threads)
     }
 
-    /// Has the probes note how the waits of these threads end, after the time that each comes with.
-    /// With mount calls off, no syscall is probed.
+    /// Tells the probes to record how each thread's wait ends, after the time given for that thread.
+    /// If the mount call probes are off, no syscall is probed.
     pub fn watch_waits(&mut self, waits: impl Iterator<Item = (u32, Moment)>) {
         const SOURCE: &str = "waiters";
         let has_failed = self.status.degraded.iter().any(|each| each.sense == SOURCE);
@@ -122,12 +122,12 @@ impl Inspector {
         self.waiters.is_watched(tid)
     }
 
-    /// The syscall that a watched thread has returned from, and how that ended.
+    /// Gives the syscall that a watched thread has returned from, and its result.
     pub fn wait_end(&self, tid: u32) -> Option<(&'static str, Answer)> {
         self.waiters.end_of(tid)
     }
 
-    /// The thread that traces it.
+    /// Gives the ID of the thread that traces this one.
     pub fn tracer(&self, thread: &Thread) -> Option<u32> {
         self.tid_of(process::tracer(&self.memory, thread)?)
     }
@@ -136,7 +136,7 @@ impl Inspector {
         process::pids(&self.memory, thread)
     }
 
-    /// Has the probes report this process's exit.
+    /// Tells the probes to report this process's exit.
     pub fn follow(&self, pid: u32) {
         if let Err(error) = self.followed.borrow_mut().insert(pid, 1, 0) {
             log::warn!("cannot follow process {pid}: {error}");
