@@ -2,8 +2,8 @@
 
 use super::{list, time_of_day};
 use crate::{
-    ClosedReason, Culprit, Diagnosis, Holder, HumanDuration, Incident, Note, Remedy, Severity, State, Text,
-    Victim, plural,
+    ClosedReason, Culprit, Diagnosis, Holder, HumanDuration, Incident, Note, NoteKind, Remedy, Severity,
+    State, Text, Victim, plural,
 };
 use std::time::Duration;
 
@@ -116,7 +116,7 @@ fn blocked(diagnosis: &Diagnosis) -> Vec<String> {
 
 fn chain(diagnosis: &Diagnosis) -> Vec<String> {
     let link = |(index, link): (usize, &Note)| {
-        format!("{}{}", if index > 0 && link.kind != "timeline" { "-> " } else { "" }, link.text)
+        format!("{}{}", if index > 0 && !NoteKind::Timeline.marks(link) { "-> " } else { "" }, link.text)
     };
     diagnosis.chain.iter().enumerate().map(link).collect()
 }

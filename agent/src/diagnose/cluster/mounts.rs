@@ -11,7 +11,7 @@ use crate::{
     backend::api::Explanation,
     diagnose::remedies,
     model::{
-        Cause, Culprit, Finding, HumanDuration, Moment, Note, Severity, Snapshot, Text,
+        Cause, Culprit, Finding, HumanDuration, Moment, Note, NoteKind, Severity, Snapshot, Text,
         cluster::{AwaitedVolume, Overlap},
         view::time_of_day,
     },
@@ -155,7 +155,7 @@ fn race<'a>(
     }));
     timeline.sort_by_key(|(time, _)| *time);
     let entry = |(time, text): &(Moment, String)| {
-        Note::new("timeline", format!("{} {text}", time_of_day(&snapshot.clock.rfc3339(*time))))
+        NoteKind::Timeline.note(format!("{} {text}", time_of_day(&snapshot.clock.rfc3339(*time))))
     };
     let gap = HumanDuration(wait.age.since - overlap.unpublish.started);
     let evidence = Note::new(
