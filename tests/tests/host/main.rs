@@ -21,6 +21,7 @@ mod report_browser;
 mod report_looks;
 mod served;
 mod soak;
+mod socket_buffers;
 mod stale_looks;
 mod stories;
 mod top;

@@ -118,7 +118,7 @@ fn cache(node: &Node) -> Result<String> {
 }
 
 #[test]
-fn retries_that_only_fill_a_sockets_buffer_are_no_progress() -> Result<()> {
+fn a_daemon_that_keeps_reconnecting_to_a_hung_store_is_not_progressing() -> Result<()> {
     let node = Node::start()?;
     let agent = mountwatch_tests::Agent::run(&node)?;
     let patience = format!("--timeout={}ms", settings::timeout_ms() * 1.5);
