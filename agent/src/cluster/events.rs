@@ -3,7 +3,7 @@
 use super::{
     Cluster,
     api::{Api, Backoff, Failed, Pace, escaped},
-    clues::{self, Clues},
+    clues::Clues,
     note,
     scheduler::{EventScheduler, Key, Step},
 };
@@ -46,10 +46,15 @@ pub async fn post(api: &Api<'_>, cluster: &Cluster) {
 impl Poster<'_> {
     async fn take(&self, key: &Key, step: Step, scheduler: &mut EventScheduler<'_>) -> Result<(), Failed> {
         match step {
-            Step::Warn(incident) => {
-                let (reason, clues) = (note::reason(incident.diagnosis.cause), self.clues(key).await);
-                let note = note::warning(&incident, key.1.as_ref(), &clues);
-                scheduler.warned(key, &incident, self.create(key, "Warning", &reason, &note).await?);
+            Step::Warn(incident, kubelet_message) => {
+                let clues =
+                    Clues { kubelet_message, ..self.cluster.pending.clues(&key.0).unwrap_or_default() };
+                let (reason, note) = (
+                    note::reason(incident.diagnosis.cause),
+                    note::warning(&incident, key.1.as_ref(), &clues),
+                );
+                let path = self.create(key, "Warning", &reason, &note).await?;
+                scheduler.warned(key, &incident, path, clues.kubelet_message.is_some());
             }
             Step::Repeat { path, count } => {
                 let series = json!({"series": {"count": count, "lastObservedTime": now()}});
@@ -72,14 +77,6 @@ impl Poster<'_> {
             }
         }
         Ok(())
-    }
-
-    async fn clues(&self, (id, pod): &Key) -> Clues {
-        let Some(mut clues) = self.cluster.pending.clues(id) else { return Clues::default() };
-        if let Some(pod) = pod {
-            clues.kubelet_message = clues::kubelet_message(&self.cluster.lookups, pod).await;
-        }
-        clues
     }
 
     /// Returns the Event's path.

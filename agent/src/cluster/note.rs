@@ -42,22 +42,29 @@ pub fn warning(incident: &Incident, pod: Option<&Pod>, clues: &Clues) -> String 
         ),
         Some(_) => String::new(),
     };
+    // A call on a staging directory is for this pod only if the incident has no other volume.
+    let is_own_call = pod.is_some_and(|pod| {
+        clues.owner.as_ref().map_or(diagnosis.volumes.len() <= 1, |owner| *owner == pod.uid)
+    });
     let end = format!(
         "{} Culprit: {}.{blocked}{MORE}{ask}",
-        describe(clues, &screen),
+        describe(clues, &screen, is_own_call),
         cut(&culprit, MAX_CULPRIT_BYTES)
     );
     let start = format!("{}: {}", diagnosis.cause, screen.pass(&diagnosis.summary));
     cut(&(cut(&start, MAX_BYTES.saturating_sub(end.len())) + &end), MAX_BYTES)
 }
 
-fn describe(clues: &Clues, screen: &Screen) -> String {
+fn describe(clues: &Clues, screen: &Screen, is_own_call: bool) -> String {
     let errno = clues.errno.map(|errno| format!(" Error: {errno}."));
-    let source = clues.source.as_ref().map(|source| {
+    let source = clues.source.as_ref().filter(|_| is_own_call).map(|source| {
         format!(" Source: {}.", cut(&screen.pass_source(&source.to_string()), MAX_SOURCE_BYTES))
     });
+    // The message is from the pod's own Events, so it needs no screening. Its reason comes last, after long paths.
     let kubelet = clues.kubelet_message.as_ref().map(|message| {
-        format!(" Kubelet says: \"{}\".", cut(&screen.pass(&message.to_string()), MAX_KUBELET_BYTES))
+        let message = message.to_string();
+        let start = message.ceil_char_boundary(message.len().saturating_sub(MAX_KUBELET_BYTES));
+        format!(" Kubelet says: \"{}{}\".", if start > 0 { "..." } else { "" }, &message[start..])
     });
     [errno, source, kubelet].into_iter().flatten().collect()
 }
@@ -161,22 +168,31 @@ mod tests {
         let mut incident = incident(&"long ".repeat(400));
         (incident.diagnosis.cause, incident.diagnosis.culprit) = (Cause::Unknown, None);
         let own = incident.diagnosis.pods[0].clone();
-        let note = |incident: &Incident, source: &str| {
-            let kubelet_message = Some("SetUp failed at /k/pods/uid-ledger/x".into());
-            let clues = Clues { errno: Some(Errno(libc::EIO)), source: Some(source.into()), kubelet_message };
+        let note = |incident: &Incident, owner: &str, source: &str| {
+            let clues = Clues {
+                errno: Some(Errno(libc::EIO)),
+                source: Some(source.into()),
+                owner: Some(owner.to_owned()),
+                kubelet_message: Some(format!("{} input/output error", "/path".repeat(200)).into()),
+            };
             super::warning(incident, Some(&own), &clues)
         };
-        for (source, shown) in
-            [("srv:/bank vault", "srv:<hidden>"), ("bank-bucket", "<hidden>"), ("/dev/sda", "/dev/sda")]
-        {
-            let expected =
-                format!("... Error: EIO. Source: {shown}. Kubelet says: \"SetUp failed at <hidden>\".");
-            let note = note(&incident, source);
-            assert!(note.contains(&expected) && note.len() <= MAX_BYTES, "{note}");
+        for (source, shown) in [
+            ("srv:/bank vault", "srv:<hidden>"),
+            ("bank-bucket", "<hidden>"),
+            ("/dev/mapper/bank", "<hidden>"),
+        ] {
+            let note = note(&incident, &own.uid, source);
+            assert!(
+                note.contains(&format!("... Error: EIO. Source: {shown}. Kubelet says: \"...")),
+                "{note}"
+            );
+            assert!(note.contains("input/output error\".") && note.len() <= MAX_BYTES, "{note}");
         }
 
         incident.diagnosis.pods.truncate(1);
         incident.diagnosis.volumes.clear();
-        assert!(note(&incident, "srv:/shop").contains("Source: srv:/shop."));
+        assert!(note(&incident, &own.uid, "srv:/shop").contains("Source: srv:/shop."));
+        assert!(!note(&incident, "uid-else", "srv:/bank").contains("bank"));
     }
 }

@@ -3,8 +3,8 @@
 //! An Event's note cannot be changed, so a new diagnosis needs a new Event. An unchanged diagnosis only raises
 //! the count of the Event's series, which keeps the Event from expiring.
 
-use super::Cluster;
-use crate::model::{Cause, Incident, Pod, bounded::Cache, node_status::Alarm};
+use super::{Cluster, clues};
+use crate::model::{Cause, Incident, Pod, Text, bounded::Cache, node_status::Alarm};
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
@@ -25,6 +25,7 @@ pub type Key = (String, Option<Pod>);
 enum Posted {
     Own {
         verdict: (Cause, String),
+        quotes_kubelet: bool,
         path: String,
         count: u32,
         time: Instant,
@@ -59,12 +60,10 @@ pub struct EventScheduler<'a> {
 }
 
 pub enum Step {
-    Warn(Arc<Incident>),
+    /// The text is kubelet's message, if the note is to quote one.
+    Warn(Arc<Incident>, Option<Text>),
     /// The Event at `path` has now been seen `count` times.
-    Repeat {
-        path: String,
-        count: u32,
-    },
+    Repeat { path: String, count: u32 },
     Recover {
         cause: Cause,
         /// The incident is still above `info`, but no longer affects this object.
@@ -116,6 +115,10 @@ impl<'a> EventScheduler<'a> {
         }
     }
 
+    fn kubelet_message(&self, (_, pod): &Key, incident: &Incident) -> Option<Text> {
+        clues::kubelet_message(&self.cluster.lookups, incident, pod.as_ref()?)
+    }
+
     fn may_post(&self, key: &Key) -> bool {
         self.paused_until.get(&uid(key)).is_none_or(|until| Instant::now() >= *until)
     }
@@ -132,7 +135,16 @@ impl<'a> EventScheduler<'a> {
         for (incident, alarm) in alarms {
             let verdict = verdict(incident);
             for key in self.keys(&incident.id, &alarm) {
-                if self.posted.get(&key).is_none_or(|posted| !posted.says(&verdict)) {
+                // Kubelet often reports a fault later than the agent does, and its words are worth one more Event.
+                let is_outdated = |posted: &Posted| match posted {
+                    Posted::Own { quotes_kubelet: false, .. }
+                        if self.kubelet_message(&key, incident).is_some() =>
+                    {
+                        true
+                    }
+                    _ => !posted.says(&verdict),
+                };
+                if self.posted.get(&key).is_none_or(is_outdated) {
                     due.push((key.clone(), incident));
                 }
                 holding.insert(key);
@@ -146,7 +158,8 @@ impl<'a> EventScheduler<'a> {
         };
         let may_go = due.into_iter().filter(|(key, _)| may_warn(key));
         if let Some((key, incident)) = may_go.min_by_key(|(key, _)| self.paused_until.get(&uid(key))) {
-            return Some((key, Step::Warn(Arc::clone(incident))));
+            let message = self.kubelet_message(&key, incident);
+            return Some((key, Step::Warn(Arc::clone(incident), message)));
         }
         self.posted.retain(|(_, pod), _| pod.as_ref().is_none_or(|pod| self.cluster.pods.is_live(&pod.uid)));
         let troubled: BTreeSet<_> = holding.iter().map(uid).collect();
@@ -178,10 +191,11 @@ impl<'a> EventScheduler<'a> {
         self.paused_until.insert(uid(key), Instant::now() + GAP_PER_OBJECT);
     }
 
-    pub fn warned(&mut self, key: &Key, incident: &Incident, path: String) {
+    pub fn warned(&mut self, key: &Key, incident: &Incident, path: String, quotes_kubelet: bool) {
         self.pause(key);
         self.owed.remove(key);
-        let posted = Posted::Own { verdict: verdict(incident), path, count: 1, time: Instant::now() };
+        let posted =
+            Posted::Own { verdict: verdict(incident), quotes_kubelet, path, count: 1, time: Instant::now() };
         self.posted.insert(key.clone(), posted);
     }
 

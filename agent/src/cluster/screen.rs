@@ -44,7 +44,7 @@ impl<'a> Screen<'a> {
     pub fn pass_source(&self, source: &str) -> String {
         match self.harmless_start(source) {
             Some(start) => format!("{start}{HIDDEN}"),
-            None if self.is_shared && !source.starts_with("/dev/") => HIDDEN.to_owned(),
+            None if self.is_shared => HIDDEN.to_owned(),
             None => source.to_owned(),
         }
     }

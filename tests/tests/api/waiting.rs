@@ -24,7 +24,7 @@ struct Staged {
 }
 
 /// Writes an Event as kubelet does.
-fn post(site: &Site, pod: &Pod, reason: &str, message: &str) -> Result<()> {
+pub fn post(site: &Site, pod: &Pod, reason: &str, message: &str) -> Result<()> {
     let api = &site.control_plane.api;
     let event = api.apply(&json!({
         "apiVersion": "v1",

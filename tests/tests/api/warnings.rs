@@ -131,3 +131,24 @@ fn a_fault_that_comes_and_goes_has_few_events_and_one_that_nobody_retries_is_not
     ensure!(events.len() <= 4 && events.iter().all(is_its_own), "{events:#?}");
     Ok(())
 }
+
+#[test]
+fn an_unknown_cause_gives_the_errno_and_the_source_at_once_and_kubelets_words_when_they_come() -> Result<()> {
+    const SAID: &str = "MountVolume.SetUp failed for volume kubernetes.io/csi: input/output error";
+    let site = Site::start("unknown")?;
+    let (api, tenant, agent) = (&site.control_plane.api, site.add_tenant(|_| ())?, site.start_agent()?);
+    let mount = call::mount("shelf-7", &tenant.site.path, "nosuchfs", 0, "");
+    site.node.actor("csi-driver")?.keep_failing(mount, libc::ENODEV)?;
+    let incident = agent.expect_incident(with(tenant.names(), json!({"cause": "unknown"})))?;
+    let unknown = event(&tenant, &incident, "Unknown");
+    require_mention(&api.expect(AGENTS_EVENTS, unknown.clone())?["note"], "Error: ENODEV. Source: shelf-7.")?;
+
+    crate::waiting::post(&site, &tenant.site.pod, "FailedMount", SAID)?;
+    let quotes = |event: &Value| event["note"].as_str().is_some_and(|note| note.contains(SAID));
+    wait::slowly("an Event quotes kubelet", || {
+        Ok(api.list(AGENTS_EVENTS, &unknown)?.into_iter().find(quotes))
+    })?;
+    sleep(LONGEST_DELAY);
+    ensure!(api.list(AGENTS_EVENTS, &unknown)?.len() == 2, "the same words were posted again");
+    Ok(())
+}
