@@ -51,7 +51,7 @@ fn in_brief(found: &Found) -> String {
     } else {
         format!(" ({})", view::list(&diagnosis.pods, 2))
     };
-    let (cause, age) = (diagnosis.cause, view::age(&found.incident));
+    let (cause, age) = (view::blame::heading(diagnosis), view::age(&found.incident));
     format!("{severity} {cause} for {age} on {}{pods}: {}", place(found), diagnosis.summary)
 }
 

@@ -66,13 +66,20 @@ fn incident(incident: &Incident) -> (String, Vec<String>) {
     if let Some(reason) = incident.closed_reason {
         let into = incident.merged_into.as_ref().map(|other| format!(" into {other}")).unwrap_or_default();
         return (
-            format!("CLOSED   {} after {}: {reason}{into} (incident {id})", diagnosis.cause, age(incident)),
+            format!(
+                "CLOSED   {} after {}: {reason}{into} (incident {id})",
+                blame::heading(diagnosis),
+                age(incident)
+            ),
             Vec::new(),
         );
     }
     let severity = diagnosis.severity.to_string().to_uppercase();
-    let head =
-        format!("{severity:<8} {}, since {} (incident {id})", diagnosis.cause, time_of_day(&incident.since));
+    let head = format!(
+        "{severity:<8} {}, since {} (incident {id})",
+        blame::heading(diagnosis),
+        time_of_day(&incident.since)
+    );
     let culprit = blame::culprit(diagnosis).map(|found| format!("culprit: {}", culprit(found)));
     let pods = (!diagnosis.pods.is_empty()).then(|| format!("pods: {}", list(&diagnosis.pods, 4)));
     (head, [diagnosis.summary.clone()].into_iter().chain(culprit).chain(pods).collect())

@@ -1,6 +1,5 @@
 //! Formats output for people. Text from the node is escaped, so that it cannot move the cursor or forge a line.
 
-mod blame;
 mod history;
 mod html;
 mod lines;
@@ -8,6 +7,7 @@ mod report;
 pub mod top;
 mod waterfall;
 
+use crate::model::view::blame;
 pub use crate::model::view::{incident, incident_line, list, time_of_day};
 pub use history::history;
 pub use html::html;

@@ -116,7 +116,7 @@ fn recorded(incident: &Incident) -> Vec<String> {
         (None, Some(reason)) => format!("closed at {time}, after {age}: {reason}"),
         (None, None) => format!("was last recorded at {time}, after {age}"),
     };
-    let head = format!("Incident {} ({}) {end}.", incident.id, diagnosis.cause);
+    let head = format!("Incident {} ({}) {end}.", incident.id, blame::heading(diagnosis));
     let culprit = blame::culprit(diagnosis).map(|found| format!("  Culprit: {}", view::culprit(found)));
     let pods = (!diagnosis.pods.is_empty()).then(|| format!("  Pods: {}", list(&diagnosis.pods, 4)));
     [head, format!("  At the time: {}", diagnosis.summary)].into_iter().chain(culprit).chain(pods).collect()

@@ -1,6 +1,9 @@
 //! Shows an incident on one screen: what is wrong, who is affected and what to do, and then the details.
 
-use super::{list, time_of_day};
+use super::{
+    blame::{heading, is_healthy},
+    list, time_of_day,
+};
 use crate::{
     ClosedReason, Culprit, Diagnosis, Holder, HumanDuration, Incident, Note, NoteKind, Remedy, Severity,
     State, Text, Victim, plural,
@@ -17,11 +20,6 @@ pub fn age(incident: &Incident) -> String {
         if incident.age_is_lower_bound { "at least " } else { "" },
         HumanDuration(Duration::from_millis(incident.age_ms))
     )
-}
-
-/// Work that is getting done is not headed by its cause, whose name can sound like a fault.
-fn heading(diagnosis: &Diagnosis) -> String {
-    if diagnosis.progressing { "slow but progressing".to_owned() } else { diagnosis.cause.to_string() }
 }
 
 /// Words a close, or an update that only changes who is affected.
@@ -103,7 +101,7 @@ fn head(incident: &Incident) -> String {
 fn blame(diagnosis: &Diagnosis) -> (&'static str, Vec<String>) {
     let named = diagnosis.culprit.as_ref().map(culprit);
     let unknown = (diagnosis.severity > Severity::Info).then(|| "not known".to_owned());
-    (if diagnosis.progressing { "working" } else { "culprit" }, Vec::from_iter(named.or(unknown)))
+    (if is_healthy(diagnosis) { "working" } else { "culprit" }, Vec::from_iter(named.or(unknown)))
 }
 
 fn blocked(diagnosis: &Diagnosis) -> Vec<String> {
@@ -144,7 +142,7 @@ pub fn incident(incident: &Incident) -> String {
         ("holders", holders(diagnosis)),
         ("evidence", diagnosis.evidence.iter().take(SHOWN_EVIDENCE).map(|note| note.text.clone()).collect()),
         // The runbook is ordered by cause, and this incident's heading does not give it.
-        ("runbook", Vec::from_iter(diagnosis.progressing.then(|| diagnosis.cause.to_string()))),
+        ("runbook", Vec::from_iter(is_healthy(diagnosis).then(|| diagnosis.cause.to_string()))),
     ];
     let mut lines = vec![head(incident), format!("  {}", diagnosis.summary)];
     for (title, rows) in sections {

@@ -1,5 +1,6 @@
 //! Builds the text that the agent and the plugin both print.
 
+pub mod blame;
 mod incident;
 
 pub use incident::{age, culprit, holder, incident, incident_line};

@@ -1,6 +1,6 @@
 //! Decides whether a view may blame a process for an incident.
 
-use crate::model::{Culprit, Diagnosis, Severity};
+use crate::{Culprit, Diagnosis, Severity};
 
 /// Slow work that is making progress is nobody's fault.
 pub fn is_healthy(diagnosis: &Diagnosis) -> bool {
