@@ -13,6 +13,8 @@ use crate::stages::Stages;
 use crate::vm::{self, Guest, Job, X86_GUESTS};
 use crate::{cluster, fuzz, lint, live, paths, setup};
 
+/// A guest that takes longer than this fails its part.
+const LIMIT: Duration = Duration::from_secs(30 * 60);
 const FUZZ_EACH: Duration = Duration::from_secs(60);
 
 /// With no part named, this runs them all.
@@ -27,7 +29,7 @@ pub fn run(parts: &[Part]) -> Result<()> {
 fn run_part(part: Part) -> Result<()> {
     let filter = || Plan::of(&build::tests(Target::Host)?)?.filter(part);
     match part {
-        Part::Api | Part::Kubelet => cluster::Stage::build()?.test(&filter()?, vm::DEFAULT_LIMIT),
+        Part::Api | Part::Kubelet => cluster::Stage::build()?.test(&filter()?, LIMIT),
         Part::Kernels1 | Part::Kernels2 | Part::Kernels3 | Part::Kernels4 => {
             in_guests(&X86_GUESTS, &filter()?)
         }
@@ -47,7 +49,7 @@ fn in_guests(guests: &[Guest], filter: &[String]) -> Result<()> {
         let (agent, tests) = (build::agent(guest.target())?, build::tests(guest.target())?);
         jobs.push((guest, Job::tests(&agent, &tests, filter)?));
     }
-    stages.run_guests(&jobs, vm::DEFAULT_LIMIT)?;
+    stages.run_guests(&jobs, LIMIT)?;
     stages.finish()
 }
 

@@ -76,20 +76,40 @@ fn flatten(tree: &UseTree, prefix: &[String]) -> Vec<Name> {
     }
 }
 
+impl Module {
+    /// A macro's arguments have no fixed syntax, so only the paths in them that start at the crate's root are read.
+    fn read_tokens(&mut self, tokens: &str) {
+        let joined = tokens.replace(" :: ", "::");
+        let paths = joined.split(|each: char| !each.is_alphanumeric() && !"_:".contains(each));
+        let absolute = paths.filter(|path| path.starts_with("crate::"));
+        self.imports.extend(absolute.map(|path| path.split("::").map(str::to_owned).collect()));
+    }
+}
+
 impl Visit<'_> for Module {
     fn visit_item_mod(&mut self, item: &ItemMod) {
-        if item.content.is_none() && !has(&item.attrs, "cfg", "test") {
-            self.children.push(item.ident.to_string());
+        match &item.content {
+            _ if has(&item.attrs, "cfg", "test") => {}
+            None => self.children.push(item.ident.to_string()),
+            Some(_) => visit::visit_item_mod(self, item),
         }
+    }
+
+    fn visit_macro(&mut self, call: &syn::Macro) {
+        self.read_tokens(&call.tokens.to_string());
     }
 
     fn visit_item_use(&mut self, item: &ItemUse) {
         for path in flatten(&item.tree, &[]).into_iter().filter(|_| !has(&item.attrs, "cfg", "test")) {
             // Whoever uses a re-export imports the module that defines it.
-            match (&item.vis, path.last()) {
-                (Visibility::Inherited, _) | (_, None) => self.imports.push(path),
-                (_, Some(last)) => drop(self.reexports.insert(last.clone(), path)),
+            if let Some(last) = path.last().filter(|_| !matches!(item.vis, Visibility::Inherited)) {
+                self.reexports.insert(last.clone(), path.clone());
+                // A hidden re-export only keeps a released path.
+                if path[0] != "crate" || has(&item.attrs, "doc", "hidden") {
+                    continue;
+                }
             }
+            self.imports.push(path);
         }
     }
 

@@ -118,6 +118,21 @@ mod tests {
                 "fn f() { crate::gather::run() }",
                 "kernel::b imports gather, which is in no lower layer",
             ),
+            (
+                "kernel/b.rs",
+                "fn f() { dbg!(crate::gather::run()); }",
+                "kernel::b imports gather, which is in no lower layer",
+            ),
+            (
+                "kernel/b.rs",
+                "mod inner { use crate::gather::G; }",
+                "kernel::b imports gather, which is in no lower layer",
+            ),
+            (
+                "kernel/b.rs",
+                "pub use crate::gather::G;",
+                "kernel::b imports gather, which is in no lower layer",
+            ),
             ("kernel/b.rs", "use super::A;", "kernel::b is in a circle of imports"),
             (
                 "backend/smb/mod.rs",
