@@ -6,7 +6,7 @@ use serde::Serialize;
 use std::cmp::Reverse;
 
 const INCIDENT: u8 = 1;
-pub const COULD_NOT_LOOK: u8 = 2;
+pub const COULD_NOT_CHECK: u8 = 2;
 /// A gap with this `sense` says that an ID is not open, and where its record is. Text output shows it as the result.
 pub const NOT_OPEN: &str = "incident";
 
@@ -106,7 +106,7 @@ impl Answer {
         match self.incidents.iter().any(is_grave) || !self.events.is_empty() || !self.waiting_pods.is_empty()
         {
             true => INCIDENT,
-            false if self.is_blind() => COULD_NOT_LOOK,
+            false if self.is_blind() => COULD_NOT_CHECK,
             false => 0,
         }
     }

@@ -129,7 +129,7 @@ pub fn command() -> clap::Command {
 pub fn main() -> ExitCode {
     ExitCode::from(run(Cli::parse()).unwrap_or_else(|error| {
         remark(&format!("{error:#}"));
-        crate::answer::COULD_NOT_LOOK
+        crate::answer::COULD_NOT_CHECK
     }))
 }
 

@@ -68,8 +68,8 @@ impl Investigator {
         }
     }
 
-    pub fn degrade(&mut self, sense: &str, reason: impl std::fmt::Display) {
-        self.host_status.degrade(sense, reason);
+    pub fn degrade(&mut self, source: &str, reason: impl std::fmt::Display) {
+        self.host_status.degrade(source, reason);
     }
 
     pub fn record_in(&mut self, journal: Arc<Journal>, inheritance: Vec<SavedIncident>) {

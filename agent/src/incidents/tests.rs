@@ -64,7 +64,7 @@ fn works() -> Aftermath {
 }
 
 /// Returns `OpenIncidents` with the default timeout, and a critical finding on a path.
-fn ledger_and_alarm(cause: Cause) -> (OpenIncidents, Finding) {
+fn incidents_and_alarm(cause: Cause) -> (OpenIncidents, Finding) {
     let mut alarm = Finding { paths: vec!["/volume".into()], ..finding(1, cause, 0, 5) };
     alarm.diagnosis.severity = Severity::Critical;
     (OpenIncidents::new(Duration::from_secs(10)), alarm)
@@ -78,7 +78,7 @@ fn milder(alarm: &Finding, cause: Cause) -> Finding {
 
 #[test]
 fn the_closing_record_says_what_the_fault_was_and_offers_no_stale_step() {
-    let (mut open_incidents, mut alarm) = ledger_and_alarm(Cause::ServerUnreachable);
+    let (mut open_incidents, mut alarm) = incidents_and_alarm(Cause::ServerUnreachable);
     let step = || Remedy::new("true", "node", "Look.");
     alarm.diagnosis.remedy = vec![step(), step().about(5), step().about(6), step().risking("Data.")];
     scan(&mut open_incidents, vec![alarm.clone()], 10_000, &works());
@@ -94,7 +94,7 @@ fn the_closing_record_says_what_the_fault_was_and_offers_no_stale_step() {
 
 #[test]
 fn severity_does_not_swing_with_each_sample() {
-    let (mut open_incidents, alarm) = ledger_and_alarm(Cause::FuseDaemonUnresponsive);
+    let (mut open_incidents, alarm) = incidents_and_alarm(Cause::FuseDaemonUnresponsive);
     let slow = milder(&alarm, Cause::FuseDaemonUnresponsive);
     let mut swings = |period: u64, seconds: std::ops::Range<u64>| {
         let sample = |second: u64| {
@@ -109,7 +109,7 @@ fn severity_does_not_swing_with_each_sample() {
 
 #[test]
 fn work_that_failed_keeps_its_incident_open_until_it_is_abandoned() {
-    let (mut open_incidents, alarm) = ledger_and_alarm(Cause::DeviceStalled);
+    let (mut open_incidents, alarm) = incidents_and_alarm(Cause::DeviceStalled);
     let mut failed = Aftermath::default();
     failed.succeeded(at(10_100));
     failed.failed(at(10_200), "fsync ended with ENOSPC".to_owned());
@@ -123,7 +123,7 @@ fn work_that_failed_keeps_its_incident_open_until_it_is_abandoned() {
 
 #[test]
 fn a_fault_that_comes_back_keeps_its_id_and_stops_closing() {
-    let (mut open_incidents, alarm) = ledger_and_alarm(Cause::FuseDaemonStopped);
+    let (mut open_incidents, alarm) = incidents_and_alarm(Cause::FuseDaemonStopped);
     // It is overdue for one timeout in three.
     let findings = |second: u64| Vec::from_iter((second % 30 < 10 && second < 300).then(|| alarm.clone()));
     let changes: Vec<_> = (0..500)

@@ -33,8 +33,9 @@ impl Cluster {
             elements(&answer["incidents"]).iter().find(|each| matches(each, &diagnosis)).cloned()
         };
         // Each question to the plugin starts several kubectls, which is too much for polling.
-        let published =
-            wait::slowly(&format!("there is an incident like {diagnosis}"), || Ok(find(&self.bulletin()?)));
+        let published = wait::slowly(&format!("there is an incident like {diagnosis}"), || {
+            Ok(find(&self.node_status()?))
+        });
         let published = published.with_context(|| {
             let answer = self.tools.finish("kubectl", &["mountwatch", "why", subject, "--output", "json"]);
             answer
@@ -61,7 +62,7 @@ impl Cluster {
 
     pub fn expect_closing(&self, incident: &Value, reason: &str) -> Result<()> {
         wait::slowly(&format!("{} closes", incident["cause"]), || {
-            let is_open = matches(&self.bulletin()?, &json!({"incidents": [{"id": incident["id"]}]}));
+            let is_open = matches(&self.node_status()?, &json!({"incidents": [{"id": incident["id"]}]}));
             Ok((!is_open).then_some(()))
         })?;
         let closed = wait::slowly("the agent's log says so", || {
@@ -88,7 +89,7 @@ impl Cluster {
     }
 
     /// What the agent has published on its Lease.
-    fn bulletin(&self) -> Result<Value> {
+    fn node_status(&self) -> Result<Value> {
         let lease = self.api.find(&agents_lease())?.unwrap_or_default();
         Ok(serde_json::from_str(
             lease["metadata"]["annotations"]["mountwatch/bulletin"].as_str().unwrap_or("{}"),

@@ -26,7 +26,7 @@ fn syscalls_are_taxed(node: &Node) -> Result<bool> {
 }
 
 #[test]
-fn the_fentry_way_attaches_no_syscall_tracepoint() -> Result<()> {
+fn fentry_attaches_no_syscall_tracepoint() -> Result<()> {
     let node = guest_node()?;
     let agent = Agent::run(&node)?;
     agent.expect(json!({"event": "ready", "probes": {"calls": "fentry"}}))?;
@@ -36,7 +36,7 @@ fn the_fentry_way_attaches_no_syscall_tracepoint() -> Result<()> {
     assert!(!syscalls_are_taxed(&node)?);
 
     Launch::new(&node, &["run", "--calls", "tracepoint"]).start()?;
-    assert!(syscalls_are_taxed(&node)?, "this way of looking cannot see a tracepoint that is attached");
+    assert!(syscalls_are_taxed(&node)?, "this check cannot see a tracepoint that is attached");
     Ok(())
 }
 
@@ -56,7 +56,7 @@ fn smoke_fuse_is_watched_from_the_moment_it_is_in_the_kernel() -> Result<()> {
     node.run(&["modprobe", "fuse"])?;
 
     let attached = |event: &serde_json::Value| {
-        event["probes"]["fuse"].as_str().is_some_and(|way| ["kprobe", "tracepoint"].contains(&way))
+        event["probes"]["fuse"].as_str().is_some_and(|method| ["kprobe", "tracepoint"].contains(&method))
     };
     agent.expect_where(json!({"degraded": []}), attached).context("the FUSE probes did not attach")?;
     let hang = Hang::unanswered(&node)?;

@@ -2,6 +2,7 @@
 //!
 //! CI runs those whose names start with `smoke_`: one for each back end. `cargo xtask long` runs them all.
 
+mod attach_methods;
 mod boot;
 mod cgroups;
 mod clock;
@@ -17,7 +18,6 @@ mod nfs;
 mod nfs_server;
 mod shared;
 mod waiters;
-mod ways;
 
 use anyhow::Result;
 use mountwatch_tests::{Hang, Node, Scene, settings};

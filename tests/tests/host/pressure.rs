@@ -124,8 +124,8 @@ fn a_kill_leaves_nothing_in_the_kernel() -> Result<()> {
     let node = Node::start()?;
     let hang = Hang::stopped(&node)?;
     let mounts = node.read("/proc/1/mountinfo")?;
-    for way in ["auto", "tracepoint"] {
-        let agent = Launch::new(&node, &["run", "--calls", way]).start()?;
+    for method in ["auto", "tracepoint"] {
+        let agent = Launch::new(&node, &["run", "--calls", method]).start()?;
         agent.expect_incident(hang.diagnosis())?;
         let objects = objects_of(&agent)?;
         let has_kind = |(_, kind): &(_, i32)| objects.iter().any(|(command, _)| command == kind);

@@ -11,7 +11,7 @@ use mountwatch_tests::{
 use serde_json::json;
 
 use crate::report_browser::Browser;
-use crate::report_looks as looks;
+use crate::report_layout as looks;
 
 const DAEMON: &str = "<img src=x>";
 const DRIVER: &str = "<script>\u{202e}a";

@@ -32,7 +32,7 @@ fn what_prevents_a_start_is_explained_in_one_line() -> Result<()> {
 }
 
 #[test]
-fn check_names_the_way_of_each_sense_and_a_forced_way_is_taken_or_refused() -> Result<()> {
+fn check_names_each_attach_method_and_a_forced_one_is_taken_or_refused() -> Result<()> {
     let node = Node::start()?;
     PodVolume::on_fuse(&node)?;
 
@@ -44,12 +44,12 @@ fn check_names_the_way_of_each_sense_and_a_forced_way_is_taken_or_refused() -> R
     )?;
     require_mention(&report["kernel"], node.read("/proc/sys/kernel/osrelease")?.trim())?;
     // Each of these is the first choice wherever it can attach.
-    for (sense, way) in [("calls", "fentry"), ("fuse", "tracepoint")] {
-        let forced = Launch::new(&node, &["run", &format!("--{sense}"), way]);
-        if report["probes"][sense] == way {
-            forced.start()?.expect(json!({"event": "ready", "probes": {sense: way}}))?;
+    for (probe, method) in [("calls", "fentry"), ("fuse", "tracepoint")] {
+        let forced = Launch::new(&node, &["run", &format!("--{probe}"), method]);
+        if report["probes"][probe] == method {
+            forced.start()?.expect(json!({"event": "ready", "probes": {probe: method}}))?;
         } else {
-            require_mention(forced.refusal()?, format!("--{sense} auto"))?;
+            require_mention(forced.refusal()?, format!("--{probe} auto"))?;
         }
     }
     Ok(())

@@ -11,7 +11,7 @@ use serde_json::json;
 
 /// Two JuiceFS volumes hang. The driver's `mount -o bind` and volume statistics time out, and zombies pile up.
 #[test]
-fn a_driver_strands_threads_and_helpers_on_two_hung_volumes() -> Result<()> {
+fn a_driver_has_threads_and_helpers_blocked_on_two_hung_volumes() -> Result<()> {
     const STATISTICS_CALLS: usize = 6;
     let mut scene = Scene::start()?;
     scene.fuse_twin()?;

@@ -122,7 +122,7 @@ fn faults_older_than_the_agent_are_found_with_their_daemons() -> Result<()> {
 }
 
 #[test]
-fn thousands_of_stranded_threads_are_one_bounded_incident() -> Result<()> {
+fn thousands_of_blocked_threads_are_one_bounded_incident() -> Result<()> {
     let threads = if settings::slowdown() > 1 { 400 } else { 10_000 };
     let node = Node::start()?;
     let (agent, driver) = (Agent::run(&node)?, node.actor("csi-driver")?);

@@ -58,7 +58,7 @@ fn an_overdue_call_is_announced_and_filters_choose_by_path_and_duration() -> Res
 }
 
 #[test]
-fn text_output_tells_the_story_and_carries_no_control_bytes() -> Result<()> {
+fn text_output_shows_the_calls_and_carries_no_control_bytes() -> Result<()> {
     let node = Node::start()?;
     let agent = Launch::new(&node, &["run", "--show-traces"]).text().start()?;
     let hang = Hang::stopped(&node)?;

@@ -89,7 +89,7 @@ fn the_id_of_an_incident_that_is_not_open_leads_to_the_journal() -> Result<()> {
 }
 
 #[test]
-fn with_no_agent_it_looks_by_itself() -> Result<()> {
+fn with_no_agent_it_scans_by_itself() -> Result<()> {
     let node = Node::start()?;
     PodVolume::on_fuse(&node)?;
     let calm = Launch::new(&node, &["why", "--calls", "off"]).text().finish()?;

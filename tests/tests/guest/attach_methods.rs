@@ -1,4 +1,4 @@
-//! The ways in that are second choice on a kernel that allows everything do the same job when forced.
+//! The attach methods that are second choice on a kernel that allows everything do the same job when forced.
 
 use anyhow::Result;
 use mountwatch_tests::pattern::require;

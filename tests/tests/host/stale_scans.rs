@@ -1,4 +1,4 @@
-//! The node changes between two steps of one look, and the agent neither blames what is over nor loses what is not.
+//! The node changes between two steps of one scan, and the agent neither blames what is over nor loses what is not.
 
 use std::path::Path;
 use std::thread::sleep;
@@ -25,7 +25,7 @@ fn agent_beside_a_hang(node: &Node) -> Result<(Agent, Hang)> {
 }
 
 #[test]
-fn what_ends_in_time_while_a_look_is_held_up_is_not_blamed() -> Result<()> {
+fn what_ends_in_time_while_a_scan_is_held_up_is_not_blamed() -> Result<()> {
     let node = Node::start()?;
     let (agent, lasting) = agent_beside_a_hang(&node)?;
     let site = PodVolume::create(&node)?;

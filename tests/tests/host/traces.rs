@@ -1,4 +1,4 @@
-//! One trace tells one volume's story, traces of one incident are linked, and sampling never drops an incident.
+//! One trace covers one volume, traces of one incident are linked, and sampling never drops an incident.
 
 use std::collections::BTreeSet;
 
