@@ -10,7 +10,7 @@ use crate::build::{self, Target};
 use crate::plan::{Part, Plan};
 use crate::process::{Run, cargo};
 use crate::stages::Stages;
-use crate::vm::{self, Guest, Job, X86_GUESTS};
+use crate::vm::{Guest, Job, X86_GUESTS};
 use crate::{cluster, fuzz, lint, live, paths, setup};
 
 /// A guest that takes longer than this fails its part.
