@@ -142,6 +142,17 @@ fn a_driver_that_fails_kubelets_calls_is_not_said_to_be_uncalled() -> Outcome<()
 }
 
 #[test]
+fn an_unknown_wait_names_its_filesystem() -> Outcome<()> {
+    let on_disk = snapshots()?.into_iter().find(|(name, _)| name.starts_with("device-stalled--"));
+    let (_, mut snapshot) = on_disk.ok_or("no such snapshot")?;
+    snapshot.devices.clear();
+    let unknown = diagnose(&snapshot).into_iter().find(|finding| finding.diagnosis.cause == Cause::Unknown);
+    let summary = unknown.ok_or("no unknown cause")?.diagnosis.summary;
+    assert!(summary.contains("ext4 on"), "{summary}");
+    Ok(())
+}
+
+#[test]
 fn an_upload_for_another_volume_of_the_daemon_is_no_progress() -> Outcome<()> {
     let upload = snapshots()?.into_iter().find(|(name, _)| name.starts_with("healthy--rclone-upload"));
     let (_, mut snapshot) = upload.ok_or("no such snapshot")?;
