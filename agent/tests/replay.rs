@@ -6,7 +6,7 @@
 
 use mountwatch::{
     diagnose::diagnose,
-    model::{Cause, Change, Finding, Incident, Severity, Snapshot, State, cluster::Message, view},
+    model::{Cause, Change, Finding, Incident, Moment, Severity, Snapshot, State, cluster::Message, view},
 };
 use std::{error::Error, fs, path::Path};
 
@@ -149,6 +149,25 @@ fn an_unknown_wait_names_its_filesystem() -> Outcome<()> {
     let unknown = diagnose(&snapshot).into_iter().find(|finding| finding.diagnosis.cause == Cause::Unknown);
     let summary = unknown.ok_or("no unknown cause")?.diagnosis.summary;
     assert!(summary.contains("ext4 on"), "{summary}");
+    Ok(())
+}
+
+#[test]
+fn replies_from_before_an_outage_do_not_make_it_a_stalled_export() -> Outcome<()> {
+    let stalled = snapshots()?.into_iter().find(|(name, _)| name.starts_with("server-stalled--"));
+    let (_, mut snapshot) = stalled.ok_or("no such snapshot")?;
+    for wait in &mut snapshot.waits {
+        wait.obstacle.server = snapshot.servers.first().map(|server| server.endpoint.clone());
+    }
+    for (replied, cause) in
+        [(Moment(0), Cause::ServerUnreachable), (snapshot.clock.now, Cause::ServerStalled)]
+    {
+        snapshot.servers.iter_mut().for_each(|server| server.replied_after = Some(replied));
+        let causes: Vec<_> = diagnose(&snapshot).iter().map(|finding| finding.diagnosis.cause).collect();
+        let of_servers =
+            causes.iter().filter(|each| matches!(each, Cause::ServerUnreachable | Cause::ServerStalled));
+        assert_eq!(of_servers.collect::<Vec<_>>(), [&cause], "{causes:?}");
+    }
     Ok(())
 }
 

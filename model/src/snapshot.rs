@@ -277,6 +277,9 @@ pub struct Server {
     pub pid: Option<u32>,
     pub connected: bool,
     pub replies: Progress,
+    /// The latest reply came after this time, and before the next sample.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replied_after: Option<Moment>,
     /// No process is left in the network namespace that the connection was made in.
     pub namespace_abandoned: bool,
     /// A process in that network namespace, unless the namespace is the node's.
@@ -356,6 +359,14 @@ impl Filesystem {
     /// Returns the age of the oldest request that the filesystem's daemon has not answered.
     pub fn oldest_request(&self) -> Option<Age> {
         self.fuse.as_ref()?.oldest.map(|(_, age)| age)
+    }
+}
+
+impl Server {
+    /// Says whether the server has replied lately. Replies from before `wait` began say nothing about that wait.
+    pub fn is_answering(&self, wait: Option<&Wait>) -> bool {
+        let is_old = self.replied_after.zip(wait).is_some_and(|(replied, wait)| replied < wait.age.since);
+        self.replies.gain() > 0 && !is_old
     }
 }
 

@@ -185,7 +185,7 @@ impl<'a> ChainResolver<'a> {
             self.backends.rules_named(found.protocol.as_str()).server(self.snapshot, found, mount, wait);
         // A server that nobody has called has no reason to reply.
         let is_silent =
-            found.replies.gain() == 0 && (self.called_servers.contains(endpoint) || !found.connected);
+            !found.is_answering(wait) && (self.called_servers.contains(endpoint) || !found.connected);
         let verdict =
             own.or_else(|| is_silent.then(|| server::UNREACHABLE.at(Root::Server(endpoint.clone()))));
         through(Link::Server(endpoint.clone()), links, |_| verdict)

@@ -23,6 +23,8 @@ struct Series {
     raw: u64,
     total: u64,
     sampled: bool,
+    sampled_at: Option<Moment>,
+    grew_after: Option<Moment>,
 }
 
 impl History {
@@ -36,6 +38,10 @@ impl History {
 
     pub fn sample(&mut self, counter: Counter, now: Moment, value: u64) -> Progress {
         let series = self.series.entry(counter).or_default();
+        let previous = series.sampled_at.replace(now);
+        if value > series.raw {
+            series.grew_after = previous;
+        }
         // A counter that is reset must not cancel earlier progress.
         series.total += value.saturating_sub(std::mem::replace(&mut series.raw, value));
         series.sampled = true;
@@ -47,6 +53,11 @@ impl History {
             series.samples.push_back(after);
         }
         Progress { before: series.samples.front().copied().unwrap_or(after), after }
+    }
+
+    /// Gives the time of the last sample before the counter's latest increase.
+    pub fn grew_after(&self, counter: Counter) -> Option<Moment> {
+        self.series.get(&counter)?.grew_after
     }
 
     pub fn forget_unsampled(&mut self) {
@@ -66,5 +77,6 @@ mod tests {
             history.sample(("bytes", 1), Moment(second * 1_000_000_000), value).gain()
         };
         assert_eq!((0..).zip(values).map(sample).collect::<Vec<_>>(), [0, 4, 4, 4, 0, 0]);
+        assert_eq!(history.grew_after(("bytes", 1)), Some(Moment(0)));
     }
 }

@@ -116,6 +116,7 @@ impl<'a> Scan<'a> {
             namespace_pid,
             transport,
             replies: self.sample((protocol, connection), replies),
+            replied_after: self.history.grew_after((protocol, connection)),
             namespace_abandoned: !self.threads.is_blind() && inhabitant.is_none(),
             kernel_log: self.log_lines(&endpoint.address),
             endpoint,

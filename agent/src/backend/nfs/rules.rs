@@ -50,10 +50,10 @@ impl Rules for NfsRules {
                 && snapshot.clock.now - wait.age.since >= PATIENCE
         });
         let own = mount.map_or(whole.clone(), |(device, _)| Root::Filesystem(device));
-        match server.replies.gain() {
+        match server.is_answering(wait) {
             // The pauses between the client's tries grow to 15 s, so a sample may have no reply.
             _ if server.connected && wait.is_some_and(is_put_off) => Some(STALLED.at(own)),
-            0 => None,
+            false => None,
             _ if moves_data && !is_overtaken => Some(SLOW.at(whole)),
             _ => Some(STALLED.at(own)),
         }

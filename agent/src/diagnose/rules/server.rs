@@ -70,7 +70,7 @@ fn unreachable(case: &Case) -> Option<Explanation> {
         );
         explanation.evidence.insert(0, Note::new("network-namespace", text));
         explanation.summary = format!(
-            "The pod whose network the mount was made in has gone, so the mount cannot reach {address}, even if that server is healthy. {}.",
+            "The mount was made in the network namespace of a pod that has gone, so the mount cannot reach {address}, even if that server is healthy. {}.",
             words::who_waits(case)
         );
         explanation.last_link =
