@@ -24,6 +24,8 @@ mapfile -t only_others < <(matching guest | sed -n '/^boot::\|::smoke_[^:]*$/s/^
 
 # These need a kernel that has not loaded fuse yet.
 run guest "$@" "${only_boot[@]}"
+# The other tests expect fuse, and a filter may have left out the test that loads it.
+modprobe fuse || status=1
 run guest "$@" "${only_others[@]}"
 run live "$@"
 # These share an agent, which is still ending when their process has ended.
