@@ -129,6 +129,32 @@ members! {
     }
 }
 
+members! {
+    /// Only the probes for CSI calls read these members. A kernel that lacks one loses only those probes.
+    SocketField {
+        BufferSender = "sk_buff.sk",
+        BufferLength = "sk_buff.len",
+        BufferPagedLength = "sk_buff.data_len",
+        BufferData = "sk_buff.data",
+        BufferHead = "sk_buff.head",
+        BufferEnd = "sk_buff.end",
+        BufferControl = "sk_buff.cb",
+        ControlConsumed = "unix_skb_parms.consumed",
+        FragmentCount = "skb_shared_info.nr_frags",
+        Fragments = "skb_shared_info.frags",
+        FragmentSize = "#skb_frag|#bio_vec",
+        FragmentPage = "skb_frag.netmem|bio_vec.bv_page",
+        FragmentLength = "skb_frag.len|bio_vec.bv_len",
+        FragmentOffset = "skb_frag.offset|bio_vec.bv_offset",
+        Sock = "socket.sk",
+        Family = "sock.__sk_common.skc_family",
+        State = "sock.__sk_common.skc_state",
+        PeerPid = "sock.sk_peer_pid",
+        Peer = "unix_sock.peer",
+        Address = "unix_sock.addr",
+    }
+}
+
 /// The offsets of [`ProbeField`], indexed by its variants.
 pub type ProbeOffsets = [u32; ProbeField::SPECS.len()];
 

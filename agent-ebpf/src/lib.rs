@@ -1,4 +1,4 @@
-//! Defines what the probes and the agent share: record formats, map values and kernel offsets.
+//! Defines what the probes and the agent share: record formats, map values, kernel offsets and the CSI filter.
 
 #![no_std]
 
@@ -17,6 +17,7 @@ macro_rules! plain {
     )*};
 }
 
+pub mod csi;
 pub mod layout;
 pub mod records;
 pub mod tables;

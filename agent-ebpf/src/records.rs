@@ -23,7 +23,7 @@ macro_rules! byte_enum {
 
 byte_enum! {
     /// Says which struct a ring record starts with.
-    Kind { Enter, Exit, TeardownEnd, Exec, ProcessExit, Ownership, FuseReply, }
+    Kind { Enter, Exit, TeardownEnd, Exec, ProcessExit, Ownership, FuseReply, Dial, CsiBytes, }
 }
 
 byte_enum! {
@@ -143,11 +143,45 @@ plain! {
         pub started_ns: u64,
     }
 
-    /// A program starts whose name may be that of a mount helper. Its cgroup follows, then its raw arguments.
+    /// A program starts that may be a mount helper, or that descends from a CSI driver. Its cgroup follows,
+    /// then its raw arguments.
     pub struct Exec {
         pub head: Head,
         pub caller: Caller,
         pub argument_bytes: u64,
+        /// The driver's PID or 0, and the start time of that child of the driver from which this one descends.
+        pub driver: u64,
+        pub branch_ns: u64,
+    }
+
+    /// A root process has tried to connect to what may be a driver's socket. The path follows as the target.
+    pub struct Dial {
+        pub head: Head,
+        pub caller: Caller,
+        pub errno: u32,
+        /// The process that listens. This field and the next ones are 0 if the try failed.
+        pub listener: u32,
+        pub connection: u64,
+        /// The addresses of the `struct sock` at each end, and the inode number of the caller's socket.
+        pub caller_socket: u64,
+        pub driver_socket: u64,
+        pub inode: u64,
+    }
+
+    /// Bytes that the CSI filter has passed follow as they are. The head has the reader's PID.
+    pub struct CsiBytes {
+        pub head: Head,
+        pub connection: u64,
+        pub piece: crate::csi::Piece,
+    }
+
+    /// The listener iterator writes this record for each listening unix socket.
+    pub struct Listener {
+        /// The address of the `struct sock`.
+        pub socket: u64,
+        pub pid: u64,
+        /// The address of the process's `struct cgroup`.
+        pub cgroup: u64,
     }
 
     /// The last thread of a followed process exits.

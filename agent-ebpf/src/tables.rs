@@ -8,6 +8,8 @@ pub const MAX_CONNECTIONS: u32 = 4_096;
 pub const MAX_HISTOGRAMS: u32 = 8_192;
 pub const MAX_FOLLOWED: u32 = 8_192;
 pub const MAX_WAITERS: u32 = 1_024;
+/// Each connection to a CSI driver has two ends.
+pub const MAX_CSI_ENDS: u32 = 2_048;
 
 /// The most bytes that one read of kernel memory returns.
 pub const PEEK_BYTES: usize = 4096;
@@ -24,11 +26,12 @@ pub enum Loss {
     FuseRequests,
     FuseLatencies,
     ProcessEvents,
+    CsiCalls,
 }
 
 impl Loss {
-    pub const ALL: [Self; 4] =
-        [Self::Operations, Self::FuseRequests, Self::FuseLatencies, Self::ProcessEvents];
+    pub const ALL: [Self; 5] =
+        [Self::Operations, Self::FuseRequests, Self::FuseLatencies, Self::ProcessEvents, Self::CsiCalls];
 }
 
 /// Commands of the `peek` program.
@@ -51,6 +54,29 @@ plain! {
         pub teardown_probe: u64,
         /// A bit for each syscall in which an interruptible sleep is never a filesystem wait.
         pub idle_syscalls: [u64; 8],
+    }
+
+    pub struct CsiSettings {
+        /// A `struct page` at address `p` describes the memory at `p * page_scale + page_base`. The scale is 0 if
+        /// that is unknown.
+        pub page_scale: u64,
+        pub page_base: u64,
+        /// Kubelet's PID, or 0. Its connections are examined whatever their path is.
+        pub kubelet: u64,
+    }
+
+    /// One direction of a connection that may be to a CSI driver. The map's key is the sender's `struct sock`.
+    pub struct CsiEnd {
+        pub connection: u64,
+        /// These tell the connection from a later one whose sockets have the same addresses.
+        pub caller_socket: u64,
+        pub driver_socket: u64,
+        pub address: u64,
+        /// These say how far the filter has come in the buffer that is being read.
+        pub position: u64,
+        pub available: u32,
+        pub next_fragment: u32,
+        pub filter: crate::csi::Filter,
     }
 
     /// Offsets in the FUSE code, which may be a module that is loaded after the agent starts.

@@ -33,6 +33,8 @@ senses:
   sweep: auto
   # The start and exit of mount helpers and FUSE daemons.
   helpers: auto
+  # Kubelet's calls to CSI drivers.
+  csi: auto
 
 cluster:
   # Let the agent use the Kubernetes API. Claim names, the cluster causes, Events and the kubectl plugin need this.

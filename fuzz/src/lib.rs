@@ -1,6 +1,7 @@
 //! Defines properties that must hold for any bytes from a pod, a file or an untrusted bundle. A target panics
 //! if its property fails.
 
+mod csi;
 mod documents;
 #[cfg(test)]
 mod properties;
@@ -16,8 +17,9 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 9] = [
+pub const TARGETS: [Target; 10] = [
     Target { name: "records", check: records::check, seeds: records::seeds },
+    Target { name: "csi", check: csi::check, seeds: csi::seeds },
     Target { name: "mountinfo", check: words::mountinfo, seeds: words::mountinfo_seeds },
     Target { name: "cgroups", check: words::cgroup, seeds: words::cgroup_seeds },
     Target { name: "paths", check: words::path, seeds: words::path_seeds },

@@ -64,6 +64,7 @@ macro_rules! properties {
 
 properties! {
     records: 4000,
+    csi: 2000,
     mountinfo: 4000,
     cgroups: 4000,
     paths: 4000,

@@ -76,12 +76,20 @@ causes! {
     Unknown: Unexplained,
     ServerStalled: Fault,
     ExportMissing: Fault,
+    DriverUnresponsive: Fault,
+    DriverGone: Fault,
+    DriverFailing: Fault,
 }
 
 impl Cause {
     /// Says whether this is a wait in which no call is made.
     pub fn is_of_cluster(self) -> bool {
         self.kind() == Kind::NoCall
+    }
+
+    /// Says whether all that is known is that a driver's call hangs or fails. Any other cause says more.
+    pub fn is_of_csi_call(self) -> bool {
+        matches!(self, Self::DriverUnresponsive | Self::DriverFailing)
     }
 
     /// Says whether calls that fail on the same filesystem can follow from this cause.

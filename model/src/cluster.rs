@@ -10,8 +10,7 @@ pub struct ClusterFacts {
     pub awaited: Vec<AwaitedVolume>,
     pub lingering: Vec<LingeringVolume>,
     pub orphans: Vec<Orphan>,
-    /// This is `None` if no process named kubelet was seen, for example when kubelet is part of another
-    /// program.
+    /// This is `None` if no kubelet was seen.
     pub kubelet: Option<Kubelet>,
     /// The reason why the facts from the API server may be out of date.
     pub trouble: Option<String>,
@@ -116,6 +115,12 @@ pub struct Orphan {
 }
 
 impl ClusterFacts {
+    /// Lists the volumes for which kubelet has to call a driver next, each with the age of the pod's wait.
+    pub fn pending(&self) -> impl Iterator<Item = (&VolumeMount, Age)> {
+        let awaited = self.awaited.iter().map(|each| (&each.place, each.age));
+        awaited.chain(self.lingering.iter().map(|each| (&each.place, each.age)))
+    }
+
     pub fn ages(&self) -> impl Iterator<Item = Age> {
         (self.awaited.iter().map(|each| each.age))
             .chain(self.lingering.iter().map(|each| each.age))

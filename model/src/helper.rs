@@ -1,6 +1,6 @@
 //! Describes helpers: the programs that mount, unmount, check and format for another process.
 
-use super::{Caller, Ending, Moment, Text, kubelet::VolumePath, redact};
+use super::{Caller, Ending, Moment, Text, csi, kubelet::VolumePath, redact};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -14,6 +14,8 @@ pub enum HelperKind {
     Prepare,
     /// Only inspects a device, and answers through its exit code.
     Probe,
+    /// Any other program that a CSI driver runs for a call.
+    Other,
 }
 
 /// A name that ends in `.` is a prefix.
@@ -38,12 +40,43 @@ const NAMES: &[(&str, HelperKind)] = &[
     ("dumpe2fs", HelperKind::Probe),
 ];
 
+/// These FUSE clients mount and then stay as the daemon. Some have other uses, and mount only after this word.
+const FUSE_CLIENTS: [(&str, Option<&str>); 7] = [
+    ("juicefs", Some("mount")),
+    ("rclone", Some("mount")),
+    ("blobfuse2", Some("mount")),
+    ("sshfs", None),
+    ("s3fs", None),
+    ("gcsfuse", None),
+    ("geesefs", None),
+];
+
+/// A driver runs these programs to ask a question, and their exit code is the answer.
+const QUERIES: [&str; 16] = [
+    "[",
+    "blockdev",
+    "cat",
+    "df",
+    "findmnt",
+    "getenforce",
+    "grep",
+    "ls",
+    "lsblk",
+    "mountpoint",
+    "pgrep",
+    "pidof",
+    "readlink",
+    "stat",
+    "test",
+    "which",
+];
+
 /// Two tries are the same job if they have the same kind and the same path.
 pub type Job = (HelperKind, Text);
 
 impl HelperKind {
     pub fn names() -> impl Iterator<Item = &'static str> {
-        NAMES.iter().map(|(name, _)| *name)
+        NAMES.iter().map(|(name, _)| *name).chain(FUSE_CLIENTS.map(|(name, _)| name))
     }
 
     pub fn of(comm: &Text) -> Option<Self> {
@@ -65,6 +98,9 @@ pub struct Helper {
     pub paths: Vec<Text>,
     /// The helper that started this helper.
     pub parent: Option<Arc<Helper>>,
+    /// Kubelet's call that this helper works for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub csi_call: Option<Arc<csi::Call>>,
 }
 
 impl Helper {
@@ -72,7 +108,9 @@ impl Helper {
 
     /// Returns `None` if the program is not a helper. NULs separate `raw_args`, as in `/proc/PID/cmdline`.
     pub fn new(process: Caller, started: Moment, raw_args: &[u8]) -> Option<Self> {
-        let mut kind = HelperKind::of(&process.comm)?;
+        let Some(mut kind) = HelperKind::of(&process.comm) else {
+            return Self::fuse_client(process, started, raw_args);
+        };
         let args = redact::arguments(raw_args);
         let unmounts = |arg: &Text| {
             matches!(arg.as_bytes(), b"--unmount" | [b'-', b'u', ..] | [b'-', b'q' | b'z', b'u', ..])
@@ -80,10 +118,44 @@ impl Helper {
         if process.comm.as_bytes().starts_with(b"fusermount") && args.iter().any(unmounts) {
             kind = HelperKind::Unmount;
         }
+        Some(Self::of_kind(kind, process, started, args))
+    }
+
+    /// Works like [`Helper::new`] for a program that a CSI driver has started, whatever its name is.
+    pub fn of_driver(process: Caller, started: Moment, raw_args: &[u8]) -> Self {
+        Self::new(process.clone(), started, raw_args).unwrap_or_else(|| {
+            Self::of_kind(HelperKind::Other, process, started, redact::unknown_arguments(raw_args))
+        })
+    }
+
+    /// A FUSE client is a helper only if it mounts on one of kubelet's directories.
+    fn fuse_client(process: Caller, started: Moment, raw_args: &[u8]) -> Option<Self> {
+        let (_, verb) = FUSE_CLIENTS.iter().find(|(name, _)| process.comm == **name)?;
+        verb.is_none_or(|verb| raw_args.split(|byte| *byte == 0).any(|arg| arg == verb.as_bytes()))
+            .then_some(())?;
+        let mut helper =
+            Self::of_kind(HelperKind::Mount, process, started, redact::unknown_arguments(raw_args));
+        helper.paths.retain(|path| VolumePath::parse(path).is_some_and(|volume| volume.mount_point == *path));
+        (!helper.paths.is_empty()).then_some(helper)
+    }
+
+    fn of_kind(kind: HelperKind, process: Caller, started: Moment, args: Vec<Text>) -> Self {
         let is_path = |arg: &&Text| arg.as_bytes().starts_with(b"/") && !arg.as_bytes().starts_with(b"//");
         let paths = args.iter().skip(1).rev().filter(is_path).take(Self::MAX_PATHS);
         let paths = paths.map(|path| Text::path([path.as_bytes()])).collect();
-        Some(Self { kind, process, started, args, paths, parent: None })
+        Self { kind, process, started, args, paths, parent: None, csi_call: None }
+    }
+
+    /// Adds the call's directory to the paths. It comes first for a program whose own paths could mean anything.
+    pub fn working_for(mut self, call: Arc<csi::Call>) -> Self {
+        if let Some(path) = call.path() {
+            if self.kind == HelperKind::Other {
+                self.paths = vec![path.clone()];
+            } else if !self.paths.contains(path) {
+                self.paths.push(path.clone());
+            }
+        }
+        Self { csi_call: Some(call), ..self }
     }
 
     pub fn started_by(mut self, parent: Arc<Self>) -> Self {
@@ -104,16 +176,27 @@ impl Helper {
     }
 
     pub fn volume_path(&self) -> Option<VolumePath> {
-        self.paths.iter().find_map(VolumePath::parse)
+        self.csi_call.iter().filter_map(|call| call.path()).chain(&self.paths).find_map(VolumePath::parse)
     }
 
     pub fn command_line(&self) -> String {
         self.args.iter().map(Text::to_string).collect::<Vec<_>>().join(" ")
     }
 
+    /// Says whether this is an unmount within a set-up. Drivers try one to be safe, and expect it to fail.
+    pub fn is_clean_up(&self) -> bool {
+        self.kind == HelperKind::Unmount
+            && self.csi_call.as_ref().is_some_and(|call| call.purpose() == csi::Purpose::SetUp)
+    }
+
+    /// Says whether the program only inspects something.
+    pub fn is_query(&self) -> bool {
+        self.kind == HelperKind::Probe || QUERIES.contains(&self.process.comm.as_str())
+    }
+
     pub fn failed(&self, ending: Ending) -> bool {
         match (ending, self.kind) {
-            (Ending::Exited(_), HelperKind::Probe) => false,
+            (Ending::Exited(_), _) if self.is_query() => false,
             // 1 and 2 mean that errors were found and corrected.
             (Ending::Exited(code), HelperKind::Check) => code >= 4,
             (Ending::Exited(code), _) => code != 0,

@@ -53,6 +53,8 @@ pub enum Root {
     Retry(Text, super::Syscall),
     /// A fault that is identified by its cause and a path.
     Path(Cause, Text),
+    /// The CSI driver of this name.
+    Driver(Text),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -184,6 +186,8 @@ pub struct Finding {
     /// The latest tries from a sample of the fault's retry loops.
     pub failed_calls: Vec<Arc<Operation>>,
     pub failed_helpers: Vec<Arc<super::Helper>>,
+    /// A sample of kubelet's calls that the fault blocks or fails.
+    pub csi_calls: Vec<Arc<super::csi::Call>>,
     /// The other faults that may have caused this fault.
     pub related: Vec<Root>,
     pub stuck: StuckWork,

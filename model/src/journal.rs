@@ -37,7 +37,7 @@ pub struct Work {
     /// The time when the work ended.
     pub time: String,
     pub duration_ms: f64,
-    /// The syscall, or the helper's program.
+    /// The syscall, the helper's program, or the method of a CSI call.
     pub name: Text,
     /// A helper's redacted command line. A call has none.
     pub command: Option<String>,
@@ -48,13 +48,25 @@ pub struct Work {
     pub source: Option<Text>,
     pub target: Option<Text>,
     pub fstype: Option<Text>,
-    /// The errno's name, or how the helper failed.
+    /// The errno's name, how the helper failed, or a CSI call's status.
     pub error: Option<String>,
     pub pods: Vec<Pod>,
     pub volume: Option<Volume>,
     pub trace_id: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub fuse_requests: Vec<FuseRequest>,
+    /// This is set if the work is kubelet's call to a driver. `pid` and `comm` are then kubelet's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub csi: Option<CsiWork>,
+    /// The ID of the CSI call that this work is, or is part of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub csi_call_id: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CsiWork {
+    pub driver: Text,
+    pub message: Option<Text>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

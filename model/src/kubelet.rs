@@ -33,6 +33,13 @@ pub fn is_pod_uid(name: &[u8]) -> bool {
     (1..=64).contains(&name.len()) && name.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'-')
 }
 
+/// Says whether a socket lies where CSI drivers put theirs. The names are those of the file, its directory and that
+/// one's parent.
+pub fn is_csi_socket([file, directory, parent]: [&str; 3]) -> bool {
+    let is_among_plugins = [directory, parent].iter().any(|name| matches!(*name, "plugins" | "csi-plugins"));
+    is_among_plugins && (file.contains("csi") || (directory.contains("csi") && !file.starts_with("dra")))
+}
+
 impl VolumePath {
     /// The outermost match wins, so that a path inside a volume cannot be mistaken for another volume.
     pub fn parse(path: &Text) -> Option<Self> {

@@ -5,6 +5,7 @@ pub mod bounded;
 mod cause;
 pub mod cgroup;
 pub mod cluster;
+pub mod csi;
 mod device;
 mod errno;
 mod facts;

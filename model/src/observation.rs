@@ -25,6 +25,23 @@ pub enum Observation {
         reply: super::fuse::Reply,
     },
     HelperStarted(Box<Helper>),
+    /// A program starts below a CSI driver. `branch` is when the driver started the child that it descends from.
+    DriverChildStarted {
+        helper: Box<Helper>,
+        driver: u32,
+        branch: Moment,
+    },
+    DialFailed {
+        caller: Caller,
+        socket: Text,
+        time: Moment,
+        errno: Errno,
+    },
+    Csi {
+        connection: u64,
+        time: Moment,
+        step: super::csi::Step,
+    },
     KubeletStarted {
         pid: u32,
     },

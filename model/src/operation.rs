@@ -91,6 +91,9 @@ pub struct Operation {
     pub helper: Option<Arc<Helper>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub fuse_replies: Vec<super::fuse::Reply>,
+    /// Kubelet's call that this call is part of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub csi_call: Option<Arc<super::csi::Call>>,
 }
 
 impl Operation {
@@ -113,6 +116,7 @@ impl Operation {
             sequence: None,
             helper: None,
             fuse_replies: Vec::new(),
+            csi_call: None,
         }
     }
 
@@ -122,7 +126,9 @@ impl Operation {
 
     /// Lists the paths that may name the call's volume, the most relevant first.
     pub fn paths(&self) -> impl Iterator<Item = &Text> {
-        self.target.iter().chain(&self.source).chain(self.helper.iter().flat_map(|helper| &helper.paths))
+        (self.target.iter().chain(&self.source))
+            .chain(self.helper.iter().flat_map(|helper| &helper.paths))
+            .chain(self.csi_call.iter().filter_map(|call| call.path()))
     }
 
     /// Returns the call's target. A step with no target yet uses its helper's target, or else its source.
@@ -136,7 +142,7 @@ impl Operation {
     }
 
     pub fn volume_path(&self) -> Option<VolumePath> {
-        self.paths().find_map(VolumePath::parse)
+        self.csi_call.iter().filter_map(|call| call.path()).chain(self.paths()).find_map(VolumePath::parse)
     }
 
     /// Says whether the call only prepares a mount, which a later call of the new API attaches.

@@ -35,6 +35,15 @@ const SENSITIVE_WORDS: [&str; 14] = [
     "token", "url", "user",
 ];
 
+/// In a message, these words give a reason. They are kept even where a secret could stand, as in `token expired`.
+const REASON_WORDS: &str = "a access an authentication bad cannot connection context could denied does empty error exit \
+    expired failed file forbidden has incorrect invalid is mismatch missing must no not operation or permission \
+    refused rejected request required status the timeout unable unauthorized unknown was wrong";
+
+/// In a message, the values of these keys are the reason.
+const REASON_KEYS: &str =
+    "code desc err errno error exitcode level message msg rc reason ret status statuscode";
+
 fn listed(list: &str, word: &[u8]) -> bool {
     list.split(' ').any(|known| known.as_bytes() == word)
 }
@@ -149,35 +158,132 @@ pub fn log_line(line: &[u8]) -> Text {
     line.split(|byte| *byte == b' ').map(word).collect::<Vec<_>>().join(&b' ').into()
 }
 
+fn is_plain_word(word: &str) -> bool {
+    let word = word.trim_matches(['"', '\'', ',', '.', ':']);
+    word.len() <= 32 && (word.bytes().all(|byte| byte.is_ascii_alphabetic()) || word.parse::<i16>().is_ok())
+}
+
+/// Works like [`message`], and cuts the result to a length that suits a summary. A driver often puts its command
+/// first and the reason last, so the middle goes.
+pub fn short_message(text: &str) -> Text {
+    const KEPT_AT_EACH_END: usize = 510;
+    let line = message(text).to_string();
+    if line.len() <= 2 * KEPT_AT_EACH_END {
+        return line.into();
+    }
+    let (head, tail) =
+        (line.floor_char_boundary(KEPT_AT_EACH_END), line.ceil_char_boundary(line.len() - KEPT_AT_EACH_END));
+    format!("{}…{}", &line[..head], &line[tail..]).into()
+}
+
 /// Redacts a message from kubelet or a driver, and puts it on one line. The message may quote a whole
 /// command.
 pub fn message(text: &str) -> Text {
-    let (mut words, mut before) = (Vec::new(), "");
+    let (mut words, mut earlier, mut before, mut open_quote) = (Vec::new(), "", "", None);
     for word in text.split_whitespace() {
-        let key = before.trim_matches(|each: char| !each.is_alphanumeric());
-        let is_value =
-            (before.starts_with('-') || before.ends_with([':', '='])) && is_sensitive(key.as_bytes());
-        words.push(match word {
-            _ if is_value
-                || ["basic", "bearer", "token"].iter().any(|scheme| key.eq_ignore_ascii_case(scheme)) =>
-            {
-                REDACTED.to_vec()
-            }
-            _ if before == "-o" || (word != "=" && word.contains('=') && !word.contains("://")) => {
-                options(word.as_bytes()).iter().map(Text::as_bytes).collect::<Vec<_>>().join(&b',')
-            }
-            _ => match word
-                .split_once(':')
-                .filter(|(key, value)| !value.is_empty() && is_sensitive(key.as_bytes()))
-            {
-                Some((key, _)) => [key.as_bytes(), b":", REDACTED].concat(),
-                None if word.contains('@') => source(word.as_bytes()).as_bytes().to_vec(),
-                None => log_line(word.as_bytes()).as_bytes().to_vec(),
-            },
-        });
-        before = word;
+        let is_value = announces_secret(earlier, before);
+        // The words of a quoted secret are left out. The last one may open the next secret.
+        if open_quote.is_none() {
+            words.push(message_word(before, word, is_value));
+        }
+        let still_open = open_quote.filter(|quote| !word.contains(*quote));
+        open_quote = still_open.or_else(|| opened_secret(word, is_value));
+        (earlier, before) = (before, word);
     }
     words.join(&b' ').into()
+}
+
+/// Says whether the word after these two is the value of a sensitive key.
+fn announces_secret(earlier: &str, before: &str) -> bool {
+    let key = match before {
+        // A keyring has `key = VALUE`, and iscsiadm takes `-n KEY -v VALUE`.
+        "=" | "-v" | "--value" => earlier,
+        _ if before.trim_start_matches(['[', '(', '"', '\'']).starts_with('-') => before,
+        // In `key=VALUE: reason`, the key has had its value.
+        _ if before.ends_with([':', '=']) => {
+            before.rsplit([':', '=']).find(|part| !part.is_empty()).unwrap_or_default()
+        }
+        _ => "",
+    };
+    is_sensitive(key.as_bytes())
+}
+
+/// Returns the quotation mark with which a secret begins in this word, if the secret goes on after it.
+fn opened_secret(word: &str, is_value: bool) -> Option<char> {
+    ['"', '\''].into_iter().find(|quote| {
+        word.rsplit_once(*quote).is_some_and(|(key, start)| {
+            let key = key.trim_end_matches('\\');
+            let is_secret =
+                (is_value && key.is_empty()) || (key.ends_with([':', '=']) && is_sensitive(key.as_bytes()));
+            // A mark after the padding of a base64 key closes a quotation.
+            is_secret && start.contains(char::is_alphanumeric)
+        })
+    })
+}
+
+/// Returns where a secret begins in `key:value`, or in JSON or XML with no spaces.
+fn start_of_secret(word: &str) -> Option<usize> {
+    let after_first = word.split_once(':').filter(|(key, _)| is_sensitive(key.as_bytes()));
+    let is_after_key = |(at, _): &(usize, &str)| {
+        let name = word[..*at].rsplit(['"', '<', '>']).next().unwrap_or_default();
+        !name.starts_with('/') && is_sensitive(name.as_bytes())
+    };
+    let inner = ["\":", ">"].into_iter().filter_map(|mark| word.match_indices(mark).find(is_after_key));
+    let starts = inner.map(|(at, mark)| at + mark.len()).chain(after_first.map(|(key, _)| key.len() + 1));
+    starts.min().filter(|start| *start < word.len())
+}
+
+fn message_word(before: &str, word: &str, is_value: bool) -> Vec<u8> {
+    let list =
+        |text: &str| options(text.as_bytes()).iter().map(Text::as_bytes).collect::<Vec<_>>().join(&b',');
+    let key = word.split_once('=').map(|(key, _)| key);
+    let is_reason = match word.split_once('=') {
+        Some((key, value)) => {
+            listed(REASON_KEYS, key.to_ascii_lowercase().as_bytes()) && !is_value && is_plain_word(value)
+        }
+        None => listed(REASON_WORDS, word.trim_end_matches([',', '.', ':']).to_ascii_lowercase().as_bytes()),
+    };
+    if is_reason || word == "=" {
+        return word.into();
+    }
+    let scheme = before.trim_matches(|each: char| !each.is_alphanumeric());
+    if is_value || ["basic", "bearer", "token"].iter().any(|known| scheme.eq_ignore_ascii_case(known)) {
+        return REDACTED.to_vec();
+    }
+    if before == "-o" {
+        return list(word);
+    }
+    // An option can hold a URL, and a URL can hold parameters. The first mark tells which this is.
+    if let Some(key) = key.filter(|key| !key.contains("://")) {
+        // The reason may touch the options, as in `invalid credentials(host=h)`.
+        let prose = key.find('(').filter(|end| is_plain_word(&key[..*end])).map_or(0, |end| end + 1);
+        return [&word.as_bytes()[..prose], &list(&word[prose..])].concat();
+    }
+    let plain =
+        |text: &str| if text.contains('@') { source(text.as_bytes()) } else { log_line(text.as_bytes()) };
+    match start_of_secret(word) {
+        // The key may be part of a URL's password.
+        Some(start) if word[..start].contains("://") && word[start..].contains('@') => REDACTED.to_vec(),
+        Some(start) => [plain(&word[..start]).as_bytes(), REDACTED].concat(),
+        None => plain(word).as_bytes().to_vec(),
+    }
+}
+
+fn is_known_place(arg: &[u8]) -> bool {
+    arg.starts_with(b"/dev/") || arg.starts_with(b"/proc/") || VolumePath::parse(&arg.into()).is_some()
+}
+
+/// Works like [`arguments`] for a program whose syntax is not known. Any word may be a key or a whole script.
+pub fn unknown_arguments(raw: &[u8]) -> Vec<Text> {
+    let all = arguments(raw);
+    let is_harmless = |index: usize, arg: &Text| match arg.as_bytes() {
+        bytes if bytes.iter().any(u8::is_ascii_whitespace) => false,
+        bytes @ [b'/', ..] => index == 0 || is_known_place(bytes),
+        // Here `-t` may give a token and not a type.
+        bytes => bytes.starts_with(b"-") || index == 0 || all[index - 1] != *"-t",
+    };
+    let redact = |(index, arg)| if is_harmless(index, arg) { Text::clone(arg) } else { REDACTED.into() };
+    all.iter().enumerate().map(redact).collect()
 }
 
 /// Redacts a helper's arguments, which are separated by NULs.
@@ -193,14 +299,12 @@ pub fn arguments(raw: &[u8]) -> Vec<Text> {
             && !previous.contains(&b'=')
             && !listed(SWITCHES, previous)
             && !previous.starts_with(b"-o");
-        let is_known_place = || {
-            arg.starts_with(b"/dev/")
-                || arg.starts_with(b"/proc/")
-                || VolumePath::parse(&arg.into()).is_some()
-        };
         kept.push(match arg {
             _ if kept.is_empty() => source(arg.split(|byte| *byte == b' ').next().unwrap_or_default()),
-            _ if may_be_value && is_sensitive(&previous.to_ascii_lowercase()) => REDACTED.into(),
+            // A switch such as `--no-check-certificate` can stand before the mount point.
+            _ if may_be_value && is_sensitive(previous) && VolumePath::parse(&arg.into()).is_none() => {
+                REDACTED.into()
+            }
             _ if matches!(previous, b"-o" | b"--options") => list(arg).into(),
             _ if matches!(previous, b"-t" | b"--types" | b"--type") && is_identifier(arg) => arg.into(),
             [b'-', b'o', rest @ ..] => [b"-o", list(rest).as_slice()].concat().into(),
@@ -213,7 +317,7 @@ pub fn arguments(raw: &[u8]) -> Vec<Text> {
                 arg.into()
             }
             // A slash does not prove that this is a path: one base64 key in 64 starts with a slash.
-            _ if may_be_value && !is_known_place() => REDACTED.into(),
+            _ if may_be_value && !is_known_place(arg) => REDACTED.into(),
             [b'/', ..] => source(arg),
             _ if !arg.starts_with(b"-") && find(arg, b":/").is_some() => source(arg),
             _ => REDACTED.into(),
@@ -226,6 +330,9 @@ pub fn arguments(raw: &[u8]) -> Vec<Text> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use proptest::prelude::*;
+
+    const TARGET: &str = "/var/lib/kubelet/pods/u-1/volumes/kubernetes.io~csi/pvc-1/mount";
 
     #[test]
     fn a_drivers_message_keeps_its_prose_and_loses_its_secrets() {
@@ -239,7 +346,95 @@ mod tests {
         );
         assert!(!said.as_str().contains("hunter2") && !said.as_str().contains("tail"), "{said}");
     }
-    use proptest::prelude::*;
+
+    /// Each message has its reason between bars. Every credential has `zq9`.
+    const MESSAGES: [&str; 20] = [
+        "mount failed: exit status 32\nMounting command: mount\nMounting arguments: -t nfs -o nfsvers=4.1,hard \
+         nfs.example:/export /mnt\nOutput: |mount.nfs: access denied by server while mounting nfs.example:/export|",
+        "Output: |mount.nfs: Failed to resolve server nfs.example: Name or service not known|",
+        "volume(smb.example/share#pvc-1##) mount \"//smb.example/share\" on \"/mnt\" failed with mount failed: exit \
+         status 32\nMounting arguments: -t cifs -o dir_mode=0777,username=zq9,password=zq9,zq9 //smb.example/share \
+         /mnt\nOutput: |mount error(13): Permission denied|",
+        "-t cifs -o username=\"zq9 zq9\",password=\"zq9 zq9 zq9\" //h/s |mount error(126): Required key not available|",
+        "an error (exit status 32) occurred while running mount args: [-t ceph 10.0.0.1:6789:/volumes/csi /mnt -o \
+         name=zq9,secret=AQzq9+/x==,_netdev] stderr: |mount error: no mds server is up or the cluster is laggy|",
+        "rbd args: [--key AQzq9 -m 10.0.0.1:6789 map pool/image], |rbd: map failed: (1) Operation not permitted|",
+        "|failed to parse keyring| [client.csi]\n\tkey = AQzq9",
+        "|rados: ret=-13, Permission denied|, with map[userID:zq9 userKey:AQzq9]",
+        "juicefs format --access-key=zq9 --secret-key zq9 redis://:zq9@redis.example:6379/1 data: juicefs[57] <FATAL>: \
+         |load setting: WRONGPASS invalid username-password pair or user is disabled.| [format.go:432]",
+        "Meta \"redis://:zq9@zq9@|redis.example:6379/1\" is not available: NOAUTH Authentication required.|",
+        "format {\"Storage\":\"s3\",\"SecretKey\":\"zq9\"} {\"Token\": \"zq9 zq9\"}: |database is not formatted|",
+        "config \"{\\\"Storage\\\":\\\"s3\\\",\\\"SecretKey\\\":\\\"zq9\\\"}\": |database is not formatted|",
+        "{\"Meta\":\"redis://:zq9@h\",\"SecretKey\":\"zq9\"} redis://:zq9key>zq9@h |connection refused|",
+        "s3fs [bucket:/a /mnt -o url=https://zq9:zq9@s3.example -o ssec=zq9]: s3fs.cpp:s3fs_check_service(3572): \
+         |invalid credentials|(host=https://s3.example) - result of checking service.",
+        "|<Error><Code>InvalidAccessKeyId</Code><Message>The key does not exist.</Message>|<AWSAccessKeyId>zq9</AWSAccessKeyId>",
+        "options [password=zq9,endpoint=https://s3.example]: |SignatureDoesNotMatch: The request signature is wrong|",
+        "mounting failed: remote: ':s3,secret_access_key=zq9,endpoint=\"https://s3.example\":bucket' output: \
+         |Failed to create file system: AccessDenied: Access Denied status code: 403|",
+        "rclone mount --sftp-pass 'zq9 zq9' --azureblob-sas-url https://h/c?sig=zq9 RCLONE_CONFIG_PASS=zq9: \
+         |ssh: handshake failed: ssh: unable to authenticate|",
+        "env \"SECRET=zq9==\", |level=fatal msg=\"token expired\"|",
+        "iscsiadm -m node -o update -n node.session.auth.password -v zq9: |iscsiadm: No records found|",
+    ];
+
+    #[test]
+    fn real_drivers_messages_keep_their_reason_and_lose_every_credential() {
+        let is_wrong = |(raw, said): &(&str, String)| {
+            said.contains("zq9") || !said.contains(raw.split('|').nth(1).unwrap())
+        };
+        let said = MESSAGES.map(|raw| (raw, short_message(&raw.replace('|', "")).to_string()));
+        let wrong: Vec<_> = said.into_iter().filter(is_wrong).collect();
+        assert!(wrong.is_empty(), "{wrong:#?}");
+    }
+
+    #[test]
+    fn a_long_message_keeps_both_ends_and_no_cut_parts_a_secret_from_its_key() {
+        for length in 240..270 {
+            let (filler, secret) = ("é".repeat(length), "zq9".repeat(400));
+            let said =
+                short_message(&format!("mount failed: {filler} {filler} --key {secret} {filler} timed out"));
+            let said = said.as_str();
+            assert!(said.starts_with("mount failed: é") && said.ends_with("é timed out"), "{said}");
+            assert!(said.len() <= 1024 && !said.contains("zq9"), "{said}");
+        }
+    }
+
+    #[test]
+    fn volume_ids_lose_only_credentials() {
+        for id in [
+            "nfs.example#export/data#pvc-1##",
+            "smb.example/share#pvc-1#",
+            "0001-0009-rook-ceph-0000000000000001-5f2c",
+            "fs-0123:/data:fsap-0456",
+            "projects/p/zones/z/disks/pvc-1",
+        ] {
+            assert_eq!(source(id.as_bytes()).as_str(), id);
+        }
+        for (id, expected) in [
+            ("redis://:zq9@redis.example:6379/1#pvc-1", "redis://<redacted>@redis.example:6379/1#<redacted>"),
+            ("zq9:zq9@bucket/pvc-1", "<redacted>@bucket/pvc-1"),
+            ("share;AccountKey=zq9==", "share;<redacted>"),
+        ] {
+            assert_eq!(source(id.as_bytes()).as_str(), expected);
+        }
+    }
+
+    #[test]
+    fn an_unknown_program_keeps_its_name_and_mount_point_and_no_credential() {
+        for command in [
+            "/bin/juicefs|mount|redis://:zq9@redis.example/1|TARGET|-o|token=zq9,ro",
+            "s3fs|bucket|TARGET|-o|url=https://zq9:zq9@s3.example|-ossec=zq9",
+            "rclone|mount|:s3,secret_access_key=zq9:/bucket|--no-check-certificate|TARGET|--sftp-pass|zq9",
+            "sh|-c|echo zq9 > p; sshfs host:/data /mnt -o password_stdin < p|TARGET",
+            "tool|login|zq9|/zq9+base64|-t|zq9|-pzq9zq9|-a|zq9|TARGET",
+        ] {
+            let kept = unknown_arguments(command.replace('|', "\0").replace("TARGET", TARGET).as_bytes());
+            assert!(command.starts_with(kept[0].as_str()) && kept.contains(&TARGET.into()), "{kept:?}");
+            assert!(kept.iter().all(|arg| !arg.as_str().contains("zq9")), "{kept:?}");
+        }
+    }
 
     fn joined(texts: Vec<Text>, separator: &str) -> String {
         texts.iter().map(Text::to_string).collect::<Vec<_>>().join(separator)

@@ -37,6 +37,16 @@ pub struct Activity {
     pub calls: Vec<RunningCall>,
     pub call_count: usize,
     pub connections: Vec<LiveConnection>,
+    /// Kubelet's calls in flight, oldest first; at most 256.
+    #[serde(default)]
+    pub csi_calls: Vec<RunningCsiCall>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RunningCsiCall {
+    pub call: std::sync::Arc<super::csi::Call>,
+    pub driver: Text,
+    pub place: Option<VolumeMount>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

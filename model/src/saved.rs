@@ -35,8 +35,10 @@ pub struct SavedIncident {
 impl SavedIncident {
     pub fn new(id: &str, finding: &Finding) -> Self {
         // A dead server or mount can also show as a loop of failing calls or killed waiters.
-        let is_loop = matches!(finding.root, Root::Retry(..) | Root::Path(Cause::HelperFailed, _))
-            || finding.diagnosis.evidence.iter().any(|note| NoteKind::Retries.marks(note))
+        let is_loop = matches!(
+            finding.root,
+            Root::Retry(..) | Root::Path(Cause::HelperFailed | Cause::DriverFailing, _) | Root::Driver(_)
+        ) || finding.diagnosis.evidence.iter().any(|note| NoteKind::Retries.marks(note))
             || finding.diagnosis.cause.is_of_cluster();
         Self {
             id: id.to_owned(),
@@ -68,6 +70,7 @@ impl SavedIncident {
         match (&self.root, &finding.root) {
             _ if self.is_of_earlier_boot => false,
             (Root::Lock(_), Root::Lock(_)) => has_a_victim,
+            (Root::Driver(before), Root::Driver(now)) => before == now,
             (before, now) => before == now && (has_a_victim || has_a_path || self.paths.is_empty()),
         }
     }

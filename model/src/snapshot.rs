@@ -38,6 +38,8 @@ pub struct Snapshot {
     pub churn: Option<Churn>,
     #[serde(default)]
     pub cluster: ClusterFacts,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub drivers: Vec<csi::Driver>,
 }
 
 /// The time when a symptom began, and the time when it becomes an incident.
@@ -349,9 +351,23 @@ fn not_empty<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<u3
 }
 
 impl Tries {
+    pub fn once(started: Moment, ended: Moment) -> Self {
+        Self { count: 1, first: started, last: ended, last_gap: Duration::ZERO }
+    }
+
     /// Adds a try that ended at `time`.
     pub fn again(self, time: Moment) -> Self {
         Self { count: self.count.saturating_add(1), last: time, last_gap: time - self.last, ..self }
+    }
+}
+
+impl Wait {
+    /// Returns kubelet's call that the waiting thread works for.
+    pub fn csi_call(&self) -> Option<&Arc<csi::Call>> {
+        self.call
+            .as_ref()
+            .and_then(|call| call.csi_call.as_ref())
+            .or_else(|| self.helper.as_ref()?.csi_call.as_ref())
     }
 }
 
@@ -404,6 +420,7 @@ impl Snapshot {
             processes: BTreeMap::new(),
             churn: None,
             cluster: ClusterFacts::default(),
+            drivers: Vec::new(),
         }
     }
 
@@ -417,6 +434,7 @@ impl Snapshot {
             && self.failures.is_empty()
             && self.helper_failures.is_empty()
             && self.states.is_empty()
+            && self.drivers.is_empty()
             && self.ownership_walks.is_empty()
             && self.cluster.ages().next().is_none()
     }
@@ -440,6 +458,7 @@ impl Snapshot {
             .chain(self.states.iter().map(|state| state.age))
             .chain(of_filesystems)
             .chain(self.cluster.ages())
+            .chain(self.drivers.iter().flat_map(csi::Driver::ages))
             .filter(|age| !self.is_due(age))
             .map(|age| age.deadline)
             .min()

@@ -1,5 +1,6 @@
 //! Derives a pod's lifecycle stage from its status in the API.
 
+use super::csi::Container;
 use serde::{Deserialize, de::IgnoredAny};
 use std::time::SystemTime;
 
@@ -41,25 +42,50 @@ pub struct PodStatus {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct ContainerStatus {
     pub name: String,
     #[serde(rename = "containerID")]
     pub id: String,
     state: ContainerState,
+    last_state: ContainerState,
+    restart_count: u32,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct ContainerState {
     running: Option<IgnoredAny>,
+    waiting: Option<Waiting>,
     terminated: Option<Terminated>,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Waiting {
+    reason: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 struct Terminated {
     finished_at: Option<String>,
+    exit_code: i32,
+    reason: String,
+}
+
+impl ContainerStatus {
+    /// Returns `None` for a container that has never failed and does not wait.
+    pub fn trouble(&self) -> Option<Container> {
+        let ended = self.state.terminated.as_ref().or(self.last_state.terminated.as_ref());
+        let has_failed = self.restart_count > 0 || ended.is_some_and(|ended| ended.exit_code != 0);
+        (has_failed || self.state.waiting.is_some()).then(|| Container {
+            name: self.name.as_str().into(),
+            restarts: self.restart_count,
+            waiting: self.state.waiting.as_ref().map(|waiting| waiting.reason.as_str().into()),
+            ending: ended.map(|ended| (ended.exit_code, ended.reason.as_str().into())),
+        })
+    }
 }
 
 pub(crate) fn time(text: &Option<String>) -> Option<SystemTime> {

@@ -28,6 +28,8 @@ pub struct Probes {
     pub fuse: AttachMethod,
     pub sweep: AttachMethod,
     pub helpers: AttachMethod,
+    #[serde(default)]
+    pub csi: AttachMethod,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

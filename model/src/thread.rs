@@ -38,6 +38,13 @@ pub enum ThreadState {
     Frozen,
 }
 
+impl ThreadState {
+    /// Says whether a signal, a debugger or a freezer keeps the thread from running.
+    pub fn is_halted(self) -> bool {
+        matches!(self, Self::Stopped | Self::Traced | Self::Frozen)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Resource {

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::grpc::{Call, Handling, Style, Transport};
+
 /// A return value, or an errno.
 pub type Outcome = Result<i64, i32>;
 
@@ -42,6 +44,19 @@ pub enum Action {
     React(Opcode, Reaction),
     /// Returns the number of FUSE requests read so far, for one opcode or for all.
     CountRequests(Option<Opcode>),
+    /// Makes a gRPC call on a new connection, and fails unless its status is OK.
+    CallGrpc(Box<Call>),
+    /// Starts a thread that serves gRPC on a new unix socket. Every call succeeds until it has a handling.
+    ServeGrpc(PathBuf),
+    /// Changes what is done for the calls that contain this text, also for those that already hang.
+    Handle(String, Handling),
+    /// Changes how the connections from now on are read and answered.
+    SetStyle(Style),
+    /// Returns the number of gRPC calls in progress.
+    CountHandlers,
+    /// Writes the bytes to a new connection and reads them at its other end, that many times. Returns the
+    /// nanoseconds that this took.
+    Exchange(Transport, Vec<u8>, u32),
 }
 
 impl Action {

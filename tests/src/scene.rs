@@ -29,7 +29,12 @@ impl Scene {
 
     /// Starts the agent on a node that the test has already set up.
     pub fn on(node: Node, unrelated: fn(&Node) -> Result<Hang>) -> Result<Scene> {
-        let agent = Agent::run(&node)?;
+        Scene::launch(node, &["run"], unrelated)
+    }
+
+    /// Works like [`Scene::on`], with the agent's command and options.
+    pub fn launch(node: Node, arguments: &[&str], unrelated: fn(&Node) -> Result<Hang>) -> Result<Scene> {
+        let agent = Launch::new(&node, arguments).start()?;
         Ok(Scene { unrelated: unrelated(&node)?, agent, node, twins: Vec::new(), expected: Vec::new() })
     }
 

@@ -84,7 +84,7 @@ enum Task {
     },
     /// Measure the agent's cost and delays, and print them as Markdown
     Bench {
-        /// Only these parts: cost, profile, idle, storm, tables
+        /// Only these parts: cost, csi, profile, idle, storm, tables
         parts: Vec<String>,
     },
     /// Run the fuzz targets

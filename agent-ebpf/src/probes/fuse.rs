@@ -4,7 +4,7 @@
 use crate::{
     calls::CALLS,
     kernel::{int, now, read},
-    maps::{EVENTS, FOLLOWED, add, follow, has_lost, lose},
+    maps::{FOLLOWED, Wake, add, follow, has_lost, lose, output},
     task,
 };
 use aya_ebpf::{
@@ -178,7 +178,7 @@ fn report_slow(request: &Request, errno: i32, time_ns: u64) {
         opcode: request.opcode,
         errno: errno as u32,
     };
-    if EVENTS.output::<FuseReply>(&record, 0).is_err() {
+    if !output(&record, Wake::Now) {
         lose(Loss::FuseRequests);
     }
 }

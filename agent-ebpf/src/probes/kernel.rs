@@ -59,6 +59,15 @@ pub fn context_word(context: *mut c_void, index: usize) -> u64 {
     unsafe { context.cast::<u64>().add(index).read_volatile() }
 }
 
+/// Turns a typed pointer into a plain number, because the verifier allows little arithmetic on typed
+/// pointers.
+#[inline(always)]
+pub fn as_number(pointer: u64, slot: &mut u64) -> u64 {
+    // SAFETY: `slot` is a live reference.
+    unsafe { core::ptr::write_volatile(slot, pointer) };
+    read(core::ptr::from_mut(slot) as u64)
+}
+
 /// Reads argument `index` of a syscall from the registers that were passed to the syscall's wrapper.
 #[inline(always)]
 pub fn syscall_argument(registers: u64, index: usize) -> u64 {

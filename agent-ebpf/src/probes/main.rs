@@ -8,6 +8,8 @@
 #![feature(asm_experimental_arch)]
 
 mod calls;
+mod csi;
+mod dials;
 mod fuse;
 mod kernel;
 mod maps;
@@ -16,6 +18,7 @@ mod ownership;
 mod paths;
 mod peek;
 mod processes;
+mod sockets;
 mod sweep;
 mod task;
 mod waiters;

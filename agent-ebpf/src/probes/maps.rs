@@ -1,13 +1,21 @@
 //! Declares the maps that more than one probe uses.
 
 use aya_ebpf::{
+    bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
     macros::map,
     maps::{Array, HashMap, RingBuf},
 };
 use mountwatch_ebpf::tables::{Loss, MAX_FOLLOWED, Settings};
 
+/// Once this much waits in the ring, every record wakes the agent.
+const BACKLOG_BYTES: u64 = 128 << 10;
+
 #[map]
-pub static EVENTS: RingBuf = RingBuf::with_byte_size(2 << 20, 0);
+static EVENTS: RingBuf = RingBuf::with_byte_size(2 << 20, 0);
+
+/// This is nonzero if the ring may hold a record for which the agent was not woken.
+#[map]
+static UNANNOUNCED: Array<u64> = Array::with_max_entries(1, 0);
 
 #[map]
 static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
@@ -15,9 +23,28 @@ static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
 #[map]
 static LOSSES: Array<u64> = Array::with_max_entries(Loss::ALL.len() as u32, 0);
 
-/// The probes report the exit of these processes, which are helpers and FUSE daemons.
+/// The probes report the exit of these processes, which are helpers, FUSE daemons and CSI drivers.
 #[map]
 pub static FOLLOWED: HashMap<u32, u8> = HashMap::with_max_entries(MAX_FOLLOWED, 0);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wake {
+    Now,
+    /// The agent looks at the ring four times a second anyway, and waking it costs more than a routine record does.
+    Later,
+}
+
+/// Returns false if the ring is full.
+#[inline(always)]
+pub fn output<T: ?Sized>(record: &T, wake: Wake) -> bool {
+    let Some(unannounced) = UNANNOUNCED.get_ptr_mut(0) else { return false };
+    let may_wait = wake == Wake::Later && EVENTS.query(BPF_RB_AVAIL_DATA.into()) < BACKLOG_BYTES;
+    // SAFETY: the pointer is to a map value. A race only delays a record until the agent's next look.
+    let was_unannounced = unsafe { unannounced.replace(may_wait.into()) };
+    // By default the kernel wakes only a reader that has read every earlier record.
+    let flags = if may_wait { BPF_RB_NO_WAKEUP } else { BPF_RB_FORCE_WAKEUP * (was_unannounced as u32 & 1) };
+    EVENTS.output::<T>(record, flags.into()).is_ok()
+}
 
 #[inline(always)]
 pub fn settings() -> Option<&'static Settings> {

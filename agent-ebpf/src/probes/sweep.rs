@@ -1,19 +1,22 @@
-//! Defines the iterators over the node's threads, open files and file mappings.
+//! Defines the iterators over the node's threads, open files, listening sockets and file mappings.
 
 use crate::{
-    kernel::{self, context_word, int, offset, program, read, word},
+    kernel::{self, as_number, context_word, int, offset, program, read, word},
     maps::settings,
-    task,
+    sockets, task,
 };
 use aya_ebpf::{helpers::generated, macros::map, maps::PerCpuArray};
 use core::ffi::c_void;
 use mountwatch_ebpf::{
-    layout::{MISSING, ProbeField},
-    records::{Descriptor, MAX_FRAMES, Mapping, Thread},
+    layout::{MISSING, ProbeField, SocketField},
+    records::{Descriptor, Listener, MAX_FRAMES, Mapping, Thread},
 };
 
 const INTERRUPTIBLE: u32 = 1;
 const UNINTERRUPTIBLE: u32 = 2;
+const FILE_TYPE: u16 = 0o170_000;
+const SOCKET: u16 = 0o140_000;
+const LISTENING: u8 = 10;
 
 #[repr(C)]
 struct Output {
@@ -28,6 +31,7 @@ static THREAD: PerCpuArray<Output> = PerCpuArray::with_max_entries(1, 0);
 program!("iter/task", sleeping_threads, |context| thread(context, false));
 program!("iter/task", all_threads, |context| thread(context, true));
 program!("iter/task_file", descriptors, |context| descriptor(context));
+program!("iter/task_file", listeners, |context| listener(context));
 program!("iter/task_vma", mappings, |context| mapping(context));
 
 #[inline(always)]
@@ -139,6 +143,31 @@ fn descriptor(context: *mut c_void) -> Option<()> {
 }
 
 #[inline(always)]
+fn listener(context: *mut c_void) -> Option<()> {
+    let (typed_task, typed_file) = (context_word(context, 1), context_word(context, 3));
+    if typed_task == 0 || typed_file == 0 {
+        return None;
+    }
+    let mut slot = 0;
+    let file = as_number(typed_file, &mut slot);
+    if read::<u16>(word(file, ProbeField::FileInode) + offset(ProbeField::InodeMode)) & FILE_TYPE != SOCKET {
+        return None;
+    }
+    let socket = sockets::of_file(file);
+    if sockets::get::<u16>(socket, SocketField::Family) == sockets::AF_UNIX
+        && sockets::get::<u8>(socket, SocketField::State) == LISTENING
+    {
+        let task = as_number(typed_task, &mut slot);
+        write(
+            context,
+            &Listener { socket, pid: task::pid(task).into(), cgroup: task::cgroup(task) },
+            size_of::<Listener>(),
+        );
+    }
+    Some(())
+}
+
+#[inline(always)]
 fn mapping(context: *mut c_void) -> Option<()> {
     let (typed_task, typed_area) = (context_word(context, 1), context_word(context, 2));
     if typed_task == 0 || typed_area == 0 {
@@ -154,15 +183,6 @@ fn mapping(context: *mut c_void) -> Option<()> {
         size_of::<Mapping>(),
     );
     Some(())
-}
-
-/// Turns a typed pointer into a plain number, because the verifier allows little arithmetic on typed
-/// pointers.
-#[inline(always)]
-fn as_number(pointer: u64, slot: &mut u64) -> u64 {
-    // SAFETY: `slot` is a live reference.
-    unsafe { core::ptr::write_volatile(slot, pointer) };
-    read(core::ptr::from_mut(slot) as u64)
 }
 
 #[inline(always)]

@@ -18,8 +18,13 @@ pub fn current() -> u64 {
 /// Returns the task's thread ID in the node's PID namespace, or 0 if the task is outside that namespace.
 #[inline(always)]
 pub fn tid(task: u64) -> u32 {
+    number(word(task, ProbeField::TaskPid))
+}
+
+/// Works like [`tid`] for a `struct pid`.
+#[inline(always)]
+pub fn number(pid: u64) -> u32 {
     let Some(settings) = settings() else { return 0 };
-    let pid = word(task, ProbeField::TaskPid);
     let number = pid
         + offset(ProbeField::PidNumbers)
         + u64::from(settings.pid_level) * offset(ProbeField::PidNumberSize);

@@ -2,7 +2,7 @@
 
 use crate::{
     kernel::{self, word},
-    maps::EVENTS,
+    maps::{self, Wake},
     task,
 };
 use aya_ebpf::{
@@ -11,6 +11,7 @@ use aya_ebpf::{
     maps::PerCpuArray,
 };
 use mountwatch_ebpf::{
+    csi::MAX_PIECE_BYTES,
     layout::ProbeField,
     records::{Caller, Head, Kind, MAX_ARGUMENT_BYTES, Tag},
 };
@@ -144,6 +145,16 @@ impl Writer {
         count
     }
 
+    /// Appends raw bytes from kernel memory. Returns false if they could not be read.
+    #[inline(always)]
+    pub fn kernel_bytes(&mut self, address: u64, count: u32) -> bool {
+        let Some(start) = self.room() else { return false };
+        let count = core::hint::black_box(u64::from(count)).min(MAX_PIECE_BYTES.into());
+        self.set_length(self.length() + count as usize);
+        // SAFETY: `room` leaves more than `MAX_PIECE_BYTES`, and the helper checks the source.
+        unsafe { generated::bpf_probe_read_kernel(start.cast(), count as u32, address as *const _) >= 0 }
+    }
+
     /// Describes the current process, and appends its cgroup.
     #[inline(always)]
     pub fn caller(&mut self, caller: &mut Caller) {
@@ -168,12 +179,24 @@ impl Writer {
     #[inline(always)]
     #[must_use]
     pub fn send(&mut self) -> bool {
+        self.output(Wake::Now)
+    }
+
+    /// Works like `send`, and leaves the agent asleep.
+    #[inline(always)]
+    #[must_use]
+    pub fn send_quietly(&mut self) -> bool {
+        self.output(Wake::Later)
+    }
+
+    #[inline(always)]
+    fn output(&mut self, wake: Wake) -> bool {
         // SAFETY: the pointer is to a field of `self`.
         let owner = unsafe { (&raw const self.owner).read_volatile() };
         // An unfinished probe that shared the buffer with this one must drop its record too.
         self.owner = 0;
         let length = self.length();
         owner == bpf_get_current_pid_tgid()
-            && self.bytes.get(..length).is_some_and(|record| EVENTS.output::<[u8]>(record, 0).is_ok())
+            && self.bytes.get(..length).is_some_and(|record| maps::output(record, wake))
     }
 }

@@ -58,6 +58,8 @@ pub struct Config {
     pub sweep: Option<Switch>,
     #[serde(default, deserialize_with = "choice")]
     pub helpers: Option<Switch>,
+    #[serde(default, deserialize_with = "choice")]
+    pub csi: Option<Switch>,
     #[serde(alias = "show_file_names")]
     pub show_file_names: Option<bool>,
 }
@@ -173,6 +175,7 @@ mod tests {
                 ("fuse", "kprobe"),
                 ("sweep", "auto"),
                 ("helpers", "off"),
+                ("csi", "off"),
                 ("listen", "off"),
             ];
             let text = pairs.map(|(key, word)| format!("{key} = \"{}\"\n", value(word))).concat();

@@ -88,6 +88,9 @@ pub struct Flags {
     /// Whether to trace mount helpers and the exits of FUSE daemons [default: auto]
     #[arg(long, global = true, env = "MOUNTWATCH_HELPERS", value_name = "MODE", ignore_case = true)]
     helpers: Option<Switch>,
+    /// Whether to trace kubelet's calls to CSI drivers [default: auto]
+    #[arg(long, global = true, env = "MOUNTWATCH_CSI", value_name = "MODE", ignore_case = true)]
+    csi: Option<Switch>,
     /// Show the names of files inside volumes, in every output
     #[arg(long, global = true, env = "MOUNTWATCH_SHOW_FILE_NAMES", num_args = 0..=1, require_equals = true,
           default_missing_value = "true", value_parser = BoolishValueParser::new(), value_name = "BOOL", hide_possible_values = true)]
@@ -159,6 +162,7 @@ impl Options {
                 fuse: flags.fuse.or(file.fuse).unwrap_or_default(),
                 sweep: flags.sweep.or(file.sweep) != Some(Switch::Off),
                 helpers: flags.helpers.or(file.helpers) != Some(Switch::Off),
+                csi: flags.csi.or(file.csi) != Some(Switch::Off),
             },
             show_file_names: flags.show_file_names.or(file.show_file_names).unwrap_or(false),
             log_level: flags.log,

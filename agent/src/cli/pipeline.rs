@@ -118,6 +118,8 @@ impl Pipeline {
             node: Arc::clone(&node),
             journal: investigator.journal(),
             journalled: Cache::new(2 * MAX_OPEN_INCIDENTS),
+            attached: Cache::new(1024),
+            metrics: Arc::clone(&metrics),
             names,
             trace_builder,
             lines: Arc::clone(&lines),

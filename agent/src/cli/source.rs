@@ -56,8 +56,11 @@ pub fn answer(options: &Options, question: &Question) -> Result<Answer> {
         return Ok(answer);
     }
     // One scan cannot see a call start, and attaching the call probes takes most of the start-up time.
-    let started =
-        start(options, Choices { calls: CallsChoice::Off, helpers: false, ..options.choices }, None)?;
+    let started = start(
+        options,
+        Choices { calls: CallsChoice::Off, helpers: false, csi: false, ..options.choices },
+        None,
+    )?;
     // If the mount table is missing, the scan reports that.
     let _ = started.node.await_mounts();
     Ok(started.investigator.answer_once(question))

@@ -6,7 +6,7 @@ use crate::{
     cluster::{Cluster, Connection, WriteOptions},
     daemon::Investigator,
     gather::{Gatherer, Settings, Sources},
-    host::{KernelLog, KubeletFiles, Node},
+    host::{KernelLog, Node},
     kernel::{self, CallsChoice, Choices, Events, FuseChoice},
     names::Names,
     track::Tracker,
@@ -37,7 +37,7 @@ pub fn start(options: &Options, choices: Choices, writes: Option<WriteOptions>) 
         connection.flatten().map(|found| Cluster::start(found, &options.node_name, writes)).transpose()?;
     let (events, mut kernel) = kernel::open(choices, backend::catalog())?;
     let readers = backend::all().open_readers(&mut kernel, &choices)?;
-    let names = Arc::new(Names { files: KubeletFiles::new(Arc::clone(&node)), cluster });
+    let names = Arc::new(Names::new(Arc::clone(&node), cluster, kernel.listeners()));
     let (kernel_log, no_log) =
         KernelLog::open().map_or_else(|error| (None, Some(error)), |log| (Some(log), None));
     let settings = Settings {
@@ -55,6 +55,7 @@ pub fn start(options: &Options, choices: Choices, writes: Option<WriteOptions>) 
         ("fuse", asked.fuse == FuseChoice::Off),
         ("sweep", !asked.sweep),
         ("helpers", !asked.helpers),
+        ("csi", !asked.csi),
     ];
     for (name, _) in switched_off.into_iter().filter(|(_, is_off)| *is_off) {
         investigator.degrade(name, format!("it is switched off: set --{name} auto"));

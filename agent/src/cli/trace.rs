@@ -42,7 +42,11 @@ pub fn run(options: &Options, arguments: Arguments) -> Result<ExitCode> {
         min_duration: arguments.min_duration.unwrap_or_default(),
     };
     let pipeline = Pipeline::new()?;
-    let started = start(options, Choices { fuse: FuseChoice::Off, helpers: false, ..options.choices }, None)?;
+    let started = start(
+        options,
+        Choices { fuse: FuseChoice::Off, helpers: false, csi: false, ..options.choices },
+        None,
+    )?;
     let status = started.investigator.status();
     let reason = status
         .degraded

@@ -13,8 +13,24 @@ pub struct Metadata {
     pub namespace: String,
     pub uid: String,
     pub deletion_timestamp: Option<String>,
+    pub annotations: Annotations,
     #[serde(rename = "continue")]
     pub next_page: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Annotations {
+    /// Kubelet keeps this on its Node. It is JSON, with a key for each registered driver.
+    #[serde(rename = "csi.volume.kubernetes.io/nodeid")]
+    node_ids: String,
+}
+
+impl Annotations {
+    pub fn has_driver(&self, name: &Text) -> bool {
+        serde_json::from_str::<serde_json::Value>(&self.node_ids)
+            .is_ok_and(|ids| ids.get(name.as_str()).is_some())
+    }
 }
 
 #[derive(Deserialize)]

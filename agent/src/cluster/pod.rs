@@ -3,7 +3,7 @@
 use super::migration::{InTree, Migrated, Origin};
 pub use crate::model::stage::Stage;
 use crate::model::{
-    Pod, Text, Workload,
+    Pod, Text, Workload, csi,
     stage::{ContainerStatus, PodStatus},
 };
 use kube::{Resource, api::ObjectMeta, core::NamespaceResourceScope};
@@ -11,8 +11,9 @@ use serde::{Deserialize, de::IgnoredAny};
 use std::{borrow::Cow, collections::BTreeMap, time::SystemTime};
 
 /// Kubelet fills these types of volume itself, or does not mount them at all.
-const LOCAL: [&str; 8] =
-    ["secret", "configMap", "projected", "downwardAPI", "emptyDir", "hostPath", "gitRepo", "image"];
+const LOCAL: [&str; 7] = ["secret", "configMap", "projected", "downwardAPI", "emptyDir", "gitRepo", "image"];
+const MAX_PLUGIN_PATHS: usize = 16;
+const MAX_SOCKET_PATH_BYTES: usize = 108;
 
 #[derive(Clone, Debug)]
 pub struct PodFacts {
@@ -22,6 +23,10 @@ pub struct PodFacts {
     pub containers: Vec<(String, Text)>,
     /// Only volumes that a container uses are listed.
     pub volumes: Vec<PodVolume>,
+    /// These host directories may hold the sockets of a CSI driver.
+    pub plugin_paths: Vec<Text>,
+    /// These containers have failed or wait. They are kept only for a pod with such a directory.
+    pub troubles: Vec<csi::Container>,
     pub stage: Stage,
     /// The stage began at this time, on the cluster's clocks.
     pub since: Option<SystemTime>,
@@ -169,13 +174,29 @@ struct Volume {
     name: String,
     persistent_volume_claim: Option<Reference>,
     csi: Option<Reference>,
+    host_path: Option<HostPath>,
     #[serde(flatten)]
     in_tree: InTree,
     #[serde(flatten)]
     kinds: BTreeMap<String, IgnoredAny>,
 }
 
+#[derive(Deserialize)]
+struct HostPath {
+    #[serde(default)]
+    path: String,
+}
+
 impl Wire {
+    fn plugin_paths(&self) -> Vec<Text> {
+        let paths =
+            self.spec.volumes.iter().filter_map(|volume| Some(volume.host_path.as_ref()?.path.as_str()));
+        let wanted = paths.filter(|path| {
+            path.len() <= MAX_SOCKET_PATH_BYTES && (path.contains("plugins") || path.contains("csi"))
+        });
+        wanted.take(MAX_PLUGIN_PATHS).map(|path| Text::path([path.as_bytes()])).collect()
+    }
+
     /// A ReplicaSet's name is its Deployment's name plus the hash, so no request is needed to find the Deployment.
     fn workload(&self) -> Option<Workload> {
         let owner =
@@ -231,7 +252,11 @@ impl From<Wire> for WatchedPod {
         let container = |each: &ContainerStatus| {
             Some((each.id.split_once("://")?.1.to_owned(), each.name.as_str().into()))
         };
+        let plugin_paths = wire.plugin_paths();
+        let statuses = wire.status.containers().filter(|_| !plugin_paths.is_empty());
         let facts = PodFacts {
+            troubles: statuses.filter_map(ContainerStatus::trouble).collect(),
+            plugin_paths,
             pod: Pod {
                 uid: wire.uid().to_owned(),
                 namespace: Some(wire.metadata.namespace.as_str().into()),

@@ -37,6 +37,11 @@ impl<'a> Screen<'a> {
                 None => word.to_owned(),
             }
         };
+        // A quotation is from a driver or the kernel, and any of its words can be a tenant's.
+        let around = text.split_once('"').and_then(|(before, rest)| Some((before, rest.rsplit_once('"')?.1)));
+        let text = around
+            .filter(|_| self.is_shared)
+            .map_or(text.to_owned(), |(before, after)| format!("{before}{HIDDEN}{after}"));
         text.split(' ').map(pass_word).collect::<Vec<_>>().join(" ")
     }
 
@@ -70,5 +75,37 @@ impl<'a> Screen<'a> {
             None => false,
         };
         is_foreign.then_some("")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn a_quotation_is_shown_only_if_the_incident_is_one_tenants() {
+        const SUMMARY: &str = r#"It fails. The driver says: "bucket "payroll" is not found". It is retried."#;
+        const SCREENED: &str = "It fails. The driver says: <hidden>. It is retried.";
+        let shown = |reader: Option<&str>, namespaces: &[&str], claims: &[&str]| {
+            let pods = namespaces.iter().map(|name| json!({"uid": format!("uid-{name}"), "namespace": name}));
+            let volume = |name: &&str| crate::model::Volume {
+                pvc: Some("data".into()),
+                pvc_namespace: Some((*name).into()),
+                ..Default::default()
+            };
+            let diagnosis = json!({
+                "severity": "warning", "progressing": false, "cause": "driver-failing", "summary": SUMMARY,
+                "pods": Vec::from_iter(pods), "volumes": Vec::from_iter(claims.iter().map(volume)),
+                "holders": [], "victim_count": 0, "victims": [], "blocked": [], "chain": [], "evidence": [],
+                "remedy": [],
+            });
+            Screen::new(&serde_json::from_value(diagnosis).unwrap(), reader.map(Text::from).as_ref())
+                .pass(SUMMARY)
+        };
+        assert_eq!(shown(Some("shop"), &["shop"], &["shop"]), SUMMARY);
+        assert_eq!(shown(Some("shop"), &["shop", "bank"], &[]), SCREENED);
+        assert_eq!(shown(Some("shop"), &["shop"], &["bank"]), SCREENED);
+        assert_eq!(shown(None, &["shop"], &[]), SCREENED);
     }
 }

@@ -3,7 +3,7 @@
 use super::{Heartbeat, Item, Losses, OutputMode};
 use crate::{
     export::Metrics,
-    host::Node,
+    host::{KubeletClue, Node},
     kernel::Events,
     model::{Moment, Observation, TimeoutKind, Timeouts},
     track::{Ended, Tracker},
@@ -39,7 +39,7 @@ pub struct Detector {
 
 impl Detector {
     pub fn run(&mut self, stop: &AtomicBool, heartbeat: &Heartbeat) {
-        let (mut reconciled, mut overdue) = (util::now(), HashSet::new());
+        let (mut reconciled, mut checked, mut overdue) = (util::now(), util::now(), HashSet::new());
         while !stop.load(Ordering::Relaxed) {
             heartbeat.beat();
             let now = util::now();
@@ -53,6 +53,12 @@ impl Detector {
             let count = self.drain(now);
             let mut tracker = lock(&self.tracker);
             finished.into_iter().for_each(|(tid, started)| tracker.forget_call(tid, started));
+            // A close sends no record, so the connections to drivers are polled.
+            if now - checked >= LONGEST_WAIT / 2 {
+                checked = now;
+                self.events.check_connections(util::now(), |observation| tracker.observe(observation));
+                self.events.set_kubelet(self.node.last_kubelet().unwrap_or(0));
+            }
             drop(tracker);
             let mut wait = self.settle().unwrap_or(LONGEST_WAIT);
             if matches!(self.mode, OutputMode::Trace(_)) {
@@ -83,7 +89,7 @@ impl Detector {
             });
             let ended = tracker.take_ended();
             drop(tracker);
-            kubelet.into_iter().for_each(|pid| self.node.set_kubelet(pid));
+            kubelet.into_iter().for_each(|pid| self.node.set_kubelet(pid, KubeletClue::Name));
             self.pass_on(ended);
             total += count;
             if count < BATCH || caught_up {
@@ -96,7 +102,7 @@ impl Detector {
         let mut tracker = lock(&self.tracker);
         let again = tracker.settle(util::now(), |ticket| self.events.teardown_is_over(ticket));
         let ended = tracker.take_ended();
-        self.losses.add("process-events", tracker.take_lost());
+        tracker.take_lost().into_iter().for_each(|(what, count)| self.losses.add(what, count));
         drop(tracker);
         self.pass_on(ended);
         self.events.losses().into_iter().for_each(|(what, count)| self.losses.add(what, count));
@@ -109,12 +115,19 @@ impl Detector {
                 .iter()
                 .filter_map(|each| if let Ended::Operation(call) = each { Some(&**call) } else { None }),
         );
+        let callers = ended.iter().filter_map(|each| {
+            if let Ended::CsiCall(ended) = each { Some(ended.call.kubelet.pid) } else { None }
+        });
+        callers.for_each(|pid| self.node.set_kubelet(pid, KubeletClue::CallsDriver));
         let wanted = ended.into_iter().filter(|each| self.mode.may_want(each, &self.timeouts));
         for dropped in self.inbox.push(wanted.map(Item::Ended).collect::<Vec<_>>(), false) {
-            self.losses.add(
-                if matches!(dropped, Item::Ended(Ended::Operation(_))) { "operations" } else { "helpers" },
-                1,
-            );
+            let what = match dropped {
+                Item::Ended(Ended::Operation(_)) => "operations",
+                Item::Ended(Ended::CsiCall(_)) => "csi-calls",
+                Item::Ended(Ended::Walk(_)) => "spans",
+                _ => "helpers",
+            };
+            self.losses.add(what, 1);
         }
     }
 

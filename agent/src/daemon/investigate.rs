@@ -265,7 +265,8 @@ impl Investigator {
         };
         let activity = question.with_activity.then(|| {
             let calls = lock(&self.tracker).calls(util::now()).cloned().collect();
-            gather::activity(&mut self.gatherer.sources, calls)
+            let csi_calls = lock(&self.tracker).csi_calls().cloned().collect();
+            gather::activity(&mut self.gatherer.sources, calls, csi_calls)
         });
         Answer {
             report,

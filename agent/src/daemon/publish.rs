@@ -2,15 +2,19 @@
 
 use super::{Heartbeat, Line, Losses, records};
 use crate::{
-    export::{NamedHelper, NamedOperation, SLOW, Signal, TraceBuilder, json},
+    export::{Metrics, NamedCsiCall, NamedHelper, NamedOperation, SLOW, Signal, TraceBuilder, json},
     host::Node,
     journal::Journal,
     model::{
         Answer, Caller, Change, Clock, Incident, Moment, Operation, Pod, State, Status, Subject, Syscall,
-        Text, Timeouts, VolumeMount, bounded::Cache, journal::Record, kubelet::VolumePath,
+        Text, Timeouts, VolumeMount,
+        bounded::Cache,
+        csi::{Code, Purpose},
+        journal::Record,
+        kubelet::VolumePath,
     },
     names::Names,
-    track::Ended,
+    track::{Ended, EndedCall},
     util,
     util::Queue,
     view,
@@ -96,8 +100,11 @@ pub struct Publisher {
     pub journal: Option<Arc<Journal>>,
     /// Each incident was last written to the journal at this time.
     pub journalled: Cache<String, Moment>,
+    /// The wait of the pod that arrived at this time, for the attach of the volume at this path, has its span.
+    pub attached: Cache<(Moment, Text), ()>,
     pub timeouts: Timeouts,
     pub losses: Arc<Losses>,
+    pub metrics: Arc<Metrics>,
 }
 
 impl Publisher {
@@ -214,6 +221,12 @@ impl Publisher {
     fn ended(&mut self, ended: Ended, is_over: bool, clock: &Clock) -> Option<Line> {
         let (helper, time, ending, fuse_replies) = match ended {
             Ended::Operation(call) => return self.operation(*call, clock),
+            Ended::CsiCall(ended) => return self.csi_call(*ended, clock),
+            Ended::Walk(walk) => {
+                let uses = self.names.all_of_path(&VolumePath::parse(&walk.directory)?);
+                self.trace_builder.as_mut()?.ownership_walk(&walk, &uses);
+                return None;
+            }
             Ended::Helper { helper, time, ending, fuse_replies } => (helper, time, ending, fuse_replies),
         };
         let is_notable = helper.volume_path().is_some()
@@ -276,6 +289,52 @@ impl Publisher {
             }
         };
         is_shown.then(|| Line::new("operations", text()))
+    }
+
+    fn csi_call(
+        &mut self,
+        EndedCall { call, outcome, fuse_replies, .. }: EndedCall,
+        clock: &Clock,
+    ) -> Option<Line> {
+        let driver = self.names.driver_of_call(&call);
+        outcome.iter().for_each(|outcome| self.metrics.count_csi_call(&driver, &call, outcome));
+        let is_routine = outcome.as_ref().is_some_and(|outcome| {
+            outcome.code == Code::OK && outcome.time - call.started < SLOW.min(self.timeouts.shortest() / 2)
+        });
+        if is_routine && !call.changes_volume() {
+            return None;
+        }
+        let named = NamedCsiCall {
+            uses: self.names.uses_of_call(&call, &driver),
+            call,
+            outcome,
+            fuse_replies,
+            driver,
+        };
+        let attach_since = self.attach_awaited_since(&named);
+        let trace_id =
+            self.trace_builder.as_mut().map(|builder| builder.csi_call(&named, attach_since, clock.now));
+        self.record(|| records::csi_call(&named, trace_id, clock));
+        let text = if self.is_json {
+            json::csi_call(&named, clock, trace_id)
+        } else {
+            view::csi_call(&named, clock)
+        };
+        Some(Line::new("csi-calls", text))
+    }
+
+    /// Kubelet makes its first call for a volume as soon as it sees the attach.
+    fn attach_awaited_since(
+        &mut self,
+        NamedCsiCall { call, driver, uses, .. }: &NamedCsiCall,
+    ) -> Option<Moment> {
+        let is_first_step = call.purpose() == Purpose::SetUp && call.paths().count() == 1;
+        let since = is_first_step.then(|| self.names.attach_awaited_since(driver, uses))??;
+        let key = (since, call.path()?.clone());
+        // The agent may have missed the first call for a pod that is older than itself.
+        let is_new = self.attached.get(&key).is_none() && (self.metrics.start..call.started).contains(&since);
+        self.attached.insert(key, ());
+        is_new.then_some(since)
     }
 
     fn parties(&self, path: Option<VolumePath>, caller: &Caller) -> (Vec<VolumeMount>, Option<Pod>) {

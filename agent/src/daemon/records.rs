@@ -1,11 +1,11 @@
 //! Turns named calls, helpers and incidents into journal records.
 
 use crate::{
-    export::{NamedHelper, NamedOperation},
+    export::{NamedCsiCall, NamedHelper, NamedOperation},
     model::{
         Caller, Change, Clock, Incident, Moment, VolumeMount,
         fuse::Reply,
-        journal::{FuseRequest, Record, Work},
+        journal::{CsiWork, FuseRequest, Record, Work},
     },
 };
 
@@ -52,6 +52,8 @@ fn work(
         volume: uses.first().map(|each| each.volume.clone()),
         trace_id: None,
         fuse_requests: replies.iter().map(request).collect(),
+        csi: None,
+        csi_call_id: None,
     }
 }
 
@@ -61,6 +63,7 @@ pub fn operation(named: &NamedOperation, trace_id: Option<u128>, clock: &Clock) 
     Some(Record::Work(Box::new(Work {
         name: call.syscall.to_string().into(),
         helper_pid: call.helper.as_ref().map(|helper| helper.process.pid),
+        csi_call_id: call.csi_call.as_ref().map(|above| above.lasting_id()),
         source: call.source.clone(),
         target: call.target.clone(),
         fstype: call.fstype.clone(),
@@ -75,9 +78,24 @@ pub fn helper(named: &NamedHelper, trace_id: Option<u128>, clock: &Clock) -> Opt
     Some(Record::Work(Box::new(Work {
         command: Some(helper.command_line()),
         helper_pid: helper.parent.as_ref().map(|parent| parent.process.pid),
+        csi_call_id: helper.csi_call.as_ref().map(|above| above.lasting_id()),
         target: helper.paths.first().cloned(),
         error: named.ending.filter(|ending| helper.failed(*ending)).map(|ending| ending.to_string()),
         trace_id: trace_id.map(|id| format!("{id:032x}")),
         ..work(&helper.process, (helper.started, named.ended?), &named.uses, &named.fuse_replies, clock)
+    })))
+}
+
+/// Returns `None` if the call has not ended.
+pub fn csi_call(named: &NamedCsiCall, trace_id: Option<u128>, clock: &Clock) -> Option<Record> {
+    let (call, outcome) = (&named.call, named.outcome.as_ref()?);
+    Some(Record::Work(Box::new(Work {
+        name: call.request.method.clone(),
+        target: call.path().cloned(),
+        error: named.failure().map(|outcome| outcome.code.to_string()),
+        trace_id: trace_id.map(|id| format!("{id:032x}")),
+        csi: Some(CsiWork { driver: named.driver.clone(), message: outcome.message.clone() }),
+        csi_call_id: Some(call.lasting_id()),
+        ..work(&call.kubelet, (call.started, outcome.time), &named.uses, &named.fuse_replies, clock)
     })))
 }

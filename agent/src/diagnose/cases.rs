@@ -2,12 +2,14 @@
 
 use super::{
     chain::{ChainResolver, WaitChain},
-    rules::{helpers, retries, states},
+    csi_calls,
+    rules::{driver, helpers, retries, states},
 };
 use crate::{
     backend::api::{Backends, Case, Link, Rule, Verdict},
     model::{
         Cause, Device, Helper, Root, Snapshot,
+        csi::Driver,
         faults::FailingCall,
         snapshot::{Age, Wait},
     },
@@ -46,6 +48,9 @@ impl<'a> Cases<'a> {
             calls: Vec::new(),
             abandoned: Vec::new(),
             states: Vec::new(),
+            csi_calls: Vec::new(),
+            driver: None,
+            held: Vec::new(),
         };
         let (case, chosen) = self.by_root.entry(root.clone()).or_insert_with(|| (new(), rule));
         if rule.cause.rank() > case.cause.rank() {
@@ -153,7 +158,8 @@ pub fn open_cases<'a>(snapshot: &'a Snapshot, backends: &'a Backends) -> Vec<Jud
         }
     }
     let outermost = |helper: &Helper| helper.lineage().last().map_or(0, |outermost| outermost.process.pid);
-    let mut running: Vec<_> = snapshot.helpers.iter().collect();
+    let mut running: Vec<_> =
+        snapshot.helpers.iter().filter(|each| !csi_calls::is_bystander(snapshot, &each.helper)).collect();
     running.sort_by_key(|each| each.helper.lineage().count());
     for each in running {
         let root = Root::Path(Cause::HelperRunning, outermost(&each.helper).to_string().into());
@@ -172,7 +178,56 @@ pub fn open_cases<'a>(snapshot: &'a Snapshot, backends: &'a Backends) -> Vec<Jud
             case.walk = Some(walk);
         }
     }
+    snapshot.drivers.iter().for_each(|driver| add_driver(&mut cases, driver));
     cases.by_root.into_values().collect()
+}
+
+/// A deeper cause takes the driver's calls that follow from it. The rest are the driver's own fault.
+fn add_driver<'a>(cases: &mut Cases<'a>, driver: &'a Driver) {
+    let snapshot = cases.snapshot;
+    let state = driver.pid.and_then(|pid| snapshot.processes.get(&pid)?.state);
+    let is_halted = state.is_some_and(|state| state.is_halted());
+    // Some drivers are their own FUSE daemon, and one signal then stops both.
+    let as_daemon = cases.find(|case| {
+        let daemon = case.filesystem().and_then(|(_, filesystem)| filesystem.fuse.as_ref()?.daemon);
+        is_halted && case.cause == Cause::FuseDaemonStopped && daemon.map(|daemon| daemon.pid) == driver.pid
+    });
+    let rule = if driver::is_gone(driver) { &driver::GONE } else { &driver::UNRESPONSIVE };
+    let own = as_daemon.map_or(rule.at(Root::Driver(driver.name.clone())), |chain| chain.verdict);
+    let own = || WaitChain::direct(own.root.clone(), own.rule);
+    let is_out = driver.outage().is_some_and(|age| snapshot.is_due(&age));
+    if let Some(case) = driver.outage().and_then(|age| cases.add(own(), age)) {
+        case.driver = Some(driver);
+        case.held.extend(csi_calls::held(snapshot, driver));
+    }
+    let mut calls: Vec<_> = driver.calls.iter().collect();
+    calls.sort_by_key(|each| (!snapshot.is_due(&each.age), each.age.since));
+    for each in calls {
+        let is_own = is_halted && each.hangs();
+        let deeper =
+            csi_calls::deeper(cases.by_root.values().map(|(case, _)| case), driver, each).filter(|_| !is_own);
+        if let Some((case, _)) = deeper.and_then(|root| cases.by_root.get_mut(&root)) {
+            case.csi_calls.push(each);
+            continue;
+        }
+        let chain = match () {
+            () if !is_own && !csi_calls::is_drivers_fault(snapshot, each) => continue,
+            () if is_out || each.hangs() => own(),
+            // The driver has been cut off in the middle of the call, and its outage is not yet due.
+            () if driver.outage().is_some() => continue,
+            () => WaitChain::direct(
+                Root::Path(Cause::DriverFailing, csi_calls::failure_key(driver, each)),
+                &driver::FAILING,
+            ),
+        };
+        if let Some(case) = cases.add(chain, each.age) {
+            case.driver = Some(driver);
+            case.csi_calls.push(each);
+            if each.call.path().is_none() && case.held.is_empty() {
+                case.held.extend(csi_calls::held(snapshot, driver));
+            }
+        }
+    }
 }
 
 fn add_wait<'a>(cases: &mut Cases<'a>, resolver: &ChainResolver, wait: &'a Wait) {

@@ -1,14 +1,15 @@
 //! Adds what every cause has in common to an explanation: victims, pods, chain and severity.
 
 use super::{
-    remedies,
+    csi_calls, remedies,
     rules::{holds, retries},
     stuck, words,
 };
 use crate::{
     backend::api::{Backends, Case, Explanation},
     model::{
-        Culprit, Diagnosis, Finding, Note, Role, Root, Severity, Stack, Text, Victim, plural, snapshot::Wait,
+        Culprit, Diagnosis, Finding, Note, Role, Root, Severity, Stack, Text, Victim, csi::Purpose, plural,
+        snapshot::Wait,
     },
     util::distinct,
 };
@@ -17,6 +18,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 const MAX_VICTIMS: usize = 8;
 const MAX_HOLDERS: usize = 256;
 const MAX_BYSTANDERS: usize = 3;
+const MAX_CSI_CALLS: usize = 256;
 const MAX_PATHS: usize = 2048;
 
 pub fn assemble(case: &Case, explanation: Explanation, backends: &Backends) -> Finding {
@@ -33,10 +35,14 @@ pub fn assemble(case: &Case, explanation: Explanation, backends: &Backends) -> F
         || !(case.waits.is_empty()
             && case.calls.is_empty()
             && case.failures.is_empty()
-            && case.abandoned.is_empty());
+            && case.abandoned.is_empty())
+        || case.csi_calls.iter().any(|each| each.call.changes_volume());
+    let may_have_pods = case.driver.is_some_and(|driver| !driver.sees_pods);
     let severity = match () {
         () if explanation.progressing || explanation.expected => Severity::Info,
-        () if holds_up && !(pods.is_empty() && volumes.is_empty() && blocked.is_empty()) => {
+        () if holds_up
+            && (may_have_pods || !(pods.is_empty() && volumes.is_empty() && blocked.is_empty())) =>
+        {
             Severity::Critical
         }
         () => Severity::Warning,
@@ -49,6 +55,14 @@ pub fn assemble(case: &Case, explanation: Explanation, backends: &Backends) -> F
             format!("{} waits{}{path}", words::process(snapshot, wait.pid), words::in_syscall(wait)),
         )
     });
+    let call = case.csi_calls.iter().find(|each| each.call.purpose() != Purpose::Statistics);
+    let call = call.map(|each| {
+        Note::new("csi-call", format!("{} calls {}", each.call.kubelet, each.call.request.method))
+    });
+    let dial = case.driver.and_then(|driver| driver.socket.as_ref()).filter(|_| case.waits.is_empty());
+    // The first thread need not be the one that the call waits for.
+    let call = call.filter(|_| case.waits.first().is_none_or(|wait| wait.csi_call().is_some()));
+    let call = call.or(dial.map(|socket| Note::new("csi-socket", format!("kubelet dials {socket}"))));
     let links = case.links.iter().map(|link| words::link(case, link));
     let gaps = snapshot.gaps.iter().map(|gap| Note::new("gap", gap));
     let mut holders = explanation.holders;
@@ -76,13 +90,14 @@ pub fn assemble(case: &Case, explanation: Explanation, backends: &Backends) -> F
         helpers: stuck_helpers.chain(case.helpers.last().map(|each| &each.helper)).cloned().collect(),
         failed_calls: case.calls.iter().take(MAX_VICTIMS).map(|each| each.call.clone()).collect(),
         failed_helpers: case.failures.iter().take(MAX_VICTIMS).map(|each| each.helper.clone()).collect(),
+        csi_calls: case.csi_calls.iter().take(MAX_CSI_CALLS).map(|each| each.call.clone()).collect(),
         related: Vec::new(),
         stuck: stuck::work(case, &sample, backends),
         diagnosis: Diagnosis {
             severity,
             progressing: explanation.progressing,
             cause: case.cause,
-            summary: explanation.summary,
+            summary: explanation.summary + &csi_calls::quotation(case).unwrap_or_default(),
             culprit,
             holders,
             victim_count: case.victim_count() as u32,
@@ -95,10 +110,11 @@ pub fn assemble(case: &Case, explanation: Explanation, backends: &Backends) -> F
             blocked,
             pods,
             volumes,
-            chain: first.into_iter().chain(links).chain(explanation.last_link).collect(),
+            chain: call.into_iter().chain(first).chain(links).chain(explanation.last_link).collect(),
             evidence: explanation
                 .evidence
                 .into_iter()
+                .chain(csi_calls::evidence(case))
                 .chain(loops(case))
                 .chain(side_effects(case))
                 .chain(explanation.proof)
@@ -126,7 +142,7 @@ fn loops<'a>(case: &'a Case) -> impl Iterator<Item = Note> + use<'a> {
 }
 
 fn paths(case: &Case) -> Vec<Text> {
-    let filesystems = case.filesystems.iter().filter_map(|device| case.snapshot.filesystems.get(device));
+    let filesystems = case.all_filesystems().map(|(_, filesystem)| filesystem);
     let helpers =
         case.helpers.iter().map(|each| &each.helper).chain(case.failures.iter().map(|each| &each.helper));
     let all = (case.uses().map(|each| &each.path))
@@ -177,7 +193,7 @@ fn victim(case: &Case, wait: &Wait) -> Victim {
 
 /// Lists the processes that still have a mount which the node has lost, and that do not wait on it.
 fn left_behind(case: &Case) -> Vec<Victim> {
-    let filesystems = case.filesystems.iter().filter_map(|device| case.snapshot.filesystems.get(device));
+    let filesystems = case.all_filesystems().map(|(_, filesystem)| filesystem);
     let pids = filesystems.flat_map(|filesystem| &filesystem.left_with);
     let victim = |pid: &u32| {
         let Culprit { comm, pod, container, .. } = words::culprit(case.snapshot, *pid);

@@ -3,10 +3,13 @@
 //! `chain` follows each symptom to its root, and asks the back ends on the way. `cases` joins the symptoms that share a
 //! root. The rule that was found there, in a back end or in `rules`, then explains the case.
 
+mod blocked_drivers;
 mod cases;
 mod chain;
 mod cluster;
+mod csi_calls;
 mod finding;
+pub(crate) mod halted;
 pub(crate) mod remedies;
 pub(crate) mod restage;
 pub(crate) mod rules;
@@ -35,6 +38,7 @@ pub(crate) fn findings(snapshot: &Snapshot, backends: &Backends) -> Vec<Finding>
             Some((case.tenant(), finding::assemble(case, (rule.explain)(case)?, backends)))
         })
         .unzip();
+    blocked_drivers::link(snapshot, &mut findings);
     findings.extend(cluster::findings(snapshot, &findings));
     let mut all: Vec<_> = tenants.into_iter().chain(repeat(Tenant::default())).zip(findings).collect();
     all.sort_by_key(|(_, finding)| (Reverse(finding.diagnosis.severity), finding.age.since));

@@ -9,6 +9,9 @@ const MAX_TARGETS: usize = 8;
 const NODE_SERVICES: [&str; 9] =
     ["kubelet", "kubelite", "k3s", "k0s", "rke2", "microk8s", "containerd", "crio", "dockerd"];
 
+pub const DRIVER_POD_RISK: &str =
+    "This is a storage driver. Any FUSE daemon in its pod dies, which breaks those volumes.";
+
 pub fn on_node(snapshot: &Snapshot, command: impl Into<String>, advice: impl Into<String>) -> Remedy {
     Remedy::new(command, &snapshot.node, advice)
 }
@@ -38,6 +41,13 @@ pub fn find_pods<'a>(pods: impl IntoIterator<Item = &'a Pod>, advice: &str) -> O
 
 pub fn read_stack(snapshot: &Snapshot, pid: u32, tid: u32) -> Remedy {
     on_node(snapshot, format!("cat /proc/{pid}/task/{tid}/stack"), "See where the thread is now.").about(pid)
+}
+
+pub fn list_connections(snapshot: &Snapshot, pid: u32, advice: &str) -> Remedy {
+    let command = format!(
+        "nsenter --target {pid} --net ss --tcp --numeric --processes | grep -F -e Peer -e pid={pid},"
+    );
+    on_node(snapshot, command, advice).about(pid)
 }
 
 pub fn kernel_log(snapshot: &Snapshot, name: &Text, advice: &str) -> Remedy {
@@ -114,9 +124,7 @@ pub fn end_process(snapshot: &Snapshot, pid: u32, goal: &str) -> Vec<Remedy> {
         return vec![look, kill.risking("That process loses what it has not saved.").about(pid)];
     };
     let risk = match process.and_then(|process| process.role) {
-        Some(Role::Driver) => {
-            "This is a storage driver. Any FUSE daemon in its pod dies, which breaks those volumes."
-        }
+        Some(Role::Driver) => DRIVER_POD_RISK,
         _ => "The pod is interrupted, and is not replaced unless it has a controller.",
     };
     let delete = kubectl("delete pod", pod, format!("If not, delete its pod, {pod}, to make it {goal}."));

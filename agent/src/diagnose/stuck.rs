@@ -2,7 +2,11 @@
 
 use crate::{
     backend::api::{Backends, Case},
-    model::{Cause, Root, StuckWork, snapshot::Wait},
+    model::{
+        Cause, HelperKind, Root, StuckWork, VolumeMount,
+        csi::{Purpose, socket_job},
+        snapshot::Wait,
+    },
 };
 use std::collections::BTreeSet;
 
@@ -28,7 +32,10 @@ pub fn work(case: &Case, sample: &[&Wait], backends: &Backends) -> StuckWork {
         sample.iter().filter(|wait| wait.call.is_none() && (!is_told_by_requests || wait.age.is_lower_bound));
 
     // A loop that only follows from another fault goes on as an incident of its own when that fault is over.
-    let is_a_loop = matches!(case.root, Root::Retry(..) | Root::Path(Cause::HelperFailed, _));
+    let is_a_loop = matches!(
+        case.root,
+        Root::Retry(..) | Root::Path(Cause::HelperFailed | Cause::DriverFailing, _) | Root::Driver(_)
+    );
     let loops = (case.calls.iter().map(|each| each.call.job()))
         .chain(case.failures.iter().map(|each| each.helper.job()));
     let waiting = sample.iter().map(|wait| match &wait.call {
@@ -36,11 +43,25 @@ pub fn work(case: &Case, sample: &[&Wait], backends: &Backends) -> StuckWork {
         None => wait.helper.as_ref()?.job(),
     });
     let running = case.helpers.iter().map(|each| each.helper.job());
-    let jobs: BTreeSet<_> = loops.filter(|_| is_a_loop).chain(waiting).chain(running).flatten().collect();
+    let csi_calls = case
+        .csi_calls
+        .iter()
+        .filter(|each| each.call.purpose() != Purpose::Statistics && (is_a_loop || each.hangs()));
+    let dials = case.driver.filter(|driver| driver.dials.is_some()).and_then(|driver| driver.socket.as_ref());
+    let is_lingering =
+        |place: &&&VolumeMount| case.snapshot.cluster.lingering.iter().any(|each| each.place == ***place);
+    let of_driver = (dials.map(socket_job).into_iter())
+        .chain(csi_calls.map(|each| each.call.job()))
+        .chain(case.held.iter().filter(is_lingering).map(|place| (HelperKind::Unmount, place.path.clone())));
+    let jobs: BTreeSet<_> =
+        loops.filter(|_| is_a_loop).chain(waiting).chain(running).flatten().chain(of_driver).collect();
+    // Kubelet does not dial a driver that is not registered, so only the pods show when it is back.
+    let awaited = case.held.iter().filter(|place| jobs.is_empty() && !is_lingering(place));
 
     StuckWork {
         threads: threads.map(|wait| (wait.tids[0], wait.syscall.clone())).collect(),
-        jobs: jobs.into_iter().take(MAX_JOBS).collect(),
+        awaited: awaited.map(|place| (*place).clone()).collect(),
+        jobs: jobs.into_iter().rev().take(MAX_JOBS).collect(),
         mounts,
         ..work
     }

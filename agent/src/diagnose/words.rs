@@ -4,9 +4,12 @@ use crate::{
     backend::api::{Case, Link},
     catalog::Storage,
     model::{
-        Caller, Culprit, Device, Holder, HumanDuration, Note, Snapshot, Stack, Text, plural,
+        Caller, Culprit, Device, Holder, HumanDuration, Note, Snapshot, Stack, Text, VolumeMount,
+        cluster::Message,
+        plural,
         snapshot::{Progress, Wait},
     },
+    util::distinct,
 };
 
 const SHOWN_FRAMES: usize = 6;
@@ -141,4 +144,16 @@ pub fn link(case: &Case, link: &Link) -> Note {
             format!("its daemon, {}, which is itself waiting", process(snapshot, *pid)),
         ),
     }
+}
+
+/// Gives `Pod shop/web-0` or `3 pods`, with the verb that fits the number.
+pub fn who<'a>(places: impl Iterator<Item = &'a VolumeMount>, [one, many]: [&str; 2]) -> String {
+    match &distinct(places.filter_map(|place| place.pod.as_ref()))[..] {
+        [pod] => format!("Pod {pod} {one}"),
+        pods => format!("{} {many}", plural(pods.len(), "pod")),
+    }
+}
+
+pub fn kubelet_message(message: &Message) -> Note {
+    Note::new("kubelet-message", format!("{}: {}", message.reason, message.text))
 }

@@ -1,10 +1,10 @@
 //! Builds span attributes, with OpenTelemetry's names where they exist and `mountwatch.*` otherwise.
 
 use super::{
-    NamedHelper, NamedOperation,
+    NamedCsiCall, NamedHelper, NamedOperation,
     span::{Attributes, Value},
 };
-use crate::model::{Caller, Change, Note, Pod, Text, Victim, VolumeMount, fuse::Reply};
+use crate::model::{Caller, Change, Note, Pod, Text, Victim, VolumeMount, csi, fuse::Reply};
 use std::fmt::Display;
 
 const WORKLOADS: [(&str, &str); 5] = [
@@ -83,6 +83,15 @@ impl Builder {
             .text("mountwatch.caller.pod", pod)
     }
 
+    /// The conventions for RPC have changed, and backends know the older or the newer names.
+    fn rpc(&mut self, call: &csi::Call) -> &mut Self {
+        self.text("rpc.system.name", Some("grpc"))
+            .text("rpc.system", Some("grpc"))
+            .text("rpc.service", Some(csi::SERVICE))
+            .text("rpc.method", Some(call.full_method()))
+            .text("server.address", Some(&call.socket))
+    }
+
     fn done(&mut self) -> Attributes {
         std::mem::take(&mut self.0)
     }
@@ -121,6 +130,37 @@ pub fn of_helper(named: &NamedHelper) -> Attributes {
             failure.map(|ending| if ending.signal().is_some() { "signal" } else { "exit-code" }),
         )
         .flag("mountwatch.unfinished", named.ended.is_none())
+        .done()
+}
+
+pub fn of_csi_call(named: &NamedCsiCall) -> Attributes {
+    let (call, code) = (&named.call, named.outcome.as_ref().map(|outcome| outcome.code));
+    let has_driver = named.uses.first().is_some_and(|place| place.volume.driver.is_some());
+    Builder::default()
+        .uses(&named.uses)
+        .text("container.csi.plugin.name", Some(&named.driver).filter(|_| !has_driver))
+        .process(&call.kubelet, None)
+        .rpc(call)
+        .text("rpc.response.status_code", code.map(csi::Code::specified_name))
+        .number("rpc.grpc.status_code", code.map(|code| code.0))
+        .text("error.type", named.failure().map(|outcome| outcome.code.specified_name()))
+        .number("mountwatch.driver.pid", Some(call.driver_pid))
+        .text("mountwatch.target", call.request.target.as_ref())
+        .text("mountwatch.staging", call.request.staging.as_ref())
+        .flag("mountwatch.unfinished", named.outcome.is_none())
+        .done()
+}
+
+/// Adds the call that a stuck span stands in for, until the call's own span is exported.
+pub fn with_csi_call(attributes: Attributes, call: &csi::Call) -> Attributes {
+    Builder(attributes).rpc(call).done()
+}
+
+pub fn of_walk(pid: u32, calls: u64, uses: &[VolumeMount]) -> Attributes {
+    Builder::default()
+        .uses(uses)
+        .number("process.pid", Some(pid))
+        .number("mountwatch.changes", i64::try_from(calls).ok())
         .done()
 }
 

@@ -1,6 +1,6 @@
 //! Formats the agent's JSON output, one object on each line.
 
-use super::{NamedHelper, NamedOperation, Trace};
+use super::{NamedCsiCall, NamedHelper, NamedOperation, Trace};
 pub use crate::model::view::json_line as line;
 use crate::model::{
     Caller, Clock, Incident, Pod, Status, Syscall, Text, Volume, VolumeMount, snapshot::SCHEMA,
@@ -146,6 +146,39 @@ pub fn helper(named: &NamedHelper, clock: &Clock, trace_id: Option<u128>) -> Str
         parties: Parties::new(&named.helper.process, &named.uses, named.caller_pod.as_ref(), trace_id),
     };
     event("helper", body)
+}
+
+pub fn csi_call(named: &NamedCsiCall, clock: &Clock, trace_id: Option<u128>) -> String {
+    #[derive(Serialize)]
+    struct Body<'a> {
+        time: String,
+        duration_ms: f64,
+        method: &'a Text,
+        driver: &'a Text,
+        code: Option<String>,
+        message: Option<&'a Text>,
+        target: Option<&'a Text>,
+        staging: Option<&'a Text>,
+        socket: &'a Text,
+        driver_pid: u32,
+        #[serde(flatten)]
+        parties: Parties<'a>,
+    }
+    let (call, outcome, ended) = (&named.call, named.outcome.as_ref(), named.ended(clock.now));
+    let body = Body {
+        time: clock.rfc3339(ended),
+        duration_ms: millis(ended - call.started),
+        method: &call.request.method,
+        driver: &named.driver,
+        code: outcome.map(|outcome| outcome.code.to_string()),
+        message: outcome.and_then(|outcome| outcome.message.as_ref()),
+        target: call.request.target.as_ref(),
+        staging: call.request.staging.as_ref(),
+        socket: &call.socket,
+        driver_pid: call.driver_pid,
+        parties: Parties::new(&call.kubelet, &named.uses, None, trace_id),
+    };
+    event("csi_call", body)
 }
 
 pub fn trace(Trace(spans): &Trace, clock: &Clock) -> String {

@@ -2,7 +2,11 @@
 
 use super::metric::{Data, Distribution, Labels, Metric, Point};
 use crate::{
-    model::{Cause, Errno, Moment, Operation, Severity, Syscall, Text, Volume, fuse::Traffic},
+    model::{
+        Cause, Errno, Moment, Operation, Severity, Syscall, Text, Volume,
+        csi::{Call, Code, Outcome},
+        fuse::Traffic,
+    },
     util,
     util::lock,
 };
@@ -25,6 +29,8 @@ const FUSE_BOUNDS: [f64; LATENCY_BUCKETS - 1] = {
 };
 /// This is twice the number of pods that a node usually holds.
 pub const MAX_FUSE_VOLUMES: usize = 512;
+/// A node has a few drivers, and the Node service has about ten methods.
+const MAX_CSI_METHODS: usize = 128;
 const MAX_LABEL_BYTES: usize = 253;
 
 /// One scan of the node gives these values.
@@ -51,13 +57,16 @@ struct State {
     oldest_wait: Duration,
     mounts: Option<usize>,
     fuse: Vec<(Point<Distribution>, u32)>,
+    /// The key is a driver and a method.
+    csi: BTreeMap<(Text, Text), (BTreeMap<Code, u64>, Distribution)>,
     lost: BTreeMap<&'static str, u64>,
     export_failures: BTreeMap<(&'static str, &'static str), u64>,
     spooled_bytes: u64,
 }
 
 pub struct Metrics {
-    start: Moment,
+    /// The agent started at this time.
+    pub start: Moment,
     /// Calls have their own lock, so that the detector never waits for a scrape.
     calls: Mutex<Calls>,
     state: Mutex<State>,
@@ -79,6 +88,11 @@ impl Default for Metrics {
 impl Distribution {
     fn new(bounds: &'static [f64]) -> Self {
         Self { bounds, counts: vec![0; bounds.len() + 1], sum: 0.0 }
+    }
+
+    fn record(&mut self, duration: Duration) {
+        *self.bucket(duration.as_secs_f64()) += 1;
+        self.sum += duration.as_secs_f64();
     }
 
     fn bucket(&mut self, value: f64) -> &mut u64 {
@@ -105,12 +119,24 @@ impl Metrics {
         let mut calls = lock(&self.calls);
         for call in ended {
             *calls.results.entry((call.syscall, call.errno)).or_default() += 1;
-            let seconds = (call.ended.unwrap_or(call.started) - call.started).as_secs_f64();
             let durations =
                 calls.durations.entry(call.syscall).or_insert_with(|| Distribution::new(&CALL_BOUNDS));
-            *durations.bucket(seconds) += 1;
-            durations.sum += seconds;
+            durations.record(call.ended.unwrap_or(call.started) - call.started);
         }
+    }
+
+    pub fn count_csi_call(&self, driver: &Text, call: &Call, outcome: &Outcome) {
+        let csi = &mut lock(&self.state).csi;
+        let key = Some((driver.clone(), call.request.method.clone()))
+            .filter(|key| {
+                key.0.as_bytes().len() <= MAX_LABEL_BYTES
+                    && (csi.len() < MAX_CSI_METHODS || csi.contains_key(key))
+            })
+            .unwrap_or_else(|| ("other".into(), "other".into()));
+        let (codes, durations) =
+            csi.entry(key).or_insert_with(|| (BTreeMap::new(), Distribution::new(&CALL_BOUNDS)));
+        *codes.entry(outcome.code).or_default() += 1;
+        durations.record(outcome.time - call.started);
     }
 
     pub fn count_lost(&self, what: &'static str, count: u64) {
@@ -198,6 +224,14 @@ impl Metrics {
             .map(|(syscall, result, count)| self.point([("syscall", syscall), ("result", result)], *count));
         let durations =
             durations.into_iter().map(|(syscall, value)| self.point([("syscall", &syscall)], value));
+        let csi_calls = state.csi.iter().flat_map(|((driver, method), (codes, _))| {
+            codes.iter().map(move |(code, count)| {
+                self.point([("driver", driver), ("method", method), ("code", code)], *count)
+            })
+        });
+        let csi_durations = (state.csi.iter()).map(|((driver, method), (_, value))| {
+            self.point([("driver", driver), ("method", method)], value.clone())
+        });
         let lost = state.lost.iter().map(|(what, count)| self.point([("what", what)], *count));
         let failures = (state.export_failures.iter())
             .map(|((signal, reason), count)| self.point([("signal", signal), ("reason", reason)], *count));
@@ -215,6 +249,18 @@ impl Metrics {
                 "s",
                 "How long mount-family calls took.",
                 Data::Histogram(durations.collect()),
+            ),
+            (
+                "mountwatch.csi.calls",
+                "{call}",
+                "Kubelet's calls to CSI drivers that have ended.",
+                Data::Counter(csi_calls.collect()),
+            ),
+            (
+                "mountwatch.csi.call.duration",
+                "s",
+                "How long kubelet's calls to CSI drivers took.",
+                Data::Histogram(csi_durations.collect()),
             ),
             (
                 "mountwatch.fuse.request.duration",

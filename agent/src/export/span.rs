@@ -49,6 +49,11 @@ pub enum Signal {
 }
 
 impl Span {
+    /// Says whether the span is kubelet's side of a call to a driver.
+    pub fn is_rpc(&self) -> bool {
+        self.attribute("rpc.method") == Some(&self.name)
+    }
+
     pub fn attribute(&self, name: &str) -> Option<&str> {
         self.attributes.iter().find_map(|attribute| match attribute {
             (key, Value::Text(text)) if *key == name => Some(text.as_str()),

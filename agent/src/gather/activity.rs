@@ -4,16 +4,22 @@ use super::{overview::traffic_on_node, sources::Sources};
 use crate::{
     kernel::ThreadIndex,
     model::{
-        Activity, Culprit, Device, LiveConnection, Operation, RunningCall, fuse::Traffic, kubelet::VolumePath,
+        Activity, Culprit, Device, LiveConnection, Operation, RunningCall, RunningCsiCall, csi,
+        fuse::Traffic, kubelet::VolumePath,
     },
     util,
 };
+use std::sync::Arc;
 
 const MAX_CALLS: usize = 256;
 const MAX_CONNECTIONS: usize = 1024;
 const MAX_USES: usize = 16;
 
-pub fn activity(sources: &mut Sources, mut calls: Vec<Operation>) -> Activity {
+pub fn activity(
+    sources: &mut Sources,
+    mut calls: Vec<Operation>,
+    mut csi_calls: Vec<Arc<csi::Call>>,
+) -> Activity {
     calls.sort_by_key(|call| call.started);
     let call_count = calls.len();
     let named = |call: Operation| RunningCall {
@@ -21,6 +27,17 @@ pub fn activity(sources: &mut Sources, mut calls: Vec<Operation>) -> Activity {
         call,
     };
     let calls = calls.into_iter().take(MAX_CALLS).map(named).collect();
+    csi_calls.sort_by_key(|call| call.started);
+    let named = |call: Arc<csi::Call>| {
+        let driver = sources.names.driver_of_call(&call);
+        let uses = sources.names.uses_of_call(&call, &driver);
+        RunningCsiCall {
+            place: uses.iter().find(|each| each.pod.is_some()).or(uses.first()).cloned(),
+            driver,
+            call,
+        }
+    };
+    let csi_calls = csi_calls.into_iter().take(MAX_CALLS).map(named).collect();
     let mounts = sources.node.mounts().unwrap_or_default();
     let threads = sources.sweep(true, &mut Vec::new());
     let thread_index = ThreadIndex::new(&threads);
@@ -57,6 +74,7 @@ pub fn activity(sources: &mut Sources, mut calls: Vec<Operation>) -> Activity {
         time: util::now(),
         calls,
         call_count,
+        csi_calls,
         connections: traffic.into_iter().map(describe).collect(),
     }
 }

@@ -80,7 +80,7 @@ impl Helpers {
                 continue;
             }
             if is_gone
-                || (helper.kind == HelperKind::Mount
+                || (matches!(helper.kind, HelperKind::Mount | HelperKind::Other)
                     && readers.all_mut().any(|reader| reader.is_serving(scan.kernel, pid)))
                 || (!waiting.contains(&pid) && has_mounted(scan, helper, &mut tables))
             {

@@ -10,6 +10,7 @@ mod aftermath;
 mod call_facts;
 mod cluster;
 mod departures;
+mod drivers;
 mod failures;
 mod health;
 mod helpers;
@@ -29,13 +30,16 @@ pub use sources::{Settings, Sources};
 
 use crate::{
     backend::api::{History, Scan, Surroundings},
-    host::KernelLog,
+    host::{KernelLog, KubeletClue},
     kernel::{CallTable, Thread, ThreadIndex},
     model::{Aftermath, Finding, Helper, Job, Moment, Resource, Snapshot, cgroup},
     track::{Symptoms, TryResult},
     util::{self, Unavailable},
 };
 use std::{sync::Arc, time::Duration};
+
+/// While a fault lasts, the listeners of sockets are surveyed at this interval.
+const SURVEY_AGE: Duration = Duration::from_secs(30);
 
 pub struct Gatherer {
     pub sources: Sources,
@@ -89,12 +93,13 @@ impl Gatherer {
     pub fn survey(&mut self) -> Vec<Helper> {
         let threads = self.sources.sweep(true, &mut Vec::new());
         let threads = ThreadIndex::new(&threads);
-        let Sources { kernel, readers, node, .. } = &mut self.sources;
+        let Sources { kernel, readers, node, names, .. } = &mut self.sources;
+        names.sockets.within(Duration::ZERO);
         let is_kubelet = |thread: &&Thread| {
             thread.comm() == *"kubelet" && cgroup::pod_uid(&kernel.cgroup(thread)).is_none()
         };
         if let Some(kubelet) = threads.leaders().filter(is_kubelet).min_by_key(|thread| thread.started()) {
-            node.set_kubelet(kubelet.pid());
+            node.set_kubelet(kubelet.pid(), KubeletClue::Name);
         }
         kernel.list_filesystems(util::now());
         readers.all_mut().for_each(|reader| reader.survey(kernel, &threads));
@@ -122,15 +127,19 @@ impl Gatherer {
         let (began, mut gaps, was_troubled) = (util::now(), Vec::new(), self.troubled);
         let mut threads = self.sources.sweep(was_troubled, &mut gaps);
         let leads = self.find_leads(&mut symptoms, &threads, began);
+        let cluster = self.cluster.facts(&mut self.sources);
         self.troubled = self.is_troubled(&leads, &symptoms, &threads);
+        if self.troubled {
+            let timeout = self.sources.settings.timeouts.shortest();
+            self.sources.names.sockets.within(if was_troubled { SURVEY_AGE } else { timeout / 2 });
+        }
         if self.troubled && !was_troubled {
             threads = self.sources.sweep(true, &mut gaps);
         }
         self.threads_seen = threads.len();
         let Settings { node_name, timeouts, .. } = &self.sources.settings;
         let mut snapshot = Snapshot::empty(node_name.clone(), util::clock(), timeouts.clone());
-        snapshot.gaps = gaps;
-        snapshot.cluster = self.cluster.facts(&mut self.sources);
+        (snapshot.gaps, snapshot.cluster) = (gaps, cluster);
         let gathered = if self.troubled {
             self.expand(snapshot, &symptoms, &ThreadIndex::new(&threads), leads)
         } else {
@@ -151,6 +160,7 @@ impl Gatherer {
         self.failures.drop_routine(symptoms);
         self.cluster.note(&sources.names, symptoms);
         for death in symptoms.deaths.drain(..) {
+            sources.names.drivers.process_ended(death.process.pid);
             sources.readers.all_mut().for_each(|reader| reader.process_ended(&death));
         }
         symptoms.changes.drain(..).for_each(|call| self.mounts.note(call));
@@ -171,6 +181,8 @@ impl Gatherer {
             && symptoms.calls.is_empty()
             && symptoms.helper_failures.is_empty()
             && symptoms.failures.is_empty()
+            && symptoms.csi.is_empty()
+            && self.cluster.unregistered.is_empty()
             && symptoms.walks.is_empty())
             || self.mounts.has_odd_ones(leads.cutoff)
             || symptoms.helpers.iter().any(|helper| helper.started <= leads.cutoff)
@@ -205,6 +217,7 @@ impl Gatherer {
         let dismissed = self.helpers.add_running(&mut scan, symptoms, readers);
         helpers::add_failing(&mut scan, symptoms, &mut self.departures);
         helpers::add_walks(&mut scan, symptoms);
+        drivers::add(&mut scan, &symptoms.csi, &self.cluster.unregistered, &mut self.departures);
         scan.snapshot.churn = symptoms.churn.clone();
         self.processes.add(&mut scan, readers);
         (scan.snapshot, dismissed)

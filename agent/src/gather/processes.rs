@@ -7,7 +7,6 @@ use crate::{
         Pod, Role, Text, ThreadState,
         snapshot::{Output, Process, ProcessDetail},
     },
-    names::role_by_name,
 };
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -45,7 +44,7 @@ impl Processes {
         for pid in everyone {
             let Some(mut process) = describe(scan, pid, &mut pods) else { continue };
             process.zombies = zombies.get(&pid).copied().unwrap_or(0);
-            let is_driver = role_by_name(&process.comm) == Some(Role::Driver);
+            let is_driver = scan.names.role(pid, &process.comm) == Some(Role::Driver);
             if (is_driver || scan.suspects.contains(&pid)) && details < MAX_DETAILED {
                 let transfers = self.transfers.entry(pid).or_insert(earlier.remove(&pid).unwrap_or_default());
                 process.detail = detail(scan, pid, transfers, served.get(&pid).copied()).map(Box::new);
@@ -71,9 +70,12 @@ fn describe(scan: &Scan, pid: u32, pods: &mut HashMap<u64, (Option<Pod>, Option<
         .clone();
     // A pod can give its processes any name, but the real kubelet is in no pod. The runtime can be in a pod,
     // while runc sets it up.
-    let own_role = role_by_name(&thread.comm()).filter(|role| *role != Role::Kubelet || pod.is_none());
-    let parent_role =
-        || role_by_name(&scan.threads.living(thread.parent())?.comm()).filter(|role| *role != Role::Runtime);
+    let own_role =
+        scan.names.role(pid, &thread.comm()).filter(|role| *role != Role::Kubelet || pod.is_none());
+    let parent_role = || {
+        let role = scan.names.role(thread.parent(), &scan.threads.living(thread.parent())?.comm());
+        role.filter(|role| *role == Role::Driver || (*role == Role::Kubelet && pod.is_none()))
+    };
     Some(Process {
         comm: thread.comm(),
         parent: thread.parent(),
@@ -155,7 +157,7 @@ fn add_departed(scan: &mut Scan) {
     for caller in known {
         let (pod, container) = scan.names.of_cgroup(&caller.cgroup);
         let departed = Process {
-            role: role_by_name(&caller.comm),
+            role: scan.names.role(caller.pid, &caller.comm),
             comm: caller.comm,
             parent: caller.parent,
             ..Process::default()

@@ -17,5 +17,5 @@ pub use kernel_log::KernelLog;
 pub use limits::{mount_limit, swap_files};
 pub use mountinfo::{Mount, MountTable};
 pub use names::KubeletFiles;
-pub use node::Node;
+pub use node::{KubeletClue, Node};
 pub use sysfs::{Sysfs, attribute};

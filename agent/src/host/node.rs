@@ -13,10 +13,7 @@ use std::{
     fs::{self, File},
     io::Read,
     path::Path,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicU32, Ordering},
-    },
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -27,11 +24,26 @@ const MOUNT_TABLE_PATIENCE: Duration = Duration::from_secs(5);
 /// The node's table, and the time when it expires.
 type Latest = Mutex<Option<(Arc<MountTable>, Instant)>>;
 
+/// Says how a process is known to be kubelet. The weakest evidence comes first.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum KubeletClue {
+    CallsDriver,
+    Name,
+    Listens,
+}
+
+#[derive(Clone)]
+struct Kubelet {
+    pid: u32,
+    clue: KubeletClue,
+    /// The name shows when another process has got the PID.
+    name: Vec<u8>,
+}
+
 pub struct Node {
     /// `--node-pid` sets this.
     fixed: Option<u32>,
-    /// Kubelet's PID, or 0 if none is known.
-    kubelet: AtomicU32,
+    kubelet: Mutex<Option<Kubelet>>,
     mounts: Arc<Latest>,
     catalog: &'static Catalog,
     pub sysfs: Sysfs,
@@ -39,19 +51,27 @@ pub struct Node {
 
 impl Node {
     pub fn new(fixed: Option<u32>, catalog: &'static Catalog) -> Self {
-        Self { fixed, kubelet: AtomicU32::new(0), mounts: Arc::default(), catalog, sysfs: Sysfs::at("/sys") }
+        Self { fixed, kubelet: Mutex::default(), mounts: Arc::default(), catalog, sysfs: Sysfs::at("/sys") }
     }
 
-    pub fn set_kubelet(&self, pid: u32) {
-        // A run of `kubelet --version` must not replace the real kubelet.
-        if self.running_kubelet().is_none() {
-            self.kubelet.store(pid, Ordering::Relaxed);
+    pub fn set_kubelet(&self, pid: u32, clue: KubeletClue) {
+        let known = lock(&self.kubelet).as_ref().map(|known| (known.pid, known.clue));
+        // A run of `kubelet --version`, or of a CSI client, must not replace the real kubelet.
+        let is_kept =
+            known.is_some_and(|(known, by)| by >= clue && (known == pid || self.running_kubelet().is_some()));
+        if !is_kept && let Some(name) = living_name(pid) {
+            *lock(&self.kubelet) = Some(Kubelet { pid, clue, name });
         }
     }
 
-    fn running_kubelet(&self) -> Option<u32> {
-        let pid = Some(self.kubelet.load(Ordering::Relaxed)).filter(|pid| *pid != 0)?;
-        living_status(pid)?.starts_with(b"Name:\tkubelet\n").then_some(pid)
+    /// Returns the PID that kubelet had when it was last seen.
+    pub fn last_kubelet(&self) -> Option<u32> {
+        lock(&self.kubelet).as_ref().map(|kubelet| kubelet.pid)
+    }
+
+    pub fn running_kubelet(&self) -> Option<u32> {
+        let Kubelet { pid, name, .. } = lock(&self.kubelet).clone()?;
+        (living_name(pid)? == name).then_some(pid)
     }
 
     /// Returns a process that is in the node's mount namespace.
@@ -140,4 +160,8 @@ impl Node {
 fn living_status(id: u32) -> Option<Vec<u8>> {
     let status = fs::read(format!("/proc/{id}/status")).ok()?;
     (!status.windows(8).any(|part| part == b"State:\tZ")).then_some(status)
+}
+
+fn living_name(pid: u32) -> Option<Vec<u8>> {
+    living_status(pid)?.split(|byte| *byte == b'\n').next().map(Vec::from)
 }

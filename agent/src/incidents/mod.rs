@@ -7,7 +7,7 @@ mod recurrence;
 pub use open::Scan;
 
 use crate::model::{
-    Aftermath, Change, ClosedReason, Finding, MAX_OPEN_INCIDENTS, Moment, Root, SavedIncident, State,
+    Aftermath, Change, ClosedReason, Finding, Job, MAX_OPEN_INCIDENTS, Moment, Root, SavedIncident, State,
     snapshot::Age,
 };
 use open::{Holds, Open};
@@ -116,6 +116,7 @@ impl OpenIncidents {
         scan: Scan,
         mut aftermath: impl FnMut(&Finding, Moment) -> Aftermath,
     ) -> Vec<Change> {
+        findings.retain(|finding| !self.has_explained(finding));
         let left_out: BTreeSet<_> =
             findings.drain(MAX_OPEN_INCIDENTS.min(findings.len())..).map(|finding| finding.root).collect();
         self.lost += left_out.difference(&self.left_out).count() as u64;
@@ -153,6 +154,23 @@ impl OpenIncidents {
             changes.extend(self.settle(open, now, &mut aftermath));
         }
         changes.into_iter().map(|change| self.linked(change)).collect()
+    }
+
+    /// Says whether a finding only has calls whose deeper cause an open incident has named. That cause does not show
+    /// between two of kubelet's attempts.
+    fn has_explained(&self, finding: &Finding) -> bool {
+        let deeper = self.open.values().map(|open| &open.found).filter(|found| {
+            !found.diagnosis.cause.is_of_csi_call()
+                && !matches!(found.root, Root::Driver(_))
+                && found.diagnosis.severity >= finding.diagnosis.severity
+        });
+        let is_explained = |job: &Job| {
+            let mut own = finding.csi_calls.iter().filter(|call| call.job() == *job);
+            own.any(|call| deeper.clone().flat_map(|found| &found.csi_calls).any(|known| known.id == call.id))
+        };
+        finding.diagnosis.cause.is_of_csi_call()
+            && finding.stuck.jobs.iter().all(is_explained)
+            && !finding.stuck.jobs.is_empty()
     }
 
     /// Closes an incident that the scan did not find, or keeps it open until its work is seen to succeed.

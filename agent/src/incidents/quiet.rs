@@ -37,5 +37,6 @@ pub fn reword(mut finding: Finding, aftermath: &Aftermath, recurrences: u32) -> 
     diagnosis.remedy.extend(test);
     finding.calls.clear();
     finding.helpers.clear();
+    finding.csi_calls.clear();
     finding
 }

@@ -1,7 +1,7 @@
 //! Drives `OpenIncidents` with made-up findings.
 
 use super::*;
-use crate::model::{Cause, Diagnosis, Note, Remedy, Severity, Stack, Victim, snapshot::Age};
+use crate::model::{Cause, Diagnosis, Note, Remedy, Severity, Stack, Victim, csi, snapshot::Age};
 
 fn at(millis: u64) -> Moment {
     Moment(millis * 1_000_000)
@@ -24,6 +24,7 @@ fn finding(root: u32, cause: Cause, since: u64, tid: u32) -> Finding {
         stuck: Default::default(),
         failed_calls: Vec::new(),
         failed_helpers: Vec::new(),
+        csi_calls: Vec::new(),
         root: Root::Process(root),
         age: Age { since: at(since), is_lower_bound: false, deadline: at(since) },
         ids: [tid].into(),
@@ -199,4 +200,50 @@ fn a_fault_of_an_earlier_boot_lends_no_id() {
     saved.is_of_earlier_boot = true;
     open_incidents.inherit(vec![saved], at(0));
     assert_ne!(open_incidents.update(vec![found], at(1))[0].id, "old");
+}
+
+/// Each call has an ID, and publishes to a directory.
+fn with_calls(mut finding: Finding, calls: &[(u64, &str)]) -> Finding {
+    for &(id, target) in calls {
+        let request = csi::Request {
+            method: "NodePublishVolume".into(),
+            target: Some(target.into()),
+            ..Default::default()
+        };
+        let (socket, kubelet) = Default::default();
+        let call = csi::Call { id, socket, kubelet, driver_pid: 9, started: at(0), request };
+        finding.stuck.jobs.push(call.job());
+        finding.csi_calls.push(call.into());
+    }
+    finding
+}
+
+#[test]
+fn a_driver_is_not_blamed_for_calls_that_an_open_incident_explains() {
+    let driver = |cause, calls: &[_]| {
+        with_calls(Finding { root: Root::Driver("d".into()), ..finding(0, cause, 0, 9) }, calls)
+    };
+    let is_blamed = |open: &Finding, finding: Finding| {
+        let mut open_incidents = OpenIncidents::new(Duration::from_secs(10));
+        scan(&mut open_incidents, vec![open.clone()], 10_000, &Aftermath::default());
+        let is_explained = open_incidents.has_explained(&finding);
+        let changes = scan(&mut open_incidents, vec![finding], 12_000, &Aftermath::default());
+        assert_eq!(changes.iter().all(|change| change.finding.root == open.root), is_explained);
+        !is_explained
+    };
+    let server = with_calls(finding(1, Cause::ServerUnreachable, 0, 5), &[(1, "/a")]);
+    assert!(!is_blamed(&server, driver(Cause::DriverFailing, &[(1, "/a")])));
+    assert!(!is_blamed(&server, driver(Cause::DriverUnresponsive, &[(1, "/a"), (2, "/a")])));
+
+    assert!(is_blamed(&server, driver(Cause::DriverFailing, &[(2, "/a")])), "a later try fails by itself");
+    assert!(
+        is_blamed(&server, driver(Cause::DriverFailing, &[(1, "/a"), (2, "/b")])),
+        "so does another volume"
+    );
+    assert!(is_blamed(&server, driver(Cause::DriverUnresponsive, &[])), "no call gets through");
+    assert!(is_blamed(&server, driver(Cause::DriverGone, &[(1, "/a")])));
+    assert!(is_blamed(
+        &milder(&server, Cause::ServerUnreachable),
+        driver(Cause::DriverFailing, &[(1, "/a")])
+    ));
 }

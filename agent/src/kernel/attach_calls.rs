@@ -33,7 +33,7 @@ const MOUNT_FAMILY: [&str; 11] = [
 /// The probes watch only the entry of these syscalls.
 const OWNERSHIP: [&str; 4] = ["fchownat", "lchown", "chown", "lsetxattr"];
 
-const WRAPPER_PREFIX: &str = if cfg!(target_arch = "x86_64") { "__x64_sys_" } else { "__arm64_sys_" };
+pub const WRAPPER_PREFIX: &str = if cfg!(target_arch = "x86_64") { "__x64_sys_" } else { "__arm64_sys_" };
 
 fn syscalls() -> impl Iterator<Item = &'static str> {
     MOUNT_FAMILY.into_iter().chain(OWNERSHIP)
@@ -98,7 +98,7 @@ fn by_fentry(ebpf: &mut Ebpf, btf: &Btf, wrappers: &[&str], settings: Settings) 
     Ok(())
 }
 
-fn fexit(ebpf: &mut Ebpf, btf: &Btf, name: &str, function: &str) -> Result<()> {
+pub fn fexit(ebpf: &mut Ebpf, btf: &Btf, name: &str, function: &str) -> Result<()> {
     let exit = program::<FExit>(ebpf, name)?;
     exit.load(function, btf)?;
     exit.attach().inspect_err(|_| drop(exit.unload()))?;

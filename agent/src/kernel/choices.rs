@@ -30,4 +30,5 @@ pub struct Choices {
     pub fuse: FuseChoice,
     pub sweep: bool,
     pub helpers: bool,
+    pub csi: bool,
 }

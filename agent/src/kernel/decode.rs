@@ -1,10 +1,10 @@
 //! Turns ring buffer records into observations. Secrets are removed here, before any model type holds them.
 
-use super::flags;
+use super::{csi::Conversations, flags};
 use crate::model::{bounded::Cache, *};
 use bytemuck::Pod;
 use mountwatch_ebpf::records::{
-    self, Base, Call, Enter, Exec, Exit, Head, Kind, Ownership, Tag, TeardownEnd, base,
+    self, Base, Call, CsiBytes, Dial, Enter, Exec, Exit, Head, Kind, Ownership, Tag, TeardownEnd, base,
 };
 
 const CAP_SYS_ADMIN: u64 = 1 << 21;
@@ -16,6 +16,7 @@ pub struct Decoder {
     incomplete: Cache<u32, Vec<u8>>,
     /// This is the offset of the function pointer in a task work.
     work_function: u64,
+    pub(super) conversations: Conversations,
 }
 
 /// These strings follow a record.
@@ -71,7 +72,7 @@ fn split<T: Pod>(bytes: &[u8]) -> Option<(T, Strings<'_>)> {
 
 impl Decoder {
     pub fn new(work_function: u64) -> Self {
-        Self { incomplete: Cache::new(256), work_function }
+        Self { incomplete: Cache::new(256), work_function, conversations: Conversations::default() }
     }
 
     /// Returns `None` if the record is malformed.
@@ -117,9 +118,33 @@ impl Decoder {
                 let process = caller(&exec.caller, Strings(strings));
                 if process.comm == *"kubelet" && process.pod_uid().is_none() {
                     emit(Observation::KubeletStarted { pid: process.pid });
+                } else if exec.driver != 0 {
+                    let helper = Box::new(Helper::of_driver(process, time, args));
+                    let (driver, branch) = (exec.driver as u32, Moment(exec.branch_ns));
+                    emit(Observation::DriverChildStarted { helper, driver, branch });
                 } else if let Some(helper) = Helper::new(process, time, args) {
                     emit(Observation::HelperStarted(Box::new(helper)));
                 }
+            }
+            Kind::Dial => {
+                let (dial, strings) = split::<Dial>(bytes)?;
+                let (caller, socket) =
+                    (caller(&dial.caller, strings), Text::path([strings.get(Tag::Target)?]));
+                // A driver's sidecars dial its socket too. Kubelet is in no pod.
+                if caller.pod_uid().is_some() {
+                    return Some(());
+                }
+                if dial.errno != 0 {
+                    emit(Observation::DialFailed { caller, socket, time, errno: Errno(dial.errno as i32) });
+                } else if self.conversations.begin(dial.connection, (&dial).into()) {
+                    let step = csi::Step::Dialled { caller, socket, listener: dial.listener };
+                    emit(Observation::Csi { connection: dial.connection, time, step });
+                }
+            }
+            Kind::CsiBytes => {
+                let (CsiBytes { connection, piece, .. }, Strings(bytes)) = split(bytes)?;
+                let emit = |step| emit(Observation::Csi { connection, time, step });
+                self.conversations.add(connection, tid, &piece, bytes, emit);
             }
             Kind::ProcessExit => {
                 let (exit, strings) = split::<records::ProcessExit>(bytes)?;

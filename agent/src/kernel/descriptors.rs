@@ -23,7 +23,7 @@ pub struct References {
     pub(super) mappings: HashSet<(u32, u64)>,
 }
 
-fn each<T: Pod>(loaded: &Loaded, iterator: &str, mut take: impl FnMut(T)) -> Result<()> {
+pub fn each<T: Pod>(loaded: &Loaded, iterator: &str, mut take: impl FnMut(T)) -> Result<()> {
     let (mut input, mut record) =
         (BufReader::with_capacity(32 << 10, Patient(loaded.iterate(iterator)?)), T::zeroed());
     loop {

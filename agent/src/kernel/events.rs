@@ -1,6 +1,7 @@
 //! Reads observations from the ring buffer, and counts the records that were lost.
 
 use super::{
+    csi::Sockets,
     decode::Decoder,
     loaded::{Loaded, take_map},
 };
@@ -28,6 +29,7 @@ pub struct Events {
     malformed: u64,
     loaded: Arc<Loaded>,
     calls: CallTable,
+    sockets: Sockets,
     _tracepoints: Vec<OwnedFd>,
 }
 
@@ -67,6 +69,7 @@ impl Events {
         ebpf: &mut Ebpf,
         loaded: Arc<Loaded>,
         calls: CallTable,
+        sockets: Sockets,
         work_function: u64,
         tracepoints: Vec<OwnedFd>,
     ) -> Result<Self> {
@@ -79,6 +82,7 @@ impl Events {
             malformed: 0,
             loaded,
             calls,
+            sockets,
             _tracepoints: tracepoints,
         })
     }
@@ -103,11 +107,26 @@ impl Events {
         limit
     }
 
+    /// Reports the connections to drivers that have closed. Drain the ring between two calls.
+    pub fn check_connections(&mut self, now: Moment, emit: impl FnMut(Observation)) {
+        self.decoder.conversations.check(
+            now,
+            |connection, ticket| self.sockets.state(connection, ticket),
+            emit,
+        );
+    }
+
+    /// Tells the probes which process is kubelet, or 0 for none.
+    pub fn set_kubelet(&mut self, pid: u32) {
+        self.sockets.set_kubelet(pid);
+    }
+
     /// Counts what was lost since the last call.
     pub fn losses(&mut self) -> Vec<(&'static str, u64)> {
         let mut losses = vec![
             ("records", std::mem::take(&mut self.malformed)),
             ("operations", std::mem::take(&mut self.calls.lock().written_off)),
+            ("csi-calls", self.decoder.conversations.take_lost()),
         ];
         for (loss, reported) in Loss::ALL.into_iter().zip(&mut self.reported) {
             let total = self.losses.get(&(loss as u32), 0).unwrap_or(*reported);
@@ -116,6 +135,7 @@ impl Events {
                 Loss::FuseRequests => "fuse-requests",
                 Loss::FuseLatencies => "fuse-latencies",
                 Loss::ProcessEvents => "process-events",
+                Loss::CsiCalls => "csi-calls",
             };
             losses.push((what, total - std::mem::replace(reported, total)));
         }

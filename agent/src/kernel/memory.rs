@@ -14,6 +14,7 @@ pub trait Peek: Send + Sync {
     fn peek(&self, command: u64, address: u64, out: &mut [u8]) -> Option<()>;
 }
 
+#[derive(Clone)]
 pub struct Memory {
     source: Arc<dyn Peek>,
     /// The key is a member's description.

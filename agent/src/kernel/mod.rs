@@ -5,6 +5,7 @@
 mod attach_calls;
 pub mod btf;
 mod choices;
+mod csi;
 mod decode;
 mod descriptors;
 mod errors;
@@ -34,6 +35,7 @@ mod wait_target;
 mod waiters;
 
 pub use choices::{CallsChoice, Choices, FuseChoice};
+pub use csi::{Listener, Listeners};
 pub use decode::Decoder;
 pub use descriptors::References;
 pub use errors::one_line;

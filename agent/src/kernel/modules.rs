@@ -6,7 +6,7 @@ use super::{
 };
 use crate::catalog::Catalog;
 use anyhow::Result;
-use mountwatch_ebpf::layout::ProbeField;
+use mountwatch_ebpf::layout::{ProbeField, SocketField};
 use std::{collections::HashMap, fs, path::Path};
 
 /// A module's BTF appears before the module can be probed, so this checks the module's state instead.
@@ -19,7 +19,12 @@ pub fn running(catalog: &Catalog) -> Vec<&'static str> {
 /// Lists every member that the probes, the agent or a back end reads.
 pub fn specs(catalog: &Catalog) -> Vec<&'static str> {
     let of_backends = catalog.all().flat_map(|each| each.members);
-    ProbeField::SPECS.iter().chain(AgentField::SPECS).chain(of_backends).copied().collect()
+    [ProbeField::SPECS, SocketField::SPECS, AgentField::SPECS]
+        .into_iter()
+        .flatten()
+        .chain(of_backends)
+        .copied()
+        .collect()
 }
 
 /// Also returns the offset of every member that this kernel has.

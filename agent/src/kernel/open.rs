@@ -3,6 +3,7 @@
 use super::{
     attach_calls, btf,
     choices::{CallsChoice, Choices},
+    csi,
     errors::one_line,
     events::{CallTable, Events},
     inspector::Inspector,
@@ -19,8 +20,8 @@ use crate::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::{Btf, Ebpf, EbpfLoader, programs::Iter};
 use mountwatch_ebpf::{
-    layout::{MISSING, ProbeField},
-    tables::Settings,
+    layout::{MISSING, ProbeField, SocketField},
+    tables::{CsiSettings, Settings},
 };
 use rustix::thread::{CapabilitySet, capabilities};
 use std::{path::Path, sync::Arc};
@@ -84,6 +85,7 @@ fn load(choices: Choices, catalog: &'static Catalog) -> Result<(Events, Inspecto
             "this kernel has no {spec}: mountwatch needs Linux 5.14 or later; please report `uname -r` if it is"
         );
     }
+    let of_sockets = types.resolve(SocketField::SPECS);
     let wrappers = attach_calls::wrappers(&types);
     // The two parsers of BTF are never in memory together.
     drop(types);
@@ -92,6 +94,7 @@ fn load(choices: Choices, catalog: &'static Catalog) -> Result<(Events, Inspecto
     let ebpf = EbpfLoader::new()
         .btf(None)
         .override_global("OFFSETS", core.as_slice(), true)
+        .override_global("SOCKET_OFFSETS", of_sockets.as_slice(), true)
         .override_global("HELPER_PREFIXES", &helper_prefixes(), true)
         .load(OBJECT)
         .context("the kernel refuses BPF maps: run as root in the first user namespace, with no lockdown or seccomp filter")?;
@@ -100,9 +103,13 @@ fn load(choices: Choices, catalog: &'static Catalog) -> Result<(Events, Inspecto
     let settings = calibrate(&memory)
         .context("the probes cannot read kernel memory: turn off lockdown=confidentiality")?;
 
+    let pages = choices.csi.then(|| csi::calibrate(&memory)).flatten();
+    let csi_settings = pages.unwrap_or(CsiSettings { page_scale: 0, page_base: 0, kubelet: 0 });
+
     let mut status = Status::default();
     let mut ebpf = loaded.lock();
     set_only_value(&mut ebpf, "SETTINGS", settings)?;
+    set_only_value(&mut ebpf, "CSI_SETTINGS", csi_settings)?;
     release_memory();
     let btf = Btf::from_sys_fs().context("cannot parse the kernel's BTF")?;
     let mut links = Vec::new();
@@ -129,12 +136,34 @@ fn load(choices: Choices, catalog: &'static Catalog) -> Result<(Events, Inspecto
         attach_raw_tracepoint(&mut ebpf, "process_exec", "sched_process_exec")
     });
     (status.probes.sweep, status.probes.helpers) = (sweep, helpers);
+    if choices.csi {
+        let may_use_fentry = matches!(status.probes.calls, AttachMethod::Fentry | AttachMethod::Off);
+        match check_csi(&of_sockets, &settings).and_then(|()| csi::attach(&mut ebpf, &btf, may_use_fentry)) {
+            Ok((method, link)) => {
+                status.probes.csi = method;
+                links.extend(link);
+                if pages.is_none() {
+                    status.degrade("csi", "this kernel's pages cannot be read, so calls over 3 KiB are lost: please report `uname -r`");
+                }
+            }
+            Err(error) => status.degrade("csi", one_line(&error)),
+        }
+    }
 
     let calls = CallTable::new(take_map(&mut ebpf, "CALLS")?);
     let work_function = memory.offset(ProbeField::WorkFunction).unwrap_or_default();
-    let events = Events::new(&mut ebpf, Arc::clone(&loaded), calls, work_function, links)?;
+    let sockets = csi::Sockets::new(&mut ebpf, memory.clone(), csi_settings)?;
+    let events = Events::new(&mut ebpf, Arc::clone(&loaded), calls, sockets, work_function, links)?;
     drop(ebpf);
     Ok((events, Inspector::new(loaded, memory, catalog, settings, status, modules)?))
+}
+
+fn check_csi(offsets: &[u32], settings: &Settings) -> Result<()> {
+    if let Some((spec, _)) = SocketField::SPECS.iter().zip(offsets).find(|(_, offset)| **offset == MISSING) {
+        bail!("this kernel has no {spec}: please report `uname -r`");
+    }
+    ensure!(settings.registers != 0, "this kernel's user registers were not found: please report `uname -r`");
+    Ok(())
 }
 
 fn load_iterators(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {
@@ -142,6 +171,7 @@ fn load_iterators(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {
         ("sleeping_threads", "task"),
         ("all_threads", "task"),
         ("descriptors", "task_file"),
+        ("listeners", "task_file"),
         ("mappings", "task_vma"),
     ] {
         program::<Iter>(ebpf, name)?

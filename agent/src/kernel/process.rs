@@ -10,7 +10,12 @@ const MAX_DESCRIPTORS: u32 = 1024;
 const MAX_PIDS: u64 = 4 << 20;
 
 pub fn cgroup(memory: &Memory, thread: &Thread) -> Text {
-    let nodes = std::iter::successors(memory.pointer(thread.raw.cgroup, ProbeField::CgroupNode), |node| {
+    cgroup_path(memory, thread.raw.cgroup)
+}
+
+/// Gives the path of a `struct cgroup`.
+pub fn cgroup_path(memory: &Memory, cgroup: u64) -> Text {
+    let nodes = std::iter::successors(memory.pointer(cgroup, ProbeField::CgroupNode), |node| {
         memory.pointer(*node, ProbeField::NodeParent)
     });
     let names: Vec<_> =

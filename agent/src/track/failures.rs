@@ -59,6 +59,10 @@ impl Failures {
         }
     }
 
+    pub fn end_where(&mut self, test: impl Fn(&Operation) -> bool) {
+        self.loops.iter_mut().for_each(|loops| loops.end_where(|call| test(call)));
+    }
+
     /// Lists the loops on volumes first. The tenants take turns.
     pub fn ongoing(&mut self, now: Moment) -> Vec<(Arc<Operation>, Tries)> {
         let all = self.loops.iter_mut().rev().flat_map(|loops| loops.ongoing(now, |_| false));

@@ -2,7 +2,8 @@
 
 use super::{Ended, retries::Retries};
 use crate::model::{
-    Death, Ending, Helper, HelperKind, Job, Moment, Operation, Syscall, fuse::Reply, snapshot::Tries,
+    Death, Ending, Helper, HelperKind, Job, Moment, Operation, Syscall, csi::Call, fuse::Reply,
+    snapshot::Tries,
 };
 use std::{
     collections::{HashMap, HashSet},
@@ -93,7 +94,7 @@ impl Helpers {
             .map(|helper| helper.process.pid)
             .collect();
         for (pid, helper) in &self.running {
-            if helper.kind == HelperKind::Mount
+            if matches!(helper.kind, HelperKind::Mount | HelperKind::Other)
                 && (callers.contains(pid) || helper.paths.first() == Some(target))
             {
                 self.mounted.entry(*pid).or_insert(time);
@@ -109,7 +110,9 @@ impl Helpers {
             .map(|(pid, time)| (*pid, *time))
             .collect();
         for (pid, time) in lingering {
-            let job = self.end(pid, time, None, ended).and_then(|helper| job(&helper));
+            // Only the end of its CSI call shows whether another program has done its job.
+            let helper = self.end(pid, time, None, ended).filter(|helper| helper.kind != HelperKind::Other);
+            let job = helper.and_then(|helper| job(&helper));
             job.inspect(|job| self.failures.succeeded(job));
         }
     }
@@ -120,20 +123,37 @@ impl Helpers {
         }
     }
 
-    pub fn exit(&mut self, death: &Death, ended: &mut Vec<Ended>) {
+    /// Returns the helper, if the process was one.
+    pub fn exit(&mut self, death: &Death, ended: &mut Vec<Ended>) -> Option<Arc<Helper>> {
         let is_explained = self.explained.contains(&death.process.pid);
-        let Some(helper) = self.end(death.process.pid, death.time, Some(death.ending), ended) else { return };
-        let Some(job) = job(&helper).filter(|_| !is_explained) else { return };
-        if helper.failed(death.ending) {
-            self.failures.failed(
-                &helper.process,
-                job,
-                (Arc::clone(&helper), death.ending),
-                helper.started,
-                death.time,
-            );
-        } else {
-            self.failures.succeeded(&job);
+        let helper = self.end(death.process.pid, death.time, Some(death.ending), ended)?;
+        // Another program's exit code counts only if its CSI call then fails.
+        let counts = !is_explained && helper.kind != HelperKind::Other && !helper.is_clean_up();
+        match job(&helper).filter(|_| counts) {
+            Some(_) if helper.failed(death.ending) => self.failed(&helper, death.ending, death.time),
+            Some(job) => self.failures.succeeded(&job),
+            None => {}
+        }
+        Some(helper)
+    }
+
+    pub fn failed(&mut self, helper: &Arc<Helper>, ending: Ending, time: Moment) {
+        if let Some(job) = helper.job() {
+            self.failures.failed(&helper.process, job, (Arc::clone(helper), ending), helper.started, time);
+        }
+    }
+
+    pub fn end_failures_where(&mut self, test: impl Fn(&Helper) -> bool) {
+        self.failures.end_where(|(helper, _)| test(helper));
+    }
+
+    /// A driver's child that outlives its call is a daemon, unless it is a known helper.
+    pub fn end_children(&mut self, time: Moment, is_over: impl Fn(&Call) -> bool, ended: &mut Vec<Ended>) {
+        let is_left = |helper: &&Arc<Helper>| {
+            helper.kind == HelperKind::Other && helper.csi_call.as_deref().is_none_or(&is_over)
+        };
+        for pid in self.all().filter(is_left).map(|helper| helper.process.pid).collect::<Vec<_>>() {
+            self.end(pid, time, None, ended);
         }
     }
 

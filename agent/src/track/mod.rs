@@ -5,6 +5,7 @@
 mod calls;
 mod changes;
 mod churn;
+mod csi;
 mod failures;
 mod helpers;
 mod results;
@@ -15,11 +16,13 @@ mod tests;
 mod walks;
 
 use crate::model::{
-    Death, Ending, Helper, Job, Moment, Observation, Operation, TeardownTicket,
+    Death, Ending, Helper, HelperKind, Job, Moment, Observation, Operation, Syscall, TeardownTicket,
+    csi::{Call, Code, Purpose},
     fuse::Reply,
     snapshot::{Churn, Tries},
 };
 use calls::Calls;
+pub use csi::{CsiSymptoms, DialTrouble, EndedCall, FailedCall};
 use helpers::Helpers;
 pub use results::TryResult;
 pub use retries::{GIVEN_UP_AFTER, MIN_TRIES};
@@ -28,7 +31,7 @@ pub use walks::Walk;
 
 const MAX_DEATHS: usize = 4096;
 
-/// A call or a helper that has ended.
+/// Work that has ended.
 #[derive(Debug)]
 pub enum Ended {
     Operation(Box<Operation>),
@@ -39,6 +42,8 @@ pub enum Ended {
         ending: Option<Ending>,
         fuse_replies: Vec<Reply>,
     },
+    CsiCall(Box<EndedCall>),
+    Walk(Walk),
 }
 
 /// The calls, helpers and retry loops that are in progress at one moment.
@@ -52,6 +57,7 @@ pub struct Symptoms {
     /// The calls that changed, or tried to change, a mount since the last scan.
     pub changes: Vec<Arc<Operation>>,
     pub walks: Vec<Walk>,
+    pub csi: CsiSymptoms,
     /// The followed processes that have exited since the last scan.
     pub deaths: Vec<Death>,
     pub churn: Option<Churn>,
@@ -63,6 +69,7 @@ pub struct Symptoms {
 pub struct Tracker {
     calls: Calls,
     helpers: Helpers,
+    csi: csi::Csi,
     failures: failures::Failures,
     changes: changes::Changes,
     results: results::Results,
@@ -80,6 +87,7 @@ impl Tracker {
             Observation::CallStarted { mut operation, continues } => {
                 self.churn.count(operation.caller.pid, operation.started);
                 operation.helper = self.helpers.get(operation.caller.pid).cloned();
+                operation.csi_call = self.csi.call_of_operation(&operation);
                 self.calls.start(*operation, continues)
             }
             Observation::CallReturned(returned) => self.calls.returned(returned),
@@ -89,18 +97,37 @@ impl Tracker {
             Observation::FuseReplied { pid, tid, reply } => {
                 match self.calls.of_thread(tid).filter(|call| call.started <= reply.sent) {
                     Some(call) => reply.keep_in(&mut call.fuse_replies),
-                    None => self.helpers.note_reply(pid, reply),
+                    None if self.helpers.get(pid).is_some() => self.helpers.note_reply(pid, reply),
+                    None => self.csi.note_reply(pid, reply),
                 }
                 None
             }
             Observation::HelperStarted(helper) => {
-                self.lost += u64::from(!self.helpers.start(*helper, &mut self.ended));
+                self.start_helper(*helper, None);
+                None
+            }
+            Observation::DriverChildStarted { helper, driver, branch } => {
+                self.start_helper(*helper, Some((driver, branch)));
+                None
+            }
+            Observation::DialFailed { socket, time, errno, .. } => {
+                self.csi.dial_failed(socket, time, errno);
+                None
+            }
+            Observation::Csi { connection, time, step } => {
+                self.csi
+                    .observe(connection, time, step)
+                    .into_iter()
+                    .for_each(|call| self.finish_csi_call(call));
                 None
             }
             Observation::ProcessEnded(death) => {
                 let last_call = self.calls.thread_moved_on(death.process.pid, death.time);
                 self.finish(last_call);
-                self.helpers.exit(&death, &mut self.ended);
+                if let Some(helper) = self.helpers.exit(&death, &mut self.ended) {
+                    self.csi.note_exit(&helper, death.ending, death.time);
+                }
+                self.csi.process_ended(&death);
                 if self.deaths.len() < MAX_DEATHS {
                     self.deaths.push(death);
                 } else {
@@ -117,10 +144,49 @@ impl Tracker {
         self.finish(finished);
     }
 
+    fn start_helper(&mut self, helper: Helper, origin: Option<(u32, Moment)>) {
+        let process = &helper.process;
+        let replaced = self.helpers.get(process.pid);
+        let inherited =
+            replaced.or(self.helpers.get(process.parent)).and_then(|above| above.csi_call.clone());
+        let call = inherited.or_else(|| self.csi.call_of_helper(&helper, origin));
+        // A known helper that execs another program is still that helper.
+        let goes_on = replaced.is_some_and(|replaced| replaced.kind != HelperKind::Other);
+        if helper.kind == HelperKind::Other && (call.is_none() || goes_on) {
+            return;
+        }
+        let helper = call.into_iter().fold(helper, Helper::working_for);
+        self.csi.note_started(&helper);
+        self.lost += u64::from(!self.helpers.start(helper, &mut self.ended));
+    }
+
+    fn finish_csi_call(&mut self, ended: EndedCall) {
+        let (call, Some(outcome)) = (&ended.call, &ended.outcome) else { return };
+        if outcome.code == Code::OK && call.changes_volume() {
+            // Whatever failed on the way was not needed.
+            let is_of_call =
+                |other: &Option<Arc<Call>>| other.as_ref().is_some_and(|other| other.is_like(call));
+            self.failures.end_where(|operation| is_of_call(&operation.csi_call));
+            self.helpers.end_failures_where(|helper| is_of_call(&helper.csi_call));
+        }
+        if let Some((child, ending)) = &ended.failed_child {
+            self.helpers.failed(child, *ending, outcome.time);
+        }
+        self.helpers.end_children(outcome.time, |call| !self.csi.is_open(call), &mut self.ended);
+        self.ended.push(Ended::CsiCall(Box::new(ended)));
+    }
+
     fn finish(&mut self, operation: Option<Operation>) {
         let Some(operation) = operation else { return };
         self.helpers.note(&operation);
-        self.failures.note(&operation);
+        // A driver may unmount before or after a try to mount, in case something is left.
+        let is_clean_up = operation.syscall == Syscall::Umount2
+            && operation.errno.is_some_and(|errno| matches!(errno.0, libc::EINVAL | libc::ENOENT))
+            && operation.csi_call.as_ref().is_some_and(|call| call.purpose() == Purpose::SetUp);
+        if !is_clean_up {
+            self.failures.note(&operation);
+        }
+        self.csi.note_operation(&operation, operation.errno.is_some() && !is_clean_up);
         self.changes.note(&operation);
         self.calls_ended += 1;
         self.ended.push(Ended::Operation(Box::new(operation)));
@@ -132,6 +198,7 @@ impl Tracker {
         let (finished, youngest) = self.calls.poll_teardowns(now, is_over);
         finished.into_iter().for_each(|operation| self.finish(Some(operation)));
         self.helpers.settle(now, &mut self.ended);
+        self.ended.extend(self.walks.take_finished(now).map(Ended::Walk));
         youngest.map(|age| age / 20)
     }
 
@@ -159,6 +226,11 @@ impl Tracker {
         self.calls.in_flight(cutoff)
     }
 
+    /// Lists kubelet's calls in flight.
+    pub fn csi_calls(&self) -> impl Iterator<Item = &Arc<Call>> {
+        self.csi.calls()
+    }
+
     /// Lists everything that is still in progress, for use when the agent stops.
     pub fn unfinished(&self, now: Moment) -> Vec<Ended> {
         let calls = self.calls(now).map(|call| Ended::Operation(Box::new(call.clone())));
@@ -168,6 +240,15 @@ impl Tracker {
                 time: now,
                 ending: None,
                 fuse_replies: Vec::new(),
+            }))
+            .chain(self.csi_calls().map(|call| {
+                let call = Arc::clone(call);
+                Ended::CsiCall(Box::new(EndedCall {
+                    call,
+                    outcome: None,
+                    fuse_replies: Vec::new(),
+                    failed_child: None,
+                }))
             }))
             .collect()
     }
@@ -182,14 +263,20 @@ impl Tracker {
         std::mem::take(&mut self.ended)
     }
 
-    /// Returns the number of process events that were dropped since the last call.
-    pub fn take_lost(&mut self) -> u64 {
-        std::mem::take(&mut self.lost)
+    /// Counts what was dropped since the last call.
+    pub fn take_lost(&mut self) -> [(&'static str, u64); 2] {
+        [
+            ("process-events", std::mem::take(&mut self.lost)),
+            ("csi-calls", std::mem::take(&mut self.csi.lost)),
+        ]
     }
 
     /// Calls and walks are left out if they began after `cutoff`.
     pub fn symptoms(&mut self, now: Moment, cutoff: Moment) -> Symptoms {
+        let csi = self.csi.symptoms(now, cutoff);
+        self.helpers.end_children(now, |call| !self.csi.is_open(call), &mut self.ended);
         let symptoms = Symptoms {
+            csi,
             calls: self
                 .calls(cutoff)
                 .filter(|call| self.calls.has_lasted(call, now - cutoff))
@@ -204,7 +291,7 @@ impl Tracker {
             churn: self.churn.busiest(now),
             calls_ended: self.calls_ended,
         };
-        self.results.watch(&symptoms, cutoff);
+        self.results.watch(&symptoms, now, cutoff);
         symptoms
     }
 }

@@ -25,7 +25,7 @@ impl<K: Hash + Eq, T: Clone> Retries<K, T> {
     pub fn failed(&mut self, caller: &Caller, subject: K, latest: T, started: Moment, ended: Moment) {
         let tries = match self.0.remove(&subject) {
             Some((_, tries)) if started - tries.last <= GIVEN_UP_AFTER => tries.again(ended),
-            _ => Tries { count: 1, first: started, last: ended, last_gap: Duration::ZERO },
+            _ => Tries::once(started, ended),
         };
         self.0.insert(Tenant::of(caller), subject, (latest, tries));
     }
@@ -40,6 +40,11 @@ impl<K: Hash + Eq, T: Clone> Retries<K, T> {
 
     pub fn succeeded(&mut self, subject: &K) {
         self.0.remove(subject);
+    }
+
+    /// Ends the loops whose latest try passes `test`.
+    pub fn end_where(&mut self, test: impl Fn(&T) -> bool) {
+        self.0.retain(|_, (latest, _)| !test(latest));
     }
 
     /// Lists the active loops, oldest first, with the tenants taking turns. `is_being_tried` keeps a loop

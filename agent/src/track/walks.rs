@@ -37,8 +37,23 @@ impl Walks {
         self.0.insert(key, walk);
     }
 
-    pub fn ongoing(&mut self, now: Moment, cutoff: Moment) -> Vec<Walk> {
-        self.0.retain(|_, walk| now - walk.last < OVER_AFTER);
-        self.0.iter().map(|(_, walk)| walk).filter(|walk| walk.first <= cutoff).cloned().collect()
+    pub fn take_finished(&mut self, now: Moment) -> impl Iterator<Item = Walk> + use<> {
+        let mut finished = Vec::new();
+        self.0.retain(|_, walk| {
+            let is_over = now - walk.last >= OVER_AFTER;
+            // A single sample is no walk.
+            finished.extend((is_over && walk.last > walk.first).then(|| walk.clone()));
+            !is_over
+        });
+        finished.into_iter()
+    }
+
+    pub fn ongoing(&self, now: Moment, cutoff: Moment) -> Vec<Walk> {
+        self.0
+            .iter()
+            .map(|(_, walk)| walk)
+            .filter(|walk| walk.first <= cutoff && now - walk.last < OVER_AFTER)
+            .cloned()
+            .collect()
     }
 }

@@ -99,6 +99,10 @@ fn place(path: &Text) -> String {
     format!("[{name}]{below}")
 }
 
+fn shortened(text: &str) -> String {
+    text.split(' ').map(|word| place(&word.into())).collect::<Vec<_>>().join(" ")
+}
+
 /// Returns the work's line, and the names of its pods and volume.
 fn work(work: &Work, count: u64, until: &str) -> (String, Vec<String>) {
     let took = HumanDuration(Duration::try_from_secs_f64(work.duration_ms / 1000.0).unwrap_or_default());
@@ -108,9 +112,10 @@ fn work(work: &Work, count: u64, until: &str) -> (String, Vec<String>) {
         (Some(errno), None) => (errno.as_str(), String::new()),
         (Some(ending), Some(_)) => ("failed", format!(" {ending}")),
     };
-    let doer = match work.command {
-        Some(_) => format!("helper {} (pid {}){how}", work.name, work.pid),
-        None => format!("{} by {} (pid {})", work.name, work.comm, work.pid),
+    let doer = match (&work.command, &work.csi) {
+        (Some(_), _) => format!("helper {} (pid {}){how}", work.name, work.pid),
+        (None, Some(csi)) => format!("{} to {}", work.name, csi.driver),
+        (None, None) => format!("{} by {} (pid {})", work.name, work.comm, work.pid),
     };
     let repeats =
         if count > 1 { format!(", {count} times until {}", time_of_day(until)) } else { String::new() };
@@ -120,13 +125,13 @@ fn work(work: &Work, count: u64, until: &str) -> (String, Vec<String>) {
         .chain(work.volume.iter().map(|volume| format!("volume {volume}")))
         .collect::<Vec<_>>();
     let what = match (&work.command, &work.source, &work.target) {
-        (Some(command), ..) => {
-            Some(command.split(' ').map(|word| place(&word.into())).collect::<Vec<_>>().join(" "))
-        }
+        (Some(command), ..) => Some(shortened(command)),
         (_, Some(source), Some(target)) => Some(format!("{} on {}", place(source), place(target))),
         (_, source, target) => target.as_ref().or(source.as_ref()).map(place),
     };
-    let what = what.map(|what| format!(": {what}")).unwrap_or_default();
+    let message =
+        work.csi.as_ref().and_then(|csi| csi.message.as_ref()).map(|message| shortened(&message.to_string()));
+    let what = message.or(what).map(|what| format!(": {what}")).unwrap_or_default();
     let more = (!names.is_empty()).then(|| names.join(", ")).into_iter();
     (format!("{outcome:<8} {doer}, {took}{repeats}{what}"), more.collect())
 }

@@ -2,7 +2,7 @@
 
 use super::{list, time_of_day};
 use crate::{
-    export::{NamedHelper, NamedOperation},
+    export::{NamedCsiCall, NamedHelper, NamedOperation},
     model::{Clock, HumanDuration, Status, VolumeMount},
 };
 
@@ -61,15 +61,33 @@ pub fn helper(named: &NamedHelper, clock: &Clock) -> String {
     )
 }
 
+pub fn csi_call(named: &NamedCsiCall, clock: &Clock) -> String {
+    let (call, end) = (&named.call, named.ended(clock.now));
+    let outcome = named.failure().map_or("ok".to_owned(), |outcome| outcome.code.to_string());
+    let message =
+        named.failure().and_then(|outcome| outcome.message.as_ref()).map(|message| format!(": {message}"));
+    format!(
+        "{} {outcome:<7} {:>7} {} to {}{}{}",
+        time_of_day(&clock.rfc3339(end)),
+        HumanDuration(end - call.started),
+        call.request.method,
+        named.driver,
+        message.unwrap_or_default(),
+        owners(&named.uses)
+    )
+}
+
 pub fn lost(what: &str, count: u64) -> String {
-    format!("LOST {count} {what}: a buffer was full, or the destination refused them")
+    let or_else =
+        if what == "csi-calls" { "they could not be decoded" } else { "the destination refused them" };
+    format!("LOST {count} {what}: a buffer was full, or {or_else}")
 }
 
 pub fn ready(word: &str, status: &Status) -> String {
     let probes = status.probes;
     let data_sources = format!(
-        "{word}: calls {}, fuse {}, sweep {}, helpers {}",
-        probes.calls, probes.fuse, probes.sweep, probes.helpers
+        "{word}: calls {}, fuse {}, sweep {}, helpers {}, csi {}",
+        probes.calls, probes.fuse, probes.sweep, probes.helpers, probes.csi
     );
     status
         .degraded

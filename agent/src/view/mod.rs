@@ -11,6 +11,6 @@ use crate::model::view::blame;
 pub use crate::model::view::{incident, incident_line, list, time_of_day};
 pub use history::history;
 pub use html::html;
-pub use lines::{helper, lost, operation, ready};
+pub use lines::{csi_call, helper, lost, operation, ready};
 pub use report::{check, report};
 pub use waterfall::waterfall;

@@ -11,13 +11,14 @@ const IN_FULL: usize = 2;
 const IN_BRIEF: usize = 12;
 
 /// Lists each data source, its attach method, and what it sees.
-fn data_sources(status: &Status) -> [(&'static str, AttachMethod, &'static str); 4] {
+fn data_sources(status: &Status) -> [(&'static str, AttachMethod, &'static str); 5] {
     let probes = status.probes;
     [
         ("calls", probes.calls, "mount calls, their failures, and recursive ownership changes"),
         ("fuse", probes.fuse, "the age, latency and replies of FUSE requests"),
         ("sweep", probes.sweep, "waiting threads and their stacks"),
         ("helpers", probes.helpers, "the start of helpers, and how helpers and daemons end"),
+        ("csi", probes.csi, "kubelet's calls to CSI drivers, and the drivers' answers"),
     ]
 }
 

@@ -6,6 +6,7 @@ use crate::{
 };
 
 const BAR: usize = 32;
+const NAME: usize = 24;
 const MAX_DEPTH: usize = 8;
 
 pub fn waterfall(Trace(spans): &Trace) -> String {
@@ -27,7 +28,9 @@ pub fn waterfall(Trace(spans): &Trace) -> String {
 }
 
 fn rows(spans: &[Span], root: &Span, span: &Span, depth: usize, lines: &mut Vec<String>) {
-    let whole = (root.end - root.start).as_secs_f64().max(f64::MIN_POSITIVE);
+    // A bind for a container comes after the end of the root.
+    let end = spans.iter().map(|each| each.end).max().unwrap_or(root.end);
+    let whole = (end - root.start).as_secs_f64().max(f64::MIN_POSITIVE);
     let column =
         |moment: model::Moment| ((moment - root.start).as_secs_f64() / whole * BAR as f64).round() as usize;
     let start = column(span.start).min(BAR - 1);
@@ -36,12 +39,14 @@ fn rows(spans: &[Span], root: &Span, span: &Span, depth: usize, lines: &mut Vec<
         + &if cause.is_some() { "░" } else { "█" }.repeat(column(span.end).saturating_sub(start).max(1));
     let note = cause
         .or(span.error.as_deref().filter(|_| depth > 0))
-        .or(span.attribute("process.executable.name").filter(|comm| *comm != span.name));
+        .or(span.attribute("process.executable.name").filter(|comm| *comm != span.name && !span.is_rpc()))
+        .or(span.attribute("container.csi.plugin.name").filter(|_| span.is_rpc()));
     let is_call = span.attributes.iter().any(|(key, _)| *key == "thread.id") && cause.is_none();
-    let name = format!("{}{}{}", "  ".repeat(depth), span.name, if is_call { "(2)" } else { "" });
+    let short = span.name.rsplit('/').next().filter(|_| span.is_rpc()).unwrap_or(&span.name);
+    let name = format!("{}{short}{}", "  ".repeat(depth), if is_call { "(2)" } else { "" });
     lines.push(
         format!(
-            "  {name:<18} |{bar:<BAR$}| {:>7}  {}",
+            "  {name:<NAME$} |{bar:<BAR$}| {:>7}  {}",
             model::HumanDuration(span.end - span.start),
             note.unwrap_or_default()
         )

@@ -2,11 +2,13 @@
 
 use std::env;
 use std::ffi::OsStr;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use mountwatch_tests::{Action, Actor, Agent, Fuse, Launch, Node, Pod, Volume, call, names, settings};
+use mountwatch_tests::grpc::Handling;
+use mountwatch_tests::{
+    Action, Actor, Agent, Driver, Fuse, Launch, Node, Pod, PodVolume, Volume, call, names, settings,
+};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 const BLOCKED_THREADS: usize = 12;
@@ -17,16 +19,18 @@ fn main() -> Result<()> {
     let mut node = Node::start()?;
     // Short paths keep the output readable.
     node.kubelet_root = node.mkdir("/run/kubelet")?;
+    let driver = Driver::serve(&node, node.actor("juicefs-csi")?, "csi.juicefs.com")?;
     say("Starting `mountwatch run --show-traces --timeout 2s` in private PID and mount namespaces.");
     let mut relay = Relay::start(&node)?;
 
-    say("A FUSE daemon serves a volume, and its CSI driver binds it into pod shop/web-0.");
-    let scene = Scene::healthy(&node)?;
+    say("A FUSE daemon serves a volume, and kubelet has its CSI driver bind it into pod shop/web-0.");
+    let scene = Scene::healthy(&node, driver)?;
     relay.until("web-0")?;
 
     say(&format!(
-        "The daemon gets SIGSTOP. The driver then hangs in mount(2) for web-1, in a child `mount -o bind`\n   \
-         for web-2, and in {BLOCKED_THREADS} threads that ask for web-0's volume stats. It stops reaping its children."
+        "The daemon gets SIGSTOP, and kubelet calls the driver for two more pods. The driver then hangs in\n   \
+         mount(2) for web-1, in a child `mount -o bind` for web-2, and in {BLOCKED_THREADS} threads that ask for web-0's\n   \
+         volume stats. It stops reaping its children."
     ));
     scene.hang(&node)?;
     relay.until("fuse-daemon-stopped")?;
@@ -49,40 +53,46 @@ fn say(step: &str) {
 struct Scene {
     volume: Volume,
     fuse: Fuse,
-    driver: Actor,
-    first_pod: PathBuf,
+    kubelet: Actor,
+    driver: Driver,
+    first: PodVolume,
 }
 
 impl Scene {
-    fn healthy(node: &Node) -> Result<Scene> {
-        let volume =
-            Volume { name: "pvc-media".into(), driver: "csi.juicefs.com".into(), handle: "media".into() };
+    fn healthy(node: &Node, driver: Driver) -> Result<Scene> {
+        let volume = Volume { name: "pvc-media".into(), driver: driver.name.clone(), handle: "media".into() };
         let fuse = Fuse::mount_by(node, node.actor("juicefs")?, &volume.old_staging_point(node)?)?;
-        let driver = node.actor("juicefs-csi")?;
-        let first_pod = new_pod(node, "web-0", &volume)?;
-        driver.run(call::bind(&fuse.path.join("dir"), &first_pod))?;
-        Ok(Scene { volume, fuse, driver, first_pod })
+        let (kubelet, first) = (node.actor("kubelet")?, new_pod(node, "web-0", &volume)?);
+        let scene = Scene { volume, fuse, kubelet, driver, first };
+        let bind = call::bind(&scene.fuse.path.join("dir"), &scene.first.path);
+        scene.kubelet.run(scene.publish(&scene.first, bind)?)?;
+        Ok(scene)
     }
 
     fn hang(&self, node: &Node) -> Result<()> {
         let source = self.fuse.path.join("dir");
-        let (second_pod, third_pod) =
-            (new_pod(node, "web-1", &self.volume)?, new_pod(node, "web-2", &self.volume)?);
+        let (second, third) = (new_pod(node, "web-1", &self.volume)?, new_pod(node, "web-2", &self.volume)?);
         let mount =
-            [OsStr::new("mount"), "-o".as_ref(), "bind".as_ref(), source.as_ref(), third_pod.as_ref()];
+            [OsStr::new("mount"), "-o".as_ref(), "bind".as_ref(), source.as_ref(), third.path.as_ref()];
 
         self.fuse.daemon.stop()?;
-        self.driver.run(call::statfs(&self.first_pod).on_threads(BLOCKED_THREADS))?;
-        self.driver.run(call::bind(&source, &second_pod).on_threads(1))?;
-        self.driver.wait_threads_blocked_in(BLOCKED_THREADS + 1, Fuse::WAIT)?;
         self.driver.run(Action::spawn(&["true"]).times(ZOMBIES))?;
-        self.driver.run(Action::spawn(&mount)).map(drop)
+        self.driver.run(call::statfs(&self.first.path).on_threads(BLOCKED_THREADS))?;
+        self.kubelet.run(self.publish(&second, call::bind(&source, &second.path))?.on_threads(1))?;
+        self.driver.wait_threads_blocked_in(BLOCKED_THREADS + 1, Fuse::WAIT)?;
+        self.kubelet.run(self.publish(&third, Action::run(&mount))?.on_threads(1)).map(drop)
+    }
+
+    /// Tells the driver how to mount the volume for this pod, and returns kubelet's call for it.
+    fn publish(&self, site: &PodVolume, mount: Action) -> Result<Action> {
+        self.driver.handle(&site.pod.uid, Handling::perform(mount))?;
+        Ok(self.driver.attempt(&self.driver.publish(site)))
     }
 }
 
-/// Returns the new pod's mount point for the volume.
-fn new_pod(node: &Node, name: &str, volume: &Volume) -> Result<PathBuf> {
-    Pod::named(node, "shop", name, &names::uuid())?.mount_point(node, volume)
+fn new_pod(node: &Node, name: &str, volume: &Volume) -> Result<PodVolume> {
+    let pod = Pod::named(node, "shop", name, &names::uuid())?;
+    Ok(PodVolume { path: pod.mount_point(node, volume)?, pod, volume: volume.clone() })
 }
 
 /// Copies the agent's output to the terminal as it comes.

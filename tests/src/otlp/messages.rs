@@ -47,6 +47,8 @@ struct Span {
     parent_id: Vec<u8>,
     #[prost(string, tag = "5")]
     name: String,
+    #[prost(int32, tag = "6")]
+    kind: i32,
     #[prost(fixed64, tag = "7")]
     start_ns: u64,
     #[prost(fixed64, tag = "8")]
@@ -194,6 +196,7 @@ fn span(span: Span) -> Value {
     let link = |link: &Link| json!({"trace_id": hex(&link.trace_id), "span_id": hex(&link.span_id)});
     json!({
         "name": span.name,
+        "kind": span.kind,
         "trace_id": hex(&span.trace_id),
         "span_id": hex(&span.span_id),
         "parent_id": hex(&span.parent_id),

@@ -103,9 +103,9 @@ impl Receiver {
         kinds.iter().for_each(|kind| self.shared.lock().answers[*kind as usize] = answer);
     }
 
-    /// Waits for a span that matches the pattern. A span has `name`, `trace_id`, `span_id`, `parent_id`,
-    /// `start_ns`, `end_ns`, `failed`, `links` (`trace_id`, `span_id`), and the objects `attributes` and
-    /// `resource`.
+    /// Waits for a span that matches the pattern. A span has `name`, `kind`, `trace_id`, `span_id`,
+    /// `parent_id`, `start_ns`, `end_ns`, `failed`, `links` (`trace_id`, `span_id`), and the objects
+    /// `attributes` and `resource`.
     pub fn expect(&self, pattern: Value) -> Result<Value> {
         Ok(self.expect_timed(pattern)?.1)
     }

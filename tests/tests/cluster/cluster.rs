@@ -6,11 +6,12 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use anyhow::{Context, Result, anyhow, ensure};
 use mountwatch_tests::kubernetes::paths::AGENTS_EVENTS;
 use mountwatch_tests::kubernetes::{Api, NODE, RELEASE, Tools};
-use mountwatch_tests::pattern::require;
+use mountwatch_tests::otlp::Receiver;
+use mountwatch_tests::pattern::{matches, require};
 use mountwatch_tests::{Pod, settings, wait};
 use serde_json::{Value, json};
 
-use crate::{drivers, guest};
+use crate::{collector, drivers, guest};
 
 pub const TIMEOUT_SECONDS: u64 = 5;
 pub const CLUSTER_TIMEOUT_SECONDS: u64 = 30;
@@ -20,6 +21,8 @@ const ATTACH_TIMEOUT_SECONDS: u64 = 90;
 pub struct Cluster {
     pub api: Api,
     pub tools: Tools,
+    /// Has what the agent has exported.
+    pub collector: Receiver,
     /// The IDs of the incidents that were staged on purpose.
     staged: Mutex<Vec<Value>>,
     starting: Mutex<()>,
@@ -34,7 +37,8 @@ impl Cluster {
     fn set_up() -> Result<Cluster> {
         let directory = settings::cluster()?;
         let (api, tools) = (Api::open(&directory)?, Tools::new(&directory));
-        let cluster = Cluster { api, tools, staged: Mutex::default(), starting: Mutex::default() };
+        let (collector, endpoint) = collector::start()?;
+        let cluster = Cluster { api, tools, collector, staged: Mutex::default(), starting: Mutex::default() };
         cluster.api.expect("/api/v1/nodes", json!({"metadata": {"name": NODE}}))?;
 
         fs::copy(settings::image()?, directory.join("agent.tar"))?;
@@ -44,6 +48,7 @@ impl Cluster {
             "image": {"pullPolicy": "Never"},
             // The cluster has no pod network.
             "hostNetwork": true,
+            "otlp": {"endpoint": endpoint},
             "timeout": format!("{TIMEOUT_SECONDS}s"),
             "clusterTimeout": format!("{CLUSTER_TIMEOUT_SECONDS}s"),
             "config": format!("[timeouts.kind]\nattach = \"{ATTACH_TIMEOUT_SECONDS}s\"\n"),
@@ -149,15 +154,38 @@ impl Cluster {
         Ok(self.incident_records()?.into_iter().filter(|record| record["severity"] != "info").collect())
     }
 
-    /// Every incident record in the log of the agent's pod. Keeps a copy of the log.
     pub fn incident_records(&self) -> Result<Vec<Value>> {
+        self.records(&json!({"event": "incident"}))
+    }
+
+    /// Requires that no other incident above `info` has named these pods.
+    pub fn require_sole_incident(&self, incident: &Value, pods: &[&Pod]) -> Result<()> {
+        for alarm in self.alarms()?.iter().filter(|alarm| alarm["id"] != incident["id"]) {
+            let names_one = pods.iter().any(|pod| matches(alarm, &json!({"pods": [{"uid": pod.uid}]})));
+            ensure!(!names_one, "beside incident {} there is {alarm:#}", incident["id"]);
+        }
+        Ok(())
+    }
+
+    /// Waits for a record with these fields in the agent's log.
+    pub fn expect_record(&self, fields: Value) -> Result<Value> {
+        wait::slowly(&format!("the agent logs {fields}"), || Ok(self.records(&fields)?.into_iter().next()))
+    }
+
+    pub fn records(&self, fields: &Value) -> Result<Vec<Value>> {
+        let log = self.agents_log()?;
+        let records = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        Ok(records.filter(|record| matches(record, fields)).collect())
+    }
+
+    /// The log of the agent's pod. Keeps a copy of it.
+    pub fn agents_log(&self) -> Result<String> {
         let agent = self.agent()?;
         let restarts = &self.api.get(&agent.api_path())?["status"]["containerStatuses"][0]["restartCount"];
         ensure!(restarts == 0, "the agent has been restarted {restarts} times");
         let log = self.api.text(&format!("{}/log", agent.api_path()))?;
         fs::write(settings::cluster()?.join(format!("{}.log", agent.name)), &log)?;
-        let records = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        Ok(records.filter(|record| record["event"] == "incident").collect())
+        Ok(log)
     }
 }
 

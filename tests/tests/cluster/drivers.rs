@@ -1,4 +1,4 @@
-//! The two CSI drivers: their pods, the control of their calls, and a stand-in for the external attacher.
+//! The CSI drivers: their pods, the control of their calls, and a stand-in for the external attacher.
 
 use std::fs;
 use std::path::PathBuf;
@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use mountwatch_tests::kubernetes::paths::{ATTACHMENTS, attachment_path};
-use mountwatch_tests::kubernetes::{Api, NODE};
+use mountwatch_tests::kubernetes::{Api, NODE, path_of};
+use mountwatch_tests::pattern::with;
 use mountwatch_tests::{settings, wait};
 use serde_json::{Value, json};
 
@@ -21,23 +22,23 @@ pub const MOUNT_POD: &str = "mount-pod.csi.example.com";
 pub const NAMESPACE: &str = "storage";
 /// On the node, holds a directory for each FUSE daemon.
 pub const DAEMONS: &str = "/var/lib/daemons";
+pub const REGISTRY: &str = "/var/lib/kubelet/plugins_registry";
 
-const ATTACH: &str = "ControllerPublishVolume";
+pub const ATTACH: &str = "ControllerPublishVolume";
+pub const STAGE: &str = "NodeStageVolume";
+pub const PUBLISH: &str = "NodePublishVolume";
+pub const UNPUBLISH: &str = "NodeUnpublishVolume";
+pub const UNSTAGE: &str = "NodeUnstageVolume";
+
+const CSI_NODES: &str = "/apis/storage.k8s.io/v1/csinodes";
+const CSI_DRIVERS: &str = "/apis/storage.k8s.io/v1/csidrivers";
 
 pub fn install(cluster: &Cluster) -> Result<()> {
     fs::create_dir_all(control()?)?;
     cluster.api.add_namespace(NAMESPACE)?;
-    for (style, name) in [("disk", DISK), ("mount-pod", MOUNT_POD)] {
-        cluster.api.apply(&json!({
-            "apiVersion": "storage.k8s.io/v1",
-            "kind": "CSIDriver",
-            "metadata": {"name": name},
-            "spec": {"attachRequired": name == DISK},
-        }))?;
-        cluster.api.apply(&workload("DaemonSet", NAMESPACE, style, driver_pod(style, name)))?;
-    }
-    let registered = json!({"spec": {"drivers": [{"name": DISK}, {"name": MOUNT_POD}]}});
-    cluster.api.expect("/apis/storage.k8s.io/v1/csinodes", registered)?;
+    deploy(cluster, "disk", DISK, true)?;
+    deploy(cluster, "mount-pod", MOUNT_POD, false)?;
+    [DISK, MOUNT_POD].iter().try_for_each(|name| wait_registered(cluster, name))?;
 
     let api = cluster.api.clone();
     thread::spawn(move || {
@@ -47,6 +48,23 @@ pub fn install(cluster: &Cluster) -> Result<()> {
         }
     });
     Ok(())
+}
+
+/// Creates the CSIDriver, and a DaemonSet of the same name. Gives their API paths.
+pub fn deploy(cluster: &Cluster, style: &str, name: &str, attaches: bool) -> Result<[String; 2]> {
+    let driver = json!({
+        "apiVersion": "storage.k8s.io/v1",
+        "kind": "CSIDriver",
+        "metadata": {"name": name},
+        "spec": {"attachRequired": attaches, "fsGroupPolicy": "File"},
+    });
+    let objects = [driver, workload("DaemonSet", NAMESPACE, name, driver_pod(style, name))];
+    objects.iter().try_for_each(|object| cluster.api.apply(object).map(drop))?;
+    Ok(objects.each_ref().map(path_of))
+}
+
+pub fn wait_registered(cluster: &Cluster, name: &str) -> Result<()> {
+    cluster.api.expect(CSI_NODES, json!({"spec": {"drivers": [{"name": name}]}})).map(drop)
 }
 
 fn driver_pod(style: &str, name: &str) -> Value {
@@ -66,10 +84,22 @@ fn driver_pod(style: &str, name: &str) -> Value {
     let volumes = json!([
         host("kubelet", "/var/lib/kubelet"),
         host("sockets", &format!("/var/lib/kubelet/plugins/{name}")),
+        host("registry", REGISTRY),
         host("daemons", DAEMONS),
         host("control", "/stage/out/control"),
     ]);
     let mut spec = pod_spec(container, volumes);
+    let registrar = json!({
+        "name": "registrar",
+        "command": ["/bin/csi-driver", "registrar", name],
+        "securityContext": {},
+        "volumeMounts": [
+            {"name": "registry", "mountPath": REGISTRY},
+            {"name": "sockets", "mountPath": format!("/var/lib/kubelet/plugins/{name}")},
+        ],
+    });
+    let driver = spec["containers"][0].take();
+    spec["containers"] = json!([driver, with(driver.clone(), registrar)]);
     spec["nodeName"] = Value::Null;
     spec["nodeSelector"] = json!({"kubernetes.io/hostname": NODE});
     spec
@@ -77,8 +107,13 @@ fn driver_pod(style: &str, name: &str) -> Value {
 
 fn attach_what_is_wanted(api: &Api) -> Result<()> {
     for attachment in api.list(ATTACHMENTS, &json!({"status": {"attached": false}}))? {
+        // A driver that is not installed has no attacher either.
+        if api.list(CSI_DRIVERS, &json!({"metadata": {"name": attachment["spec"]["attacher"]}}))?.is_empty() {
+            continue;
+        }
         let volume = attachment["spec"]["source"]["persistentVolumeName"].as_str().unwrap_or_default();
         let status = match fs::read_to_string(control_file(volume, ATTACH)?) {
+            Ok(order) if order.is_empty() => continue,
             Ok(refusal) => json!({"attachError": {"message": refusal}}),
             Err(_) => json!({"attached": true, "attachError": null}),
         };
@@ -89,23 +124,40 @@ fn attach_what_is_wanted(api: &Api) -> Result<()> {
 
 /// The source of a PersistentVolume.
 pub fn disk(volume: &str) -> Value {
-    json!({"csi": {"driver": DISK, "volumeHandle": volume}})
+    source(DISK, volume, json!({}))
 }
 
-/// Makes one kind of call for a volume wait, or its attach fail, until this is dropped.
+pub fn source(driver: &str, volume: &str, more: Value) -> Value {
+    json!({"csi": with(json!({"driver": driver, "volumeHandle": volume}), more)})
+}
+
+/// Makes a driver misbehave until this is dropped.
 pub struct Obstacle(PathBuf);
 
 impl Obstacle {
     pub fn hold(claim: &Claim, method: &str) -> Result<Obstacle> {
-        Obstacle::write(claim, method, "")
+        Obstacle::write(&claim.volume, method, "")
+    }
+
+    pub fn fail(claim: &Claim, method: &str, error: &str) -> Result<Obstacle> {
+        Obstacle::write(&claim.volume, method, &format!("fail {error}"))
+    }
+
+    /// The driver claims success, and does nothing.
+    pub fn skip(claim: &Claim, method: &str) -> Result<Obstacle> {
+        Obstacle::write(&claim.volume, method, "skip")
     }
 
     pub fn refuse_attach(claim: &Claim, error: &str) -> Result<Obstacle> {
-        Obstacle::write(claim, ATTACH, error)
+        Obstacle::write(&claim.volume, ATTACH, error)
     }
 
-    fn write(claim: &Claim, method: &str, text: &str) -> Result<Obstacle> {
-        let file = control_file(&claim.volume, method)?;
+    pub fn crash_at_start(driver: &str, exit_code: u8) -> Result<Obstacle> {
+        Obstacle::write(driver, "crash", &exit_code.to_string())
+    }
+
+    fn write(name: &str, extension: &str, text: &str) -> Result<Obstacle> {
+        let file = control_file(name, extension)?;
         fs::write(&file, text)?;
         Ok(Obstacle(file))
     }
@@ -129,8 +181,8 @@ pub fn calls(claim: &Claim) -> Result<String> {
     Ok(fs::read_to_string(control_file(&claim.volume, "calls")?).unwrap_or_default())
 }
 
-fn control_file(volume: &str, extension: &str) -> Result<PathBuf> {
-    Ok(control()?.join(format!("{volume}.{extension}")))
+fn control_file(name: &str, extension: &str) -> Result<PathBuf> {
+    Ok(control()?.join(format!("{name}.{extension}")))
 }
 
 fn control() -> Result<PathBuf> {

@@ -89,11 +89,11 @@ fn a_hung_daemon_blocks_its_driver_and_so_a_pod_with_another_volume() -> Result<
         json!({"live": [{"node": NODE, "report": report}]}),
     )?;
 
-    cluster.expect_warning(&further, "MountNotAttempted")?;
+    cluster.expect_warning(&further, "DriverUnresponsive")?;
     let wait = cluster.diagnose(
         &subject(&further),
         json!({
-            "cause": "mount-not-attempted",
+            "cause": "driver-unresponsive",
             "pods": [further.json()],
             "volumes": [further_claim.json()],
             "culprit": {"driver": MOUNT_POD},

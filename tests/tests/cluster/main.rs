@@ -4,7 +4,10 @@
 
 mod attachments;
 mod cluster;
+mod collector;
 mod disruption;
+mod driver_errors;
+mod driver_outages;
 mod drivers;
 mod fuse;
 mod guest;
@@ -12,7 +15,9 @@ mod healthy;
 mod nfs;
 mod nfs_server;
 mod orphans;
+mod own_driver;
 mod plugin;
 mod tenant;
+mod traces;
 mod unmounts;
 mod waiting;

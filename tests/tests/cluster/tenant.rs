@@ -155,6 +155,12 @@ impl Tenant {
         })
     }
 
+    /// Deletes the pods, and waits until they are gone.
+    pub fn remove(&self, pods: &[&Pod]) -> Result<()> {
+        pods.iter().try_for_each(|pod| self.cluster.api.delete(&pod.api_path()))?;
+        pods.iter().try_for_each(|pod| self.wait_until_gone(pod))
+    }
+
     pub fn require_waiting(&self, pod: &Pod) -> Result<()> {
         let state = json!({"waiting": {"reason": "ContainerCreating"}});
         require(

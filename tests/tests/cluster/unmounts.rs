@@ -1,17 +1,19 @@
 //! A CSI driver is slow to take a volume down, and makes no call meanwhile.
 
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, ensure};
-use mountwatch_tests::pattern::{elements, require_mention, with};
+use mountwatch_tests::pattern::{require_mention, with};
 use mountwatch_tests::{Pod, wait};
 use serde_json::json;
 
-use crate::drivers::{self, DISK, Obstacle};
+use crate::cluster::CLUSTER_TIMEOUT_SECONDS;
+use crate::drivers::{self, DISK, Obstacle, UNPUBLISH, UNSTAGE};
 use crate::guest;
+use crate::own_driver::OwnDriver;
 use crate::plugin::subject;
 use crate::tenant::{Claim, Tenant};
-
-const UNPUBLISH: &str = "NodeUnpublishVolume";
-const UNSTAGE: &str = "NodeUnstageVolume";
 
 /// Deletes a StatefulSet's pod, and gives the successor that arrives while its volume is being unstaged.
 fn restart_during_unstaging(tenant: &Tenant, pod: &Pod, claim: &Claim) -> Result<(Pod, Obstacle)> {
@@ -27,67 +29,75 @@ fn restart_during_unstaging(tenant: &Tenant, pod: &Pod, claim: &Claim) -> Result
 }
 
 #[test]
-fn a_pod_that_arrives_during_a_slow_unstaging_is_an_incident_only_if_it_keeps_waiting() -> Result<()> {
+fn a_pod_that_arrives_during_an_unstaging_that_hangs_joins_the_drivers_incident() -> Result<()> {
     let tenant = Tenant::new("bank")?;
     let (cluster, claim) = (tenant.cluster, tenant.claim(drivers::disk)?);
     let first = tenant.start_workload("StatefulSet", "db", claim.user())?;
 
-    let second = cluster.in_turn(|| {
-        let (second, obstacle) = restart_during_unstaging(&tenant, &first, &claim)?;
-        drop(obstacle);
-        tenant.ready_pod("db")?;
-        Ok(second)
-    })?;
-    cluster.require_unblamed(&second)?;
-
-    let (third, obstacle) = restart_during_unstaging(&tenant, &second, &claim)?;
-    require_mention(cluster.expect_warning(&third, "UnmountMountRace")?, "unmount-mount-race: ")?;
-    let race = cluster.diagnose(
-        &subject(&third),
+    let (second, obstacle) = restart_during_unstaging(&tenant, &first, &claim)?;
+    let arrived = Instant::now();
+    cluster.expect_warning(&second, "DriverUnresponsive")?;
+    // By then a separate `unmount-mount-race` would be due.
+    sleep(Duration::from_secs(CLUSTER_TIMEOUT_SECONDS * 3 / 2).saturating_sub(arrived.elapsed()));
+    let incident = cluster.diagnose(
+        &subject(&second),
         json!({
-            "cause": "unmount-mount-race",
-            "pods": [with(third.json(), json!({"workload": {"kind": "StatefulSet", "name": "db"}}))],
+            "cause": "driver-unresponsive",
+            "pods": [with(second.json(), json!({"workload": {"kind": "StatefulSet", "name": "db"}}))],
             "volumes": [with(claim.json(), json!({"driver": DISK}))],
+            "evidence": [{"kind": "overlap"}],
         }),
     )?;
-    // The two pods have one name, so only their UIDs tell them apart.
-    let timeline: Vec<_> =
-        elements(&race["chain"]).iter().filter(|link| link["kind"] == "timeline").collect();
-    [&second, &third].iter().try_for_each(|pod| require_mention(json!(timeline), &pod.uid[..8]))?;
-    tenant.require_waiting(&third)?;
+    tenant.require_waiting(&second)?;
     drivers::wait_in_flight(&claim, UNSTAGE)?;
-    cluster.save_snapshot(&race, "slow-unstage")?;
+    cluster.save_snapshot(&incident, "slow-unstage")?;
 
     drop(obstacle);
     tenant.ready_pod("db")?;
-    cluster.expect_recovery(&race)?;
-    cluster.require_unblamed(&first)
+    cluster.expect_recovery(&incident)?;
+    cluster.require_sole_incident(&incident, &[&second])
 }
 
-#[test]
-fn a_volume_that_nobody_unmounts_keeps_its_pod_terminating() -> Result<()> {
+/// The driver meets the obstacle when the pod is deleted. `reason` is that of the agent's Event.
+fn keep_a_pod_terminating(
+    obstruct: fn(&Claim, &str) -> Result<Obstacle>,
+    [cause, reason, name]: [&str; 3],
+) -> Result<()> {
     let tenant = Tenant::new("mail")?;
     let cluster = tenant.cluster;
-    let (claim, twins_claim) = (tenant.claim(drivers::disk)?, tenant.claim(drivers::disk)?);
+    let driver = OwnDriver::install(&tenant)?;
+    let (claim, twins_claim) = (driver.claim(json!({}))?, driver.claim(json!({}))?);
     let (pod, twin) =
         (tenant.start_pod("queue", claim.user())?, tenant.start_pod("twin", twins_claim.user())?);
 
-    let obstacle = Obstacle::hold(&claim, UNPUBLISH)?;
+    let obstacle = obstruct(&claim, UNPUBLISH)?;
     [&twin, &pod].iter().try_for_each(|pod| cluster.api.delete(&pod.api_path()))?;
-    drivers::wait_in_flight(&claim, UNPUBLISH)?;
 
-    require_mention(cluster.expect_warning(&pod, "UnmountNotAttempted")?, "unmount-not-attempted: ")?;
-    let incident = cluster.diagnose(
-        &subject(&pod),
-        json!({"cause": "unmount-not-attempted", "pods": [pod.json()], "volumes": [claim.json()]}),
-    )?;
+    require_mention(cluster.expect_warning(&pod, reason)?, format!("{cause}: "))?;
+    let incident = cluster
+        .diagnose(&subject(&pod), json!({"cause": cause, "pods": [pod.json()], "volumes": [claim.json()]}))?;
+    require_mention(drivers::calls(&claim)?, UNPUBLISH)?;
     tenant.require_stuck_terminating(&pod)?;
     ensure!(!guest::mounts_with(&pod.uid)?.is_empty(), "the volume is not mounted");
     tenant.wait_until_gone(&twin)?;
-    cluster.save_snapshot(&incident, "silent-driver")?;
+    cluster.save_snapshot(&incident, name)?;
 
     drop(obstacle);
+    // Kubelet does not repeat a call that has succeeded.
+    if cause == "unmount-not-attempted" {
+        guest::run(&format!("umount /var/lib/kubelet/pods/{}/volumes/*/*/mount", pod.uid))?;
+    }
     tenant.wait_until_gone(&pod)?;
     cluster.expect_recovery(&incident)?;
     cluster.require_unblamed(&twin)
+}
+
+#[test]
+fn a_driver_that_claims_an_unmount_and_makes_none_keeps_its_pod_terminating() -> Result<()> {
+    keep_a_pod_terminating(Obstacle::skip, ["unmount-not-attempted", "UnmountNotAttempted", "idle-driver"])
+}
+
+#[test]
+fn a_driver_that_does_not_answer_an_unpublish_keeps_its_pod_terminating() -> Result<()> {
+    keep_a_pod_terminating(Obstacle::hold, ["driver-unresponsive", "DriverUnresponsive", "unpublish"])
 }

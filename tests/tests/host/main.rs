@@ -4,6 +4,7 @@ mod advice;
 mod backend_manual;
 mod backend_viewer;
 mod bundle;
+mod csi_metrics;
 mod delivery;
 mod held;
 mod hostile;

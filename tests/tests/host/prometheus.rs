@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
+use mountwatch_tests::grpc::{Code, Handling};
 use mountwatch_tests::pattern::{elements, matches, require, require_mention};
-use mountwatch_tests::{Hang, Launch, Node, PodVolume, call, settings};
+use mountwatch_tests::{Driver, Hang, Launch, Node, PodVolume, call, settings};
 use serde_json::{Value, json};
 
 use crate::backend_viewer::free_addresses;
@@ -53,6 +54,7 @@ fn only_a_lasting_critical_incident_pages_and_every_panel_has_data() -> Result<(
     node.init().run(call::statfs(&site.path))?;
     node.init().run(call::mount_tmpfs(&node.directory("routine")?))?;
     fail_twice_in_view(&node, &prometheus)?;
+    fail_a_csi_call_twice_in_view(&node, &prometheus)?;
     let hang = Hang::stopped_on(&node, site, fuse)?;
     let incident = agent.expect_incident(hang.diagnosis())?;
     require(&prometheus.expect(PAGE)?, json!({"node": incident["node"], "cause": incident["cause"]}))?;
@@ -157,4 +159,14 @@ fn require_clean_exposition(node: &Node, agent: SocketAddr) -> Result<()> {
     let check = promtool.args(["check", "metrics"]).stdin(fs::File::open(page)?).output()?;
     ensure!(check.status.success(), "{}", String::from_utf8_lossy(&check.stderr));
     Ok(())
+}
+
+/// A third failure could open an incident, which would page.
+fn fail_a_csi_call_twice_in_view(node: &Node, prometheus: &Prometheus) -> Result<()> {
+    let (kubelet, driver) = (node.actor("kubelet")?, Driver::start(node)?);
+    let publish = driver.publish(&driver.site(node)?);
+    driver.handle(&publish.path, Handling::Fail(Code::NotFound, "no such volume".into()))?;
+    kubelet.fail(publish.action(), Code::NotFound.errno())?;
+    prometheus.expect(r#"mountwatch_csi_calls_total{code="NotFound"} == 1"#)?;
+    kubelet.fail(publish.action(), Code::NotFound.errno())
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use mountwatch_tests::pattern::{evidence, forbid_mention, require_mention};
 use mountwatch_tests::{
-    Action, Fuse, Hang, Node, Opcode, Pod, PodVolume, Reaction, Scene, call, names, settings, syscall,
+    Action, Driver, Fuse, Hang, Node, Opcode, Pod, PodVolume, Reaction, Scene, call, names, settings, syscall,
 };
 use serde_json::json;
 
@@ -15,7 +15,8 @@ fn a_driver_has_threads_and_helpers_blocked_on_two_hung_volumes() -> Result<()> 
     const STATISTICS_CALLS: usize = 6;
     let mut scene = Scene::start()?;
     scene.fuse_twin()?;
-    let (node, driver) = (&scene.node, scene.node.actor("juicefs-csi")?);
+    let node = &scene.node;
+    let driver = Driver::serve(node, node.actor("juicefs-csi")?, "csi.juicefs.com")?.actor;
     let mut diagnoses = Vec::new();
 
     for _ in 0..2 {

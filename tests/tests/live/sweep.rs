@@ -7,8 +7,8 @@ use anyhow::Result;
 use mountwatch_tests::action::Argument;
 use mountwatch_tests::pattern::{elements, require};
 use mountwatch_tests::{
-    Action, Actor, Agent, Fuse, Hang, Launch, Node, Opcode, PodVolume, Reaction, Signal, call, settings,
-    syscall, wait,
+    Action, Actor, Agent, Driver, Fuse, Hang, Launch, Node, Opcode, PodVolume, Reaction, Signal, call,
+    settings, syscall, wait,
 };
 use serde_json::{Value, json};
 
@@ -125,7 +125,7 @@ fn faults_older_than_the_agent_are_found_with_their_daemons() -> Result<()> {
 fn thousands_of_blocked_threads_are_one_bounded_incident() -> Result<()> {
     let threads = if settings::slowdown() > 1 { 400 } else { 10_000 };
     let node = Node::start()?;
-    let (agent, driver) = (Agent::run(&node)?, node.actor("csi-driver")?);
+    let (agent, driver) = (Agent::run(&node)?, Driver::start(&node)?);
     let hang = Hang::stopped(&node)?;
     agent.expect_incident(hang.diagnosis())?;
     let resident_before = agent.resident_kib()?;

@@ -50,9 +50,9 @@ impl Stage {
             outcome = self.run(Command::new(api).args(filter).env("RUST_TEST_THREADS", "2"));
         }
         if has_cluster {
-            // The scenarios mostly wait for timeouts, so all run at once. A failure is printed when it happens,
-            // since a run that meets its limit prints no summary.
-            let harness = [("RUST_TEST_THREADS", "32"), ("RUST_TEST_NOCAPTURE", "1")];
+            // The scenarios mostly wait for timeouts, but more of them at once starve an emulated node. A failure is
+            // printed when it happens, since a run that meets its limit prints no summary.
+            let harness = [("RUST_TEST_THREADS", "5"), ("RUST_TEST_NOCAPTURE", "1")];
             outcome =
                 outcome.and(self.beside_cluster(Command::new(cluster).args(filter).envs(harness), limit));
         }

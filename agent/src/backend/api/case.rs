@@ -4,6 +4,7 @@ use crate::{
     catalog::Catalog,
     model::{
         Cause, Culprit, Device, Endpoint, Holder, Note, Remedy, Root, Snapshot, VolumeMount,
+        csi::{Driver, StuckCall},
         fairness::Tenant,
         faults::{AbandonedWaits, BadState, FailingCall},
         snapshot::{Age, BlockDevice, FailingHelper, Filesystem, OwnershipWalk, RunningHelper, Server, Wait},
@@ -53,6 +54,11 @@ pub struct Case<'a> {
     pub calls: Vec<&'a FailingCall>,
     pub abandoned: Vec<&'a AbandonedWaits>,
     pub states: Vec<&'a BadState>,
+    /// Kubelet's calls that the fault blocks or fails.
+    pub csi_calls: Vec<&'a StuckCall>,
+    pub driver: Option<&'a Driver>,
+    /// Kubelet cannot get as far as a call for these volumes, because of the driver.
+    pub held: Vec<&'a VolumeMount>,
 }
 
 /// An explanation is what a rule has to say about a case.
@@ -128,13 +134,14 @@ impl<'a> Case<'a> {
 
     /// Lists the volumes that the case's symptoms name, and then the volumes of its filesystems.
     pub fn uses(&self) -> impl Iterator<Item = &VolumeMount> {
-        let filesystems = self.filesystems.iter().filter_map(|device| self.snapshot.filesystems.get(device));
         (self.waits.iter().flat_map(|wait| &wait.uses))
             .chain(self.helpers.iter().flat_map(|each| &each.uses))
             .chain(self.failures.iter().flat_map(|each| &each.uses))
             .chain(self.calls.iter().flat_map(|each| &each.uses))
             .chain(self.states.iter().flat_map(|each| &each.uses))
             .chain(self.walk.iter().flat_map(|walk| &walk.uses))
-            .chain(filesystems.flat_map(|filesystem| &filesystem.uses))
+            .chain(self.all_filesystems().flat_map(|(_, filesystem)| &filesystem.uses))
+            .chain(self.csi_calls.iter().flat_map(|each| &each.uses))
+            .chain(self.held.iter().copied())
     }
 }

@@ -155,12 +155,20 @@ impl<'a> Scan<'a> {
         uses: &[VolumeMount],
     ) -> Age {
         let driver = uses.iter().find_map(|each| each.volume.driver.as_ref());
-        let mut deadline = since + self.snapshot.timeouts.of(kind, fstype, driver);
+        Age { is_lower_bound, ..self.age_with(since, self.snapshot.timeouts.of(kind, fstype, driver)) }
+    }
+
+    pub fn age_for_driver(&self, kind: TimeoutKind, since: Moment, driver: &Text) -> Age {
+        self.age_with(since, self.snapshot.timeouts.of(kind, None, Some(driver)))
+    }
+
+    fn age_with(&self, since: Moment, timeout: Duration) -> Age {
+        let mut deadline = since + timeout;
         // Work that was seen before its deadline may have ended since. The next scan decides.
         if deadline > self.began {
             deadline = deadline.max(self.snapshot.clock.now + Duration::from_nanos(1));
         }
-        Age { since, is_lower_bound, deadline }
+        Age { since, is_lower_bound: false, deadline }
     }
 
     pub fn gap(&mut self, text: String) {

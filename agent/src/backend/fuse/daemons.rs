@@ -5,13 +5,12 @@ use super::{
     tables::{FuseTables, Replies},
 };
 use crate::{
-    kernel::{Inspector, ThreadIndex},
+    kernel::{Inspector, Thread, ThreadIndex},
     model::{
-        Death, Device, Moment, Role, ThreadState,
+        Death, Device, Moment,
         bounded::Cache,
         snapshot::{Daemon, DaemonClue},
     },
-    names::role_by_name,
     util::{self, Fresh},
 };
 use mountwatch_ebpf::records::Descriptor;
@@ -77,7 +76,7 @@ impl Daemons {
     pub fn survey(&mut self, kernel: &Inspector, tables: &FuseTables, threads: &ThreadIndex) {
         let holders = self.holders(kernel).unwrap_or_default();
         for connection in holders.iter().map(|holder| holder.connection).collect::<BTreeSet<_>>() {
-            self.find(kernel, threads, connection, &tables.replies(connection), Some(&holders), 0);
+            self.find(kernel, threads, connection, &tables.replies(connection), Some(&holders), |_| false);
         }
     }
 
@@ -89,7 +88,7 @@ impl Daemons {
         connection: Device,
         replies: &Replies,
         all_holders: Option<&[FuseHolder]>,
-        unanswered: u32,
+        is_keeper: impl Fn(&Thread) -> bool,
     ) -> Option<Daemon> {
         let is_alive = |pid: u32| threads.living(pid).is_some();
         let holders: Vec<_> = all_holders
@@ -121,12 +120,7 @@ impl Daemons {
                 .first()
                 .map(|holder| holder.pid)
                 .filter(|pid| last.is_none() && holders.iter().all(|holder| holder.pid == *pid))?;
-            let thread = threads.living(pid)?;
-            // A driver keeps a copy of the descriptor for a daemon that may be long gone.
-            let is_keeper = role_by_name(&thread.comm()) == Some(Role::Driver)
-                && unanswered == 0
-                && thread.state() == ThreadState::Sleeping;
-            (!is_keeper).then_some(pid)
+            (!is_keeper(threads.living(pid)?)).then_some(pid)
         };
         let replied = replies.server;
         let daemon = match (reader, last.filter(still_serves)) {

@@ -2,13 +2,11 @@
 
 use super::{
     progress::{self, Work},
-    remedies::{
-        abort_connection, dump, end_debugger, look_at_back_end, queue_length, resume, thaw, why_it_ended,
-    },
+    remedies::{abort_connection, dump, look_at_back_end, queue_length, why_it_ended},
 };
 use crate::{
     backend::api::{Case, Explanation, PATIENCE, Rule},
-    diagnose::{remedies, restage, rules::stale, words},
+    diagnose::{halted, remedies, restage, rules::stale, words},
     model::{
         Cause, Device, Ending, HumanDuration, Note, Role, Snapshot, ThreadState, plural,
         snapshot::{Breakage, DaemonClue, FuseConnection, Process, ProcessDetail},
@@ -108,18 +106,7 @@ fn stopped(case: &Case) -> Option<Explanation> {
     let snapshot = case.snapshot;
     let (pid, daemon) = daemon_of(snapshot, connection_of(case, device)?)?;
     let detail = daemon.detail.as_deref();
-    let (state, remedy) = match (daemon.state?, detail.and_then(|detail| detail.tracer)) {
-        (ThreadState::Frozen, _) => ("is in a frozen cgroup".to_owned(), thaw(snapshot, pid, detail)),
-        (ThreadState::Traced, Some(tracer)) => (
-            format!("is stopped by a debugger, {}", words::process(snapshot, tracer)),
-            end_debugger(snapshot, tracer),
-        ),
-        (state, _) => (
-            if state == ThreadState::Traced { "is stopped by a debugger" } else { "is stopped by a signal" }
-                .to_owned(),
-            resume(snapshot, pid),
-        ),
-    };
+    let (state, remedy) = halted::explain(snapshot, pid, "daemon")?;
     let mut explanation = basis(case, device, &state)?;
     explanation.evidence.extend(daemon_stacks(detail).take(1));
     Some(Explanation { remedy: vec![remedy], ..explanation })
@@ -303,7 +290,7 @@ fn never_initialized(case: &Case) -> Option<Explanation> {
     };
     let stopped =
         holder.filter(|_| process.is_some_and(|process| process.state == Some(ThreadState::Stopped)));
-    explanation.remedy.splice(..0, stopped.map(|pid| resume(snapshot, pid)));
+    explanation.remedy.splice(..0, stopped.map(|pid| halted::resume(snapshot, pid, "daemon")));
     explanation.remedy.extend(abort_connection(case, device, "Only if the daemon cannot be made to start"));
     Some(Explanation {
         summary: format!("{state}. {}.", words::who_waits(case)),

@@ -11,10 +11,11 @@ use crate::{
     backend::api::{Fault, Reader, Scan, ending, is_breakage},
     kernel::{
         Answer, AwaitedRequest, Choices, FuseChoice, Inspector, Listing, Memory, Sleeping, StackReader,
-        Superblock, Superblocks, ThreadIndex, one_line,
+        Superblock, Superblocks, Thread, ThreadIndex, one_line,
     },
     model::{
-        Aftermath, AttachMethod, Death, Device, Moment, Resource, StuckWork, TimeoutKind, WaitTarget, cgroup,
+        Aftermath, AttachMethod, Death, Device, Moment, Resource, Role, StuckWork, ThreadState, TimeoutKind,
+        WaitTarget, cgroup,
         fuse::{Opcode, Request, Traffic},
         snapshot::{Breakage, Filesystem, FuseConnection},
     },
@@ -221,8 +222,14 @@ impl FuseReader {
         let holders: Vec<_> = living.into_iter().take(MAX_HOLDERS).collect();
 
         let replies = self.tables.replies(device);
+        // A driver keeps a copy of the descriptor for a daemon that may be long gone.
+        let is_keeper = |thread: &Thread| {
+            scan.names.role(thread.pid(), &thread.comm()) == Some(Role::Driver)
+                && unanswered == 0
+                && thread.state() == ThreadState::Sleeping
+        };
         let daemon = (state.connected && state.initialized)
-            .then(|| self.daemons.find(kernel, threads, device, &replies, all_holders.as_deref(), unanswered))
+            .then(|| self.daemons.find(kernel, threads, device, &replies, all_holders.as_deref(), is_keeper))
             .flatten();
         let last_server =
             self.daemons.last_server(device, &replies).filter(|_| daemon.is_none() && state.initialized);

@@ -3,77 +3,17 @@
 use crate::{
     backend::api::Case,
     diagnose::{remedies, restage},
-    model::{
-        Culprit, Device, Ending, Remedy, Snapshot,
-        snapshot::{FuseConnection, ProcessDetail},
-    },
+    model::{Culprit, Device, Ending, Remedy, Snapshot, snapshot::FuseConnection},
 };
-
-pub fn resume(snapshot: &Snapshot, pid: u32) -> Remedy {
-    remedies::on_node(
-        snapshot,
-        format!("kill -CONT {pid}"),
-        "Continue the daemon, unless someone stopped it on purpose.",
-    )
-    .about(pid)
-}
-
-/// A debugger often runs in the daemon's own pod, which must not be deleted for it.
-pub fn end_debugger(snapshot: &Snapshot, tracer: u32) -> Remedy {
-    // A process that the snapshot does not describe could be one that the node depends on.
-    if !snapshot.processes.contains_key(&tracer) {
-        return remedies::on_node(
-            snapshot,
-            format!("ps -f -p {tracer}"),
-            "Find the debugger's user, and have them detach it.",
-        );
-    }
-    if remedies::runs_the_node(snapshot, tracer) {
-        return remedies::read_stack(snapshot, tracer, tracer);
-    }
-    remedies::on_node(
-        snapshot,
-        format!("kill {tracer}"),
-        "Have the debugger's user detach it. Otherwise, end the debugger.",
-    )
-    .risking(
-        "If the debugger started the daemon, the daemon may end with it and lose what it has not stored.",
-    )
-    .about(tracer)
-}
-
-pub fn thaw(snapshot: &Snapshot, pid: u32, detail: Option<&ProcessDetail>) -> Remedy {
-    let command = match detail {
-        Some(detail)
-            if !detail.stacks.iter().any(|(_, stack)| {
-                stack.has(&["get_signal", "do_freezer_trap"]) && !stack.has(&["refrigerator"])
-            }) =>
-        {
-            format!("echo THAWED > /sys/fs/cgroup/freezer{}/freezer.state", detail.cgroup.quoted())
-        }
-        Some(detail) => format!("echo 0 > /sys/fs/cgroup{}/cgroup.freeze", detail.cgroup.quoted()),
-        None => format!("cat /proc/{pid}/cgroup"),
-    };
-    remedies::on_node(
-        snapshot,
-        command,
-        "Thaw the daemon's cgroup. The frozen one may be a parent of this one.",
-    )
-    .risking("It breaks a checkpoint that someone may be taking.")
-    .about(pid)
-}
 
 /// A daemon that hangs is usually waiting for its store, and goes on by itself when that is back.
 pub fn look_at_back_end(snapshot: &Snapshot, pid: u32) -> Vec<Remedy> {
-    let list = format!(
-        "nsenter --target {pid} --net ss --tcp --numeric --processes | grep -F -e Peer -e pid={pid},"
-    );
     let advice = "Look at the back end first. These are the daemon's connections: check the store or server behind \
                   them. If you restore it, the blocked calls continue and nothing is lost.";
     let pod = snapshot.processes.get(&pid).and_then(|process| process.pod.as_ref());
     let log =
         pod.and_then(|pod| remedies::pod_log(pod, "Read the daemon's log, which may say what it waits for."));
-    [remedies::on_node(snapshot, list, advice).about(pid)].into_iter().chain(log).collect()
+    [remedies::list_connections(snapshot, pid, advice)].into_iter().chain(log).collect()
 }
 
 pub fn dump(snapshot: &Snapshot, pid: u32) -> Remedy {

@@ -43,6 +43,7 @@ impl Draft<'_> {
             helpers: Vec::new(),
             failed_calls: Vec::new(),
             failed_helpers: Vec::new(),
+            csi_calls: Vec::new(),
             related: distinct(self.related.iter().map(|finding| &finding.root)),
             stuck: StuckWork {
                 awaited: distinct(awaited().map(|wait| &wait.place)),

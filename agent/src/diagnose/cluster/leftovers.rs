@@ -3,12 +3,12 @@
 use super::{
     blame::blame,
     draft::Draft,
-    phrases::{kubelet_log, what, who},
+    phrases::{kubelet_log, what},
     scene::Scene,
 };
 use crate::{
     backend::api::Explanation,
-    diagnose::remedies,
+    diagnose::{remedies, words::who},
     model::{Cause, HumanDuration, Note, Snapshot, Text, VolumeMount, cluster::Orphan, plural},
     util::grouped,
 };

@@ -11,7 +11,7 @@ use crate::{
     backend::api::Explanation,
     diagnose::remedies,
     model::{
-        Cause, Culprit, Finding, HumanDuration, Moment, Note, NoteKind, Severity, Snapshot, Text,
+        Cause, Culprit, Finding, HumanDuration, Moment, Note, NoteKind, Root, Severity, Snapshot, Text,
         cluster::{AwaitedVolume, Overlap},
         view::time_of_day,
     },
@@ -26,8 +26,10 @@ pub fn drafts<'a>(scene: &Scene<'a>) -> Vec<Draft<'a>> {
     {
         let others = scene.findings_on(&wait.place);
         // Calls that fail may follow from a race. A call that hangs is the reason why the unstaging is slow.
-        let hangs =
-            |other: &&Finding| other.diagnosis.severity > Severity::Info && other.diagnosis.victim_count > 0;
+        let hangs = |other: &&Finding| {
+            other.diagnosis.severity > Severity::Info
+                && (other.diagnosis.victim_count > 0 || matches!(other.root, Root::Driver(_)))
+        };
         match &wait.overlap {
             Some(overlap) if !others.iter().any(hangs) => drafts.push(race(snapshot, wait, overlap, others)),
             _ if !others.is_empty() => {}

@@ -1,20 +1,15 @@
 //! Builds the phrases and steps that the cluster's rules share.
 
 use crate::{
-    diagnose::remedies,
+    diagnose::{
+        remedies,
+        words::{kubelet_message, who},
+    },
     model::{Note, Remedy, Snapshot, Text, VolumeMount, cluster::AwaitedVolume, plural},
     util::distinct,
 };
 
 const MAX_MESSAGES: usize = 3;
-
-/// Gives `Pod shop/web-0` or `3 pods`, with the verb that fits the number.
-pub fn who<'a>(places: impl Iterator<Item = &'a VolumeMount>, [one, many]: [&str; 2]) -> String {
-    match &distinct(places.filter_map(|place| place.pod.as_ref()))[..] {
-        [pod] => format!("Pod {pod} {one}"),
-        pods => format!("{} {many}", plural(pods.len(), "pod")),
-    }
-}
 
 /// Gives `volume pvc-1 (…)` or `3 volumes`.
 pub fn what<'a>(places: impl Iterator<Item = &'a VolumeMount>) -> String {
@@ -32,9 +27,7 @@ pub fn waiting(waits: &[&AwaitedVolume]) -> String {
 
 pub fn messages(waits: &[&AwaitedVolume]) -> Vec<Note> {
     let messages = waits.iter().filter_map(|wait| wait.message.as_ref()).take(MAX_MESSAGES);
-    messages
-        .map(|message| Note::new("kubelet-message", format!("{}: {}", message.reason, message.text)))
-        .collect()
+    messages.map(kubelet_message).collect()
 }
 
 pub fn kubelet_log(snapshot: &Snapshot, name: &Text) -> Remedy {

@@ -25,13 +25,15 @@ fn running(case: &Case) -> Option<Explanation> {
             .and_then(|detail| detail.stacks.first())
             .map(|(_, stack)| Note::new("stack", words::stack(stack))),
     );
-    let expected = takes_long || case.lasted() < PATIENCE;
+    let is_early = takes_long || case.lasted() < PATIENCE;
+    // An idle child that a pod waits for is as grave as a driver that hangs by itself.
+    let expected = takes_long || (is_early && case.csi_calls.is_empty());
     let advice = match takes_long {
         true => "Let it finish while these counts rise. Interrupting it can leave the filesystem damaged.",
         false => "See whether it reads or writes anything. It may be waiting for a server.",
     };
     let look = remedies::on_node(snapshot, format!("cat /proc/{pid}/io"), advice).about(pid);
-    let kill = (!expected && !progressing).then(|| {
+    let kill = (!is_early && !progressing).then(|| {
         remedies::on_node(
             snapshot,
             format!("kill {pid}"),

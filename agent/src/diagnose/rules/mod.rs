@@ -1,6 +1,7 @@
 //! Holds the rules for the causes that belong to no one back end.
 
 pub mod block;
+pub mod driver;
 mod errnos;
 pub mod helpers;
 pub mod holds;

@@ -101,7 +101,7 @@ impl SpanEncoder {
             span_context: context(Link { trace_id: span.trace_id, span_id: span.id }),
             parent_span_id: span.parent.map_or(SpanId::INVALID, SpanId::from),
             parent_span_is_remote: false,
-            span_kind: SpanKind::Internal,
+            span_kind: if span.is_rpc() { SpanKind::Client } else { SpanKind::Internal },
             name: span.name.clone().into(),
             start_time: clock.wall_time(span.start),
             end_time: clock.wall_time(span.end),

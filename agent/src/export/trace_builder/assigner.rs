@@ -5,7 +5,10 @@
 
 use super::{Link, MAX_OPEN_TRACES, OpenTrace, Priority, Span, TraceBuilder, TraceId};
 use crate::model::{
-    Helper, HelperKind, Moment, Operation, Syscall, Text, VolumeMount, bounded::Cache, kubelet::VolumePath,
+    Helper, HelperKind, Moment, Operation, Syscall, Text, VolumeMount,
+    bounded::Cache,
+    csi::{Call, Purpose},
+    kubelet::VolumePath,
 };
 use std::time::Duration;
 
@@ -20,6 +23,8 @@ pub enum Part {
     /// The fields are the pod's UID, the volume's name, and whether this is a tear-down.
     Pod(String, Text, bool),
     Process(u32),
+    /// The calls that neither set up nor tear down, on this directory or socket.
+    Driver(Text),
     Incident(String),
 }
 
@@ -30,6 +35,7 @@ pub struct TraceAssigner {
     /// These hold the outermost helpers and stuck calls that spans name as parents, by ID and start time.
     of_helpers: Cache<(u32, Moment), TraceId>,
     of_calls: Cache<(u32, Moment), TraceId>,
+    of_csi_calls: Cache<u64, TraceId>,
     /// These pod set-ups have exported their root span, and ended at the given time.
     exported: Cache<Part, (Link, Moment)>,
 }
@@ -41,6 +47,7 @@ impl Default for TraceAssigner {
             latest: Cache::new(MAX_OPEN_TRACES / 2),
             of_helpers: Cache::new(MAX_OPEN_TRACES),
             of_calls: Cache::new(MAX_OPEN_TRACES),
+            of_csi_calls: Cache::new(MAX_OPEN_TRACES),
             exported: Cache::new(MAX_OPEN_TRACES / 2),
         }
     }
@@ -57,6 +64,7 @@ impl TraceAssigner {
         self.of_parts.retain(|_, trace| is_open(trace));
         self.of_helpers.retain(|_, trace| is_open(trace));
         self.of_calls.retain(|_, trace| is_open(trace));
+        self.of_csi_calls.retain(|_, trace| is_open(trace));
     }
 
     pub fn last_tear_down(&self, place: &VolumeMount) -> Option<Link> {
@@ -82,6 +90,7 @@ impl Part {
             Self::Device(_) | Self::Staging(_, false) | Self::Pod(.., false) => "volume set-up",
             Self::Staging(..) | Self::Pod(..) => "volume tear-down",
             Self::Process(_) => "mount calls",
+            Self::Driver(_) => "driver calls",
             Self::Incident(_) => "volume fault",
         }
     }
@@ -202,6 +211,21 @@ impl TraceBuilder {
         Some(self.assign(part.clone(), link.trace_id))
     }
 
+    /// A CSI call and all its work share a trace.
+    pub(super) fn trace_of_csi_call(&mut self, call: &Call, place: Option<&VolumeMount>) -> TraceId {
+        if let Some(trace) =
+            self.assigner.of_csi_calls.get(&call.id).filter(|trace| self.traces.contains_key(trace))
+        {
+            return *trace;
+        }
+        let (paths, purpose) = (Vec::from_iter(call.paths()), call.purpose());
+        let of_volume = matches!(purpose, Purpose::SetUp | Purpose::TearDown)
+            .then(|| self.trace_of_volume(&paths, place, purpose == Purpose::TearDown, call.started));
+        let trace = of_volume.flatten().unwrap_or_else(|| self.trace_of(Part::Driver(call.job().1)));
+        self.assigner.of_csi_calls.insert(call.id, trace);
+        trace
+    }
+
     /// A helper and its children share a trace. `call` picks the trace if the helpers' arguments name no volume.
     pub(super) fn trace_of_helper(
         &mut self,
@@ -210,6 +234,9 @@ impl TraceBuilder {
         place: Option<&VolumeMount>,
     ) -> TraceId {
         let first = outermost(helper);
+        if let Some(call) = &first.csi_call {
+            return self.trace_of_csi_call(call, place);
+        }
         let key = (first.process.pid, first.started);
         if let Some(trace) =
             self.assigner.of_helpers.get(&key).filter(|trace| self.traces.contains_key(trace))
@@ -239,10 +266,11 @@ impl TraceBuilder {
             .of_calls
             .get(&(call.tid, call.started))
             .filter(|trace| self.traces.contains_key(trace));
-        match (reserved, &call.helper) {
-            (Some(trace), _) => *trace,
-            (None, Some(helper)) => self.trace_of_helper(helper, Some(call), place),
-            (None, None) => self
+        match (reserved, &call.helper, &call.csi_call) {
+            (Some(trace), ..) => *trace,
+            (None, Some(helper), _) => self.trace_of_helper(helper, Some(call), place),
+            (None, None, Some(above)) => self.trace_of_csi_call(above, place),
+            (None, None, None) => self
                 .trace_of_volume(
                     &call.paths().collect::<Vec<_>>(),
                     place,

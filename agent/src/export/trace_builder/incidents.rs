@@ -3,7 +3,11 @@
 use super::{Link, MAX_LINKS, OpenTrace, Part, Priority, Signal, Span, TraceBuilder, TraceId, span};
 use crate::{
     export::{LogRecord, attributes},
-    model::{Cause, Change, Finding, Moment, Pod, State, Text, Victim, VolumeMount, view},
+    model::{
+        Cause, Change, Finding, HelperKind, Moment, Pod, Root, State, Text, Victim, VolumeMount,
+        csi::{Call, Purpose},
+        view,
+    },
 };
 use std::time::Duration;
 
@@ -30,6 +34,7 @@ struct Placement<'a> {
     pod: Option<&'a Pod>,
     place: Option<&'a VolumeMount>,
     victim: Option<&'a Victim>,
+    csi_call: Option<&'a Call>,
 }
 
 /// Returns the volume mount that contains one of the paths.
@@ -104,6 +109,7 @@ impl TraceBuilder {
             pod: place.and_then(|place| place.pod.as_ref()),
             place,
             victim: diagnosis.victims.first(),
+            csi_call: None,
         };
         let mut placements = Vec::new();
         for call in &finding.calls {
@@ -135,6 +141,21 @@ impl TraceBuilder {
             let place = use_among(finding, helper.paths.iter());
             placements.push(placement(self.trace_of_helper(helper, None, place), place));
         }
+        for call in finding.csi_calls.iter().filter(|call| call.purpose() != Purpose::Statistics) {
+            let place = use_among(finding, call.paths());
+            let trace = self.trace_of_csi_call(call, place);
+            let mut below = placements.iter_mut().filter(|placement| placement.trace == trace).peekable();
+            let has_none = below.peek().is_none();
+            below.for_each(|placement| placement.csi_call = Some(call));
+            let parent = (diagnosis.cause != Cause::DriverFailing).then(|| self.csi_call_id(call));
+            let since = parent.map_or(finding.age.since, |_| call.started);
+            placements.extend(has_none.then(|| Placement {
+                parent,
+                since,
+                csi_call: Some(call),
+                ..placement(trace, place)
+            }));
+        }
         let own = Part::Incident(change.id.clone());
         for pod in diagnosis.pods.iter().take(MAX_PODS) {
             if placements.iter().any(|placement| placement.pod == Some(pod)) {
@@ -142,8 +163,13 @@ impl TraceBuilder {
             }
             let place = finding.uses.iter().find(|each| each.pod.as_ref() == Some(pod));
             // Such a wait starts a set-up or a tear-down, whose calls will come later.
-            let tear_down = matches!(diagnosis.cause, Cause::UnmountNotAttempted | Cause::OrphanedVolume);
-            let awaited = place.filter(|_| diagnosis.cause.is_of_cluster());
+            let tear_down = matches!(diagnosis.cause, Cause::UnmountNotAttempted | Cause::OrphanedVolume)
+                || place.is_some_and(|place| {
+                    finding.stuck.jobs.contains(&(HelperKind::Unmount, place.path.clone()))
+                });
+            let is_a_step = diagnosis.cause.is_of_cluster()
+                || matches!(finding.root, Root::Driver(_) | Root::Path(Cause::OwnershipWalk, _));
+            let awaited = place.filter(|_| is_a_step);
             let trace =
                 awaited.and_then(|place| self.trace_of_volume(&[&place.path], Some(place), tear_down, now));
             placements.push(Placement {
@@ -186,6 +212,7 @@ impl TraceBuilder {
         for (placement, id) in placements.into_iter().zip(own) {
             let attributes =
                 attributes::of_incident(&change, placement.pod, placement.place, placement.victim);
+            let attributes = placement.csi_call.into_iter().fold(attributes, attributes::with_csi_call);
             let stuck = Span {
                 links: links
                     .iter()

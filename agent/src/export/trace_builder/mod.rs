@@ -7,6 +7,7 @@
 mod assigner;
 mod incidents;
 mod sampler;
+mod steps;
 #[cfg(test)]
 mod tests;
 
@@ -16,7 +17,11 @@ use super::{
     NamedHelper, NamedOperation, attributes,
     span::{Attributes, Link, Signal, Span, Trace},
 };
-use crate::model::{Helper, Moment, Operation, VolumeMount, fuse::Reply, kubelet::VolumePath};
+use crate::model::{
+    Helper, HelperKind, Moment, Operation, Syscall, VolumeMount,
+    fuse::Reply,
+    kubelet::{Role, VolumePath},
+};
 use assigner::{Part, TraceAssigner};
 use std::{
     collections::HashMap,
@@ -48,6 +53,8 @@ enum Priority {
 
 struct OpenTrace {
     root: Span,
+    /// The latest span ended at this time.
+    active: Moment,
     /// The root span was already exported, and this is a late addition.
     is_reopened: bool,
     priority: Priority,
@@ -141,6 +148,7 @@ impl TraceBuilder {
         let root = &mut open.root;
         (span.trace_id, span.parent) = (trace, span.parent.or(Some(root.id)));
         (root.start, root.end) = (root.start.min(span.start), root.end.max(span.end));
+        open.active = open.active.max(span.end);
         root.error = span.error.clone();
         if root.attribute("k8s.pod.name").is_none() && !uses.is_empty() && self.describes {
             root.attributes = attributes::of_uses(uses);
@@ -202,6 +210,7 @@ impl TraceBuilder {
             .filter(|_| !call.is_step())
             .map_or(call.started, |sequence| sequence.started);
         let parent = call.helper.as_ref().map(|helper| self.helper_id(helper));
+        let parent = parent.or(call.csi_call.as_ref().map(|call| self.csi_call_id(call)));
         let times = (start, call.ended.unwrap_or(now));
         let work = span(
             self.call_id(call),
@@ -213,14 +222,21 @@ impl TraceBuilder {
         let work = Span { error: call.errno.map(|errno| errno.to_string()), ..work };
         let trace = self.trace_of_call(call, named.uses.first());
         // The runtime binds a volume again at each container restart, which alone is not worth a trace.
-        let is_on_volume = call.subject().and_then(VolumePath::parse).is_some();
+        let target = call.subject().and_then(VolumePath::parse);
+        let is_on_volume = target.is_some() || call.csi_call.is_some();
+        let is_for_container = call.csi_call.is_none()
+            && call.syscall != Syscall::Umount2
+            && target.map_or(call.volume_path().is_some(), |target| target.role == Role::SubPath);
+        let set_up_until = self.set_up_until(trace).filter(|_| is_for_container);
         self.add_work(trace, work, &named.uses, is_on_volume, &call.fuse_replies);
+        self.end_root_at(trace, set_up_until);
         trace
     }
 
     pub fn helper(&mut self, named: &NamedHelper, now: Moment) -> u128 {
         let helper = &named.helper;
         let parent = helper.parent.as_ref().map(|parent| self.helper_id(parent));
+        let parent = parent.or(helper.csi_call.as_ref().map(|call| self.csi_call_id(call)));
         let times = (helper.started, named.ended.unwrap_or(now));
         let work = span(
             self.helper_id(helper),
@@ -231,6 +247,14 @@ impl TraceBuilder {
         );
         let error = named.ending.filter(|ending| helper.failed(*ending)).map(|ending| ending.to_string());
         let trace = self.trace_of_helper(helper, None, named.uses.first());
+        let is_for_container = helper.kind == HelperKind::Mount
+            && helper.csi_call.is_none()
+            && helper
+                .paths
+                .first()
+                .and_then(VolumePath::parse)
+                .is_some_and(|path| path.role == Role::SubPath);
+        let set_up_until = self.set_up_until(trace).filter(|_| is_for_container);
         self.add_work(
             trace,
             Span { error, ..work },
@@ -238,14 +262,26 @@ impl TraceBuilder {
             helper.volume_path().is_some(),
             &named.fuse_replies,
         );
+        self.end_root_at(trace, set_up_until);
         trace
+    }
+
+    /// A bind for a container is in the set-up's trace, but the wait for the container is not part of the set-up.
+    fn set_up_until(&self, trace: TraceId) -> Option<Moment> {
+        self.traces.get(&trace).filter(|open| open.priority > Priority::Nothing).map(|open| open.root.end)
+    }
+
+    fn end_root_at(&mut self, trace: TraceId, end: Option<Moment>) {
+        if let Some((open, end)) = self.traces.get_mut(&trace).zip(end) {
+            open.root.end = end;
+        }
     }
 
     /// Repeats the stuck spans that are due, and ends idle traces.
     pub fn tick(&mut self, now: Moment) {
         self.remind(now);
         let quiet = self.quiet;
-        self.end_traces(|open| open.holds.is_empty() && now - open.root.end >= quiet);
+        self.end_traces(|open| open.holds.is_empty() && now - open.active >= quiet);
     }
 
     pub fn end_all(&mut self) {
@@ -282,6 +318,7 @@ impl TraceBuilder {
 impl OpenTrace {
     fn new(root: Span) -> Self {
         Self {
+            active: root.end,
             root,
             is_reopened: false,
             priority: Priority::Nothing,

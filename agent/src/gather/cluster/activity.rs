@@ -5,13 +5,15 @@ use crate::{
     model::{
         HelperKind, Moment, Operation, Syscall, Text,
         bounded::Cache,
+        csi::Purpose,
         kubelet::{Role, VolumePath},
     },
-    track::Symptoms,
+    track::{CsiSymptoms, Symptoms},
 };
 use std::{sync::Arc, time::Duration};
 
 const LONG_DEVICE_WORK: Duration = Duration::from_secs(5);
+const MAX_DRIVERS: usize = 256;
 const MAX_VOLUMES: usize = 2048;
 
 /// A pod's UID, or `None` for a staging directory, and the directory's name.
@@ -26,6 +28,8 @@ pub struct Activity {
     /// The time of the last mount, or try to mount, on each staging directory.
     pub staged: Cache<Text, Moment>,
     latest: Cache<Directory, Moment>,
+    /// Kubelet was last held up by each driver at this time, before it could name a volume.
+    drivers: Cache<Text, Moment>,
     /// The last unmount from a pod's directory and from a staging directory. The key is the directory's name.
     pub unpublished: Cache<Text, Arc<Operation>>,
     pub unstaged: Cache<Text, Arc<Operation>>,
@@ -38,6 +42,7 @@ impl Default for Activity {
             device_work: None,
             staged: Cache::new(MAX_VOLUMES),
             latest: Cache::new(MAX_VOLUMES),
+            drivers: Cache::new(MAX_DRIVERS),
             unpublished: Cache::new(MAX_VOLUMES),
             unstaged: Cache::new(MAX_VOLUMES),
         }
@@ -71,6 +76,25 @@ impl Activity {
             }
             self.touch_path(Some(path), call.ended.unwrap_or(now));
         }
+    }
+
+    /// A call to a driver is an attempt too. After an outage, kubelet can take two minutes to make the next one.
+    pub fn note_csi(&mut self, symptoms: &CsiSymptoms, driver_at: impl Fn(&Text) -> Text, now: Moment) {
+        let running = symptoms.running.iter().map(|(call, _)| (call, now));
+        for (call, time) in
+            running.chain(symptoms.failed.iter().map(|each| (&each.call, each.failure.tries.last)))
+        {
+            match call.path() {
+                _ if call.purpose() == Purpose::Statistics => {}
+                Some(path) => self.touch_path(VolumePath::parse(path), time),
+                None => self.drivers.insert(driver_at(&call.socket), now),
+            }
+        }
+        symptoms.dials.iter().for_each(|trouble| self.drivers.insert(driver_at(&trouble.socket), now));
+    }
+
+    pub fn held_up_by(&self, driver: Option<&Text>) -> Option<Moment> {
+        self.drivers.get(driver?).copied()
     }
 
     fn touch_path(&mut self, path: Option<VolumePath>, time: Moment) {
@@ -121,5 +145,15 @@ mod tests {
         assert_eq!(deadline(Some(1000), 10, Some(1020)), at(1080));
         // A command that scans only once cannot wait.
         assert_eq!(deadline(None, 10, None), at(70));
+    }
+
+    #[test]
+    fn a_driver_that_refuses_kubelet_counts_as_activity_on_its_own_volumes() {
+        let (mut activity, now) = (Activity::default(), Moment(9));
+        let tries = crate::model::snapshot::Tries::once(Moment(1), Moment(2));
+        let dials =
+            vec![crate::track::DialTrouble { socket: "/a.sock".into(), errno: None, tries, awaited: None }];
+        activity.note_csi(&CsiSymptoms { dials, ..CsiSymptoms::default() }, |_| "a".into(), now);
+        assert_eq!(["a", "b"].map(|name| activity.held_up_by(Some(&name.into()))), [Some(now), None]);
     }
 }

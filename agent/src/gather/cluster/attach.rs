@@ -2,11 +2,14 @@
 
 use super::{
     attach_error::{self, Holder},
-    comparison::{Comparison, Disk, redacted},
+    comparison::{Comparison, Disk},
 };
 use crate::{
     cluster::{Attachment, Csi, Fact},
-    model::cluster::{AttachWait, Elsewhere, Usage},
+    model::{
+        cluster::{AttachWait, Elsewhere, Usage},
+        redact,
+    },
     util::sha256_hex,
 };
 use std::time::Duration;
@@ -46,7 +49,7 @@ pub fn wait(comparison: &Comparison, disk: &Disk, is_overdue: bool, max_age: Dur
     Fact::Known(AttachWait {
         is_unverified,
         attachment: own.is_some().then(|| own_name.into()),
-        error: error.map(redacted),
+        error: error.map(redact::short_message),
         elsewhere,
     })
 }
@@ -76,7 +79,7 @@ fn by_attachment(
         node: Some(other.spec.node_name.as_str().into()),
         attachment: Some(other.metadata.name.as_str().into()),
         is_detaching: other.metadata.deletion_timestamp.is_some(),
-        detach_error: detach_error.map(|error| redacted(&error.message)),
+        detach_error: detach_error.map(|error| redact::short_message(&error.message)),
         usage: usage(comparison, &other.spec.node_name, volume, max_age)?,
     })
 }

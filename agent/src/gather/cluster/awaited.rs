@@ -3,7 +3,7 @@
 use super::{
     activity::Activity,
     attach,
-    comparison::{Comparison, Disk, Mounted, redacted},
+    comparison::{Comparison, Disk, Mounted},
     overlap::Sightings,
 };
 use crate::{
@@ -12,6 +12,7 @@ use crate::{
         Moment, Text, Volume, VolumeMount,
         cluster::{AwaitedVolume, Message},
         kubelet::VolumePath,
+        redact,
         snapshot::Age,
         waiting::REASONS,
     },
@@ -143,7 +144,7 @@ impl Candidate<'_> {
     ) -> Verdict {
         // A kubelet that still has the in-tree plugin names the directory after the pod's volume.
         if self
-            .mounted()
+            .mounted(None)
             .is_some_and(|mounted| mounted.fstype(&self.pod.facts.pod.uid, &name.into()).is_some())
         {
             return Verdict::Served;
@@ -154,6 +155,8 @@ impl Candidate<'_> {
 
     fn disk(&self, volume: Volume, disk: &Disk, arrival: &mut Arrival, activity: &mut Activity) -> Verdict {
         let (comparison, pod) = (self.comparison, self.pod);
+        // The trace of the set-up needs this answer, which is cached for all of a driver's volumes.
+        comparison.cluster.lookups.needs_attach(&disk.csi.driver);
         let overlap = arrival.old_stagings.overlap(comparison, pod, disk, activity);
         let mut found = match self.unless_mounted(volume, Some(&disk.hash), activity) {
             Verdict::Awaited(found) => found,
@@ -182,13 +185,17 @@ impl Candidate<'_> {
     }
 
     /// Returns `None` until the pod has waited long enough to justify reading the mount table.
-    fn mounted(&self) -> Option<&Mounted> {
-        self.comparison.is_ripe(self.pod.since).then(|| self.comparison.mounted()).flatten()
+    fn mounted(&self, driver: Option<&Text>) -> Option<&Mounted> {
+        let (comparison, since) = (self.comparison, self.pod.since);
+        let is_suspect = |driver| comparison.is_driver_down || comparison.lacks_registrar(driver);
+        let is_ripe = comparison.is_ripe(since)
+            || (comparison.is_ripe_for_driver(since) && driver.is_some_and(is_suspect));
+        is_ripe.then(|| comparison.mounted()).flatten()
     }
 
     fn unless_mounted(&self, volume: Volume, handle_hash: Option<&Text>, activity: &Activity) -> Verdict {
         let (comparison, since, pod) = (self.comparison, self.pod.since, &self.pod.facts.pod);
-        let Some(mounted) = self.mounted() else {
+        let Some(mounted) = self.mounted(volume.driver.as_ref()) else {
             return Verdict::Open;
         };
         let name = volume.name.clone().or(volume.pvc.clone()).unwrap_or_default();
@@ -204,6 +211,7 @@ impl Candidate<'_> {
         let touched = directories
             .filter_map(|each| activity.latest(&each))
             .chain(device_work)
+            .chain(activity.held_up_by(volume.driver.as_ref()))
             .max()
             .filter(|time| *time > since);
         let deadline =
@@ -246,11 +254,9 @@ impl Candidate<'_> {
         let latest = about_it.max_by_key(|event| {
             (!event.message.starts_with("Unable to attach or mount"), &event.last_timestamp)
         });
-        Some(
-            latest.map(|event| Message {
-                reason: event.reason.as_str().into(),
-                text: redacted(&event.message),
-            }),
-        )
+        Some(latest.map(|event| Message {
+            reason: event.reason.as_str().into(),
+            text: redact::short_message(&event.message),
+        }))
     }
 }

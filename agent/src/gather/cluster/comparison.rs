@@ -3,16 +3,16 @@
 use crate::{
     cluster::{Cluster, Csi},
     host::{MountTable, Node},
-    model::{Clock, Moment, Text, Timeouts, kubelet::VolumePath, redact},
+    model::{Clock, Moment, Text, Timeouts, kubelet::VolumePath},
     names::Names,
 };
 use std::{
     cell::OnceCell,
     collections::{HashMap, HashSet},
+    time::Duration,
 };
 
 pub const DEFAULT_ROOT: &str = "/var/lib/kubelet";
-const MAX_MESSAGE_BYTES: usize = 1024;
 const MAX_ROOTS: usize = 4;
 
 pub struct Comparison<'a> {
@@ -23,6 +23,7 @@ pub struct Comparison<'a> {
     pub timeouts: &'a Timeouts,
     pub clock: Clock,
     pub sees_calls: bool,
+    pub is_driver_down: bool,
     pub known_root: Option<Text>,
     /// The mount table is read only if a pod needs checking.
     pub mounted: OnceCell<Option<Mounted>>,
@@ -97,10 +98,22 @@ impl Comparison<'_> {
     pub fn is_ripe(&self, since: Moment) -> bool {
         self.clock.now - since >= self.timeouts.of_cluster(None) / 2
     }
-}
 
-/// Puts a driver's message on one line, without its secrets.
-pub fn redacted(message: &str) -> Text {
-    let line = redact::message(message).to_string();
-    line[..line.floor_char_boundary(MAX_MESSAGE_BYTES)].into()
+    /// A driver's fault is due at the ordinary timeout, so its pods are needed that early.
+    pub fn is_ripe_for_driver(&self, since: Moment) -> bool {
+        self.is_ripe(since) || self.clock.now - since >= self.timeouts.shortest() / 2
+    }
+
+    /// Says whether nothing listens on a registration socket with the driver's name. Kubelet's own sockets prove
+    /// that the survey would have found one.
+    pub fn lacks_registrar(&self, driver: &Text) -> bool {
+        let sockets = &self.names.sockets;
+        let lacks_it = |max_age| {
+            let survey = sockets.within(max_age);
+            let mut own = survey.registrations().filter(|(name, _)| driver == *name);
+            (!own.any(|(_, listener)| sockets.backlog(listener).is_some()))
+                .then(|| survey.own_kubelet().is_some())
+        };
+        lacks_it(Duration::MAX).and_then(|_| lacks_it(self.timeouts.shortest() / 2)).unwrap_or(false)
+    }
 }

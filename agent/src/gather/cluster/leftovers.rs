@@ -47,7 +47,7 @@ impl Leftovers {
         let ended =
             comparison.cluster.pods.select(|pod| matches!(pod.stage, Stage::Stopping | Stage::Finished));
         let (mut cleared, mut suspects) = (HashSet::new(), Vec::new());
-        for pod in ended.iter().filter(|pod| comparison.is_ripe(pod.since)) {
+        for pod in ended.iter().filter(|pod| comparison.is_ripe_for_driver(pod.since)) {
             let uid = &pod.facts.pod.uid;
             match self.cleared.take(uid) {
                 Some(uid) => drop(cleared.insert(uid)),
@@ -149,7 +149,7 @@ impl Leftovers {
                 let touched = path.name.clone().and_then(|name| activity.latest(&(Some(uid.clone()), name)));
                 let deadline = activity.deadline(
                     since,
-                    touched,
+                    touched.max(activity.held_up_by(place.volume.driver.as_ref())),
                     comparison.timeouts.of_cluster(place.volume.driver.as_ref()),
                 );
                 (place, Age { since, is_lower_bound: false, deadline })

@@ -9,6 +9,7 @@ mod awaited;
 mod comparison;
 mod leftovers;
 mod overlap;
+mod registry;
 mod waiting;
 
 pub use waiting::{await_waiting_pods, waiting_pods};
@@ -43,6 +44,10 @@ pub struct Watch {
     occupied: Option<(Moment, HashSet<String>)>,
     kubelet: Option<Kubelet>,
     roots: Vec<Text>,
+    /// Kubelet cannot get as far as naming a volume to some driver.
+    is_driver_down: bool,
+    /// Pods wait for these drivers, which are not registered with kubelet.
+    pub unregistered: Vec<Text>,
 }
 
 impl Watch {
@@ -58,6 +63,8 @@ impl Watch {
     pub fn note(&mut self, names: &Names, symptoms: &Symptoms) {
         if names.cluster.is_some() {
             self.activity.note(symptoms, util::now());
+            self.activity.note_csi(&symptoms.csi, |socket| names.driver_at(socket), util::now());
+            self.is_driver_down = symptoms.csi.hides_volumes();
         }
     }
 
@@ -86,6 +93,7 @@ impl Watch {
             timeouts: &timeouts,
             clock,
             sees_calls: sources.kernel.status.probes.calls != AttachMethod::Off,
+            is_driver_down: self.is_driver_down,
             known_root: self.roots.first().cloned(),
             mounted: OnceCell::new(),
         };
@@ -101,6 +109,7 @@ impl Watch {
         self.checked = Some(clock.now);
         self.facts =
             ClusterFacts { awaited, lingering, orphans, kubelet: self.kubelet, trouble: cluster.trouble() };
+        self.unregistered = registry::unregistered(&comparison, &self.facts);
         self.facts.clone()
     }
 
@@ -116,7 +125,6 @@ impl Watch {
         let pods = cgroups.values().filter_map(|thread| cgroup::pod_uid(&sources.kernel.cgroup(thread)));
         self.occupied = Some((now, pods.collect()));
         let state = |pid| {
-            thread_index.living(pid).filter(|thread| thread.comm() == *"kubelet")?;
             thread_index
                 .process(pid)
                 .iter()
@@ -124,8 +132,15 @@ impl Watch {
                 .max()
                 .filter(|state| *state != ThreadState::Zombie)
         };
-        let pid = sources.node.pid();
+        // A kubelet of another name shows only by its sockets that it has started again.
+        if sources.node.running_kubelet().is_none() {
+            sources.names.sockets.within(max_age);
+        }
         let gone = self.kubelet.map(|earlier| Kubelet { state: None, ..earlier });
-        self.kubelet = state(pid).map(|state| Kubelet { pid, state: Some(state) }).or(gone);
+        self.kubelet = sources
+            .node
+            .running_kubelet()
+            .and_then(|pid| Some(Kubelet { pid, state: Some(state(pid)?) }))
+            .or(gone);
     }
 }

@@ -16,7 +16,6 @@ use crate::{
         bounded::Cache,
         faults::{Propagation, StateKind},
     },
-    names::role_by_name,
     util::{self, Fresh},
 };
 use std::{
@@ -296,7 +295,7 @@ fn has_role(scan: &Scan, namespace: u32, role: Role) -> bool {
         .in_namespace(namespace)
         .iter()
         .filter_map(|pid| scan.threads.living(*pid))
-        .any(|thread| role_by_name(&thread.comm()) == Some(role))
+        .any(|thread| scan.names.role(thread.pid(), &thread.comm()) == Some(role))
 }
 
 /// Guesses whether a mount was made in this namespace rather than copied into it, when the call was not seen.

@@ -5,6 +5,7 @@ mod holds;
 mod threads;
 
 use super::{
+    csi::Listeners,
     errors::one_line,
     loaded::{Loaded, take_map},
     memory::Memory,
@@ -78,6 +79,11 @@ impl Inspector {
     /// Gives a back end its probes and maps. Kernel memory cannot be read while the guard is held.
     pub fn probes(&self) -> MutexGuard<'_, Ebpf> {
         self.loaded.lock()
+    }
+
+    /// Gives a handle for listing sockets, which any thread may use.
+    pub fn listeners(&self) -> Listeners {
+        Listeners { loaded: Arc::clone(&self.loaded), memory: Arc::new(self.memory.clone()) }
     }
 
     /// Says whether a back end's module was running at the last check. Code that is built into the kernel is no module.

@@ -13,8 +13,8 @@ pub fn node(input: &ReportInput) -> Markup {
     let report = input.report.as_ref();
     let probes = report.map(|report| report.status.probes).map(|methods| {
         format!(
-            "calls {}, fuse {}, sweep {}, helpers {}",
-            methods.calls, methods.fuse, methods.sweep, methods.helpers
+            "calls {}, fuse {}, sweep {}, helpers {}, csi {}",
+            methods.calls, methods.fuse, methods.sweep, methods.helpers, methods.csi
         )
     });
     let source = match report.map(|report| report.source) {

@@ -3,10 +3,12 @@
 use super::{axis, case::Case, words};
 use crate::model::{
     Diagnosis, Helper, Moment, Pod, ReportInput, Snapshot, Text, Volume, VolumeMount,
+    csi::{Call, StuckCall},
     journal::{Entry, Work},
     plural,
     snapshot::Wait,
 };
+use std::sync::Arc;
 
 const MAX_ROWS: usize = 40;
 const MAX_REQUESTS: usize = 4;
@@ -39,11 +41,25 @@ pub struct Row {
     /// With several attempts, the row runs from the first to the last.
     pub tries: u64,
     pub depth: usize,
-    /// A helper's row has its PID here.
-    helper: Option<u32>,
-    /// This is the PID of the helper that the work ran under.
-    parent: Option<u32>,
+    /// This is set if other rows can go under the row.
+    own: Option<Parent>,
+    parent: Option<Parent>,
     requests: Vec<Row>,
+}
+
+/// Work runs under a helper, which is known by its PID, or else under a CSI call.
+#[derive(PartialEq)]
+enum Parent {
+    Helper(u32),
+    CsiCall(String),
+}
+
+impl Parent {
+    fn of(helper: Option<&Helper>, call: Option<&Arc<Call>>) -> Option<Self> {
+        helper
+            .map(|helper| Self::Helper(helper.process.pid))
+            .or(call.map(|call| Self::CsiCall(call.lasting_id())))
+    }
 }
 
 pub struct Trace {
@@ -118,7 +134,15 @@ fn stuck(snapshot: &Snapshot, diagnosis: &Diagnosis) -> Vec<Row> {
         .collect();
     helpers.sort_by_key(|(helper, _)| helper.process.pid);
     helpers.dedup_by_key(|(helper, _)| helper.process.pid);
-    (helpers.into_iter().map(|(helper, uses)| Row::running(snapshot, helper, uses)))
+    let calls = snapshot.drivers.iter().flat_map(|driver| {
+        let is_blamed = driver.pid.is_some_and(is_culprit);
+        let open = driver
+            .calls
+            .iter()
+            .filter(move |each| each.failure.is_none() && (is_blamed || is_ours(&each.uses)));
+        open.map(|each| Row::calling(snapshot, &driver.name, each))
+    });
+    (calls.chain(helpers.into_iter().map(|(helper, uses)| Row::running(snapshot, helper, uses))))
         .chain(waits.iter().map(|wait| Row::waiting(snapshot, wait)))
         .collect()
 }
@@ -130,7 +154,7 @@ fn helper_of(wait: &Wait) -> Option<&Helper> {
 /// Sorts the rows by time, and puts each helper's work under it.
 fn nested(mut rows: Vec<Row>) -> Vec<Row> {
     // A row goes only under an earlier one, so there can be no cycle.
-    let rank = |row: &Row| (row.kind != Kind::Incident, row.helper.is_none());
+    let rank = |row: &Row| (row.kind != Kind::Incident, row.own.is_none());
     rows.sort_by(|one, other| {
         (rank(one).0.cmp(&rank(other).0))
             .then(one.start.total_cmp(&other.start))
@@ -139,7 +163,7 @@ fn nested(mut rows: Vec<Row>) -> Vec<Row> {
     let mut placed: Vec<Row> = Vec::new();
     for mut row in rows {
         let is_parent =
-            |other: &Row| other.helper.is_some() && other.helper == row.parent && row.start <= other.end;
+            |other: &Row| other.own.is_some() && other.own == row.parent && row.start <= other.end;
         let mut place = placed.len();
         if let Some(parent) = placed.iter().rposition(is_parent) {
             let depth = placed[parent].depth;
@@ -177,23 +201,31 @@ fn who<'a>(comm: Option<&Text>, pid: u32, pods: impl IntoIterator<Item = &'a Pod
 impl Row {
     fn new(kind: Kind, name: String, start: f64, end: f64) -> Self {
         let (who, detail, outcome) = Default::default();
-        let (helper, parent, requests) = Default::default();
-        Self { kind, name, who, detail, outcome, start, end, tries: 1, depth: 0, helper, parent, requests }
+        let (own, parent, requests) = Default::default();
+        Self { kind, name, who, detail, outcome, start, end, tries: 1, depth: 0, own, parent, requests }
     }
 
     fn ended(work: &Work, tries: u64, last: &str) -> Option<Self> {
         let first_end = axis::parse(&work.time)?;
         let start = first_end - axis::seconds(work.duration_ms);
         let end = axis::parse(last).filter(|_| tries > 1).unwrap_or(first_end).max(first_end);
-        let name = format!("{}{}", work.name, if work.command.is_some() { " helper" } else { "(2)" });
+        let call = work.csi_call_id.clone().map(Parent::CsiCall);
+        let above = work.helper_pid.map(Parent::Helper);
+        let (suffix, own, parent) = match (&work.command, &work.csi) {
+            (Some(_), _) => (" helper".to_owned(), Some(Parent::Helper(work.pid)), above.or(call)),
+            (None, Some(csi)) => (format!(" to {}", csi.driver), call, None),
+            (None, None) => ("(2)".to_owned(), None, above.or(call)),
+        };
+        let (name, message) =
+            (format!("{}{suffix}", work.name), work.csi.as_ref().and_then(|csi| csi.message.as_ref()));
         let path = work.target.as_ref().or(work.source.as_ref());
         Some(Self {
             who: who(work.command.is_none().then_some(&work.comm), work.pid, &work.pods),
-            detail: work.command.clone().or(path.map(Text::to_string)).unwrap_or_default(),
+            detail: work.command.clone().or(message.or(path).map(Text::to_string)).unwrap_or_default(),
             outcome: work.error.as_ref().map_or("ok".to_owned(), |error| format!("failed: {error}")),
             tries,
-            helper: work.command.as_ref().map(|_| work.pid),
-            parent: work.helper_pid,
+            own,
+            parent,
             requests: Self::requests(work, start, first_end),
             ..Self::new(if work.error.is_some() { Kind::Failed } else { Kind::Done }, name, start, end)
         })
@@ -228,9 +260,19 @@ impl Row {
             who: who(None, process.pid, pods_at(helper.paths.first(), uses)),
             detail: helper.command_line(),
             outcome: "still running".to_owned(),
-            helper: Some(process.pid),
-            parent: helper.parent.as_ref().map(|parent| parent.process.pid),
+            own: Some(Parent::Helper(process.pid)),
+            parent: Parent::of(helper.parent.as_deref(), helper.csi_call.as_ref()),
             ..Self::unfinished(snapshot, format!("{} helper", process.comm), helper.started)
+        }
+    }
+
+    fn calling(snapshot: &Snapshot, driver: &Text, StuckCall { call, uses, .. }: &StuckCall) -> Self {
+        Self {
+            who: who(Some(&call.kubelet.comm), call.kubelet.pid, pods_at(call.request.target.as_ref(), uses)),
+            detail: call.path().map(Text::to_string).unwrap_or_default(),
+            outcome: "no answer".to_owned(),
+            own: Parent::of(None, Some(call)),
+            ..Self::unfinished(snapshot, format!("{} to {driver}", call.request.method), call.started)
         }
     }
 
@@ -250,7 +292,7 @@ impl Row {
                 Some(opcode) => format!("no answer to {opcode}"),
                 None => "still waiting".to_owned(),
             },
-            parent: helper_of(wait).map(|helper| helper.process.pid),
+            parent: Parent::of(helper_of(wait), wait.csi_call()),
             ..Self::unfinished(snapshot, name, wait.age.since)
         }
     }

@@ -2,7 +2,7 @@
 
 use super::{
     command,
-    sample::{Call, Connection, Sample},
+    sample::{Call, Connection, CsiCall, Sample},
     sections::{latency, millis, rate, tone},
     table::Item,
     text::{Line, Tone, steady, wrap},
@@ -32,6 +32,7 @@ impl Page {
             Item::Call { tid, started } => {
                 sample.calls.iter().find(|each| (each.tid, each.started) == (*tid, *started)).map(call)
             }
+            Item::CsiCall(id) => sample.csi_calls.iter().find(|each| each.id == *id).map(csi_call),
             Item::Connection(id) => {
                 sample.connections.iter().flatten().find(|each| each.connection == *id).map(connection)
             }
@@ -112,6 +113,19 @@ fn call(call: &Call) -> Page {
             ("target", each(&call.target)),
             ("type", each(&call.fstype)),
             ("flags", each(&call.flags)),
+            ("pod", each(&call.pod)),
+            ("volume", each(&call.volume)),
+        ],
+    )
+}
+
+fn csi_call(call: &CsiCall) -> Page {
+    facts(
+        format!("Kubelet has waited {} for {}", millis(call.age_ms), call.method),
+        [
+            ("driver", some(format!("{} (pid {})", call.driver, call.driver_pid))),
+            ("target", each(&call.target)),
+            ("staging", each(&call.staging)),
             ("pod", each(&call.pod)),
             ("volume", each(&call.volume)),
         ],

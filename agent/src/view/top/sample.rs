@@ -2,8 +2,8 @@
 
 use super::unseen;
 use crate::model::{
-    Activity, Answer, AttachMethod, Culprit, Incident, LiveConnection, Moment, Pod, RunningCall, Source,
-    Status, Syscall, Text, Volume, VolumeMount,
+    Activity, Answer, AttachMethod, Culprit, Incident, LiveConnection, Moment, Pod, RunningCall,
+    RunningCsiCall, Source, Status, Syscall, Text, Volume, VolumeMount,
     fuse::{InFlight, Opcode},
 };
 use serde::Serialize;
@@ -32,6 +32,8 @@ pub struct Sample {
     /// This is `None` if calls are not traced.
     pub call_count: Option<usize>,
     pub calls: Vec<Call>,
+    /// Kubelet's calls to CSI drivers that are in flight, oldest first.
+    pub csi_calls: Vec<CsiCall>,
     /// This is `None` if the agent is too old to list connections.
     pub connections: Option<Vec<Connection>>,
 }
@@ -50,6 +52,20 @@ pub struct Call {
     pub target: Option<Text>,
     pub fstype: Option<Text>,
     pub flags: Vec<Text>,
+    pub pod: Option<Pod>,
+    pub volume: Option<Volume>,
+}
+
+#[derive(Serialize)]
+pub struct CsiCall {
+    #[serde(skip)]
+    pub id: u64,
+    pub age_ms: u64,
+    pub method: Text,
+    pub driver: Text,
+    pub driver_pid: u32,
+    pub target: Option<Text>,
+    pub staging: Option<Text>,
     pub pod: Option<Pod>,
     pub volume: Option<Volume>,
 }
@@ -103,10 +119,13 @@ impl Sampler {
             interval_ms: None,
             call_count: None,
             calls: Vec::new(),
+            csi_calls: Vec::new(),
             connections: None,
         };
         sample.incidents.sort_by_key(|incident| Reverse(incident.diagnosis.severity));
-        let Some(Activity { time, calls, mut call_count, connections }) = activity else { return sample };
+        let Some(Activity { time, calls, mut call_count, connections, csi_calls }) = activity else {
+            return sample;
+        };
         let interval = before.time.map(|then| time - then).filter(|interval| !interval.is_zero());
         let probes = sample.status.probes;
         let is_watched = !matches!(probes.fuse, AttachMethod::Off | AttachMethod::Waiting);
@@ -139,6 +158,7 @@ impl Sampler {
             interval_ms: interval.map(|interval| interval.as_millis() as u64),
             call_count: (probes.calls != AttachMethod::Off).then_some(call_count),
             calls,
+            csi_calls: csi_calls.into_iter().map(|running| CsiCall::new(running, time)).collect(),
             connections: Some(connections),
             ..sample
         }
@@ -176,6 +196,24 @@ impl Call {
             target: call.target,
             fstype: call.fstype,
             flags: call.flags,
+            pod: pod.flatten(),
+            volume,
+        }
+    }
+}
+
+impl CsiCall {
+    fn new(RunningCsiCall { call, driver, place }: RunningCsiCall, now: Moment) -> Self {
+        let ((pod, volume), request) =
+            (place.map(|place| (place.pod, place.volume)).unzip(), call.request.clone());
+        Self {
+            id: call.id,
+            age_ms: (now - call.started).as_millis() as u64,
+            method: request.method,
+            driver,
+            driver_pid: call.driver_pid,
+            target: request.target,
+            staging: request.staging,
             pod: pod.flatten(),
             volume,
         }

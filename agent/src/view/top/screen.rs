@@ -196,7 +196,7 @@ impl Screen {
 fn ending(item: &Item) -> &'static str {
     match item {
         Item::Incident(_) => "CLOSED: this incident is no longer open. This was its last diagnosis.",
-        Item::Call { .. } => "ENDED: this call has returned.",
+        Item::Call { .. } | Item::CsiCall(_) => "ENDED: this call has returned.",
         Item::Connection(_) => "GONE: this connection has ended.",
         Item::DataSources(_) => "FIXED: no data source is degraded now.",
     }

@@ -17,7 +17,13 @@ use std::{collections::BTreeSet, fmt::Display, time::Duration};
 
 pub fn tables(sample: &Sample) -> Vec<Table> {
     let degraded = (!sample.status.degraded.is_empty()).then(|| data_sources(sample));
-    [incidents(sample), calls(sample), connections(sample)].into_iter().chain(degraded).collect()
+    let csi_calls = (!sample.csi_calls.is_empty()).then(|| csi_calls(sample));
+    [incidents(sample)]
+        .into_iter()
+        .chain(csi_calls)
+        .chain([calls(sample), connections(sample)])
+        .chain(degraded)
+        .collect()
 }
 
 pub fn millis(count: u64) -> String {
@@ -114,6 +120,22 @@ fn incidents(sample: &Sample) -> Table {
         (Item::Incident(incident.id.clone()), tone(diagnosis.severity), cells)
     });
     Table::new(format!("Incidents: {verdict}"), columns, rows)
+}
+
+fn csi_calls(sample: &Sample) -> Table {
+    let columns = [("FOR", Number), ("METHOD", Word), ("DRIVER", Name), ("POD", Name), ("VOLUME", Name)];
+    let rows = sample.csi_calls.iter().map(|call| {
+        let volume = call.volume.as_ref().and_then(|volume| volume.name.as_ref().or(volume.handle.as_ref()));
+        let cells = [
+            millis(call.age_ms),
+            call.method.to_string(),
+            call.driver.to_string(),
+            or_dash(call.pod.as_ref()),
+            or_dash(volume),
+        ];
+        (Item::CsiCall(call.id), late_tone(sample, call.age_ms), cells)
+    });
+    Table::new(format!("CSI calls in flight: {}", sample.csi_calls.len()), columns, rows)
 }
 
 fn calls(sample: &Sample) -> Table {

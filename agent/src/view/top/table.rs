@@ -22,6 +22,7 @@ pub enum Kind {
 pub enum Item {
     Incident(String),
     Call { tid: u32, started: Option<Moment> },
+    CsiCall(u64),
     Connection(u32),
     DataSources(usize),
 }

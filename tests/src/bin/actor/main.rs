@@ -1,8 +1,10 @@
 //! Does what a test says. Each line of stdin is an action, and each line of stdout is an outcome.
 
 mod fuse;
+mod grpc;
 mod init;
 mod syscall;
+mod traffic;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -45,12 +47,18 @@ fn perform(action: &Action) -> io::Result<i64> {
         Action::Spawn(words) => return Ok(spawn(words)?.id().into()),
         Action::Run(words) => return run(words),
         Action::CountRequests(opcode) => return Ok(fuse::count_requests(*opcode)),
+        Action::CountHandlers => return Ok(grpc::server::count_handlers()),
+        Action::Exchange(transport, bytes, times) => return traffic::exchange(*transport, bytes, *times),
         Action::Threads(count, step) => start_threads(*count, step)?,
         Action::Sleep(duration) => thread::sleep(*duration),
         Action::GuardNode(lifetime) => init::guard(*lifetime)?,
         Action::Defer(step) => init::defer(step),
         Action::ServeFuse { descriptor, backing } => fuse::serve(*descriptor, backing)?,
         Action::React(opcode, reaction) => fuse::react(*opcode, reaction),
+        Action::CallGrpc(call) => grpc::client::call(call)?,
+        Action::ServeGrpc(socket) => grpc::server::serve(socket)?,
+        Action::Handle(subject, handling) => grpc::server::handle(subject, handling),
+        Action::SetStyle(style) => grpc::server::set_style(style),
     }
     Ok(0)
 }

@@ -89,7 +89,7 @@ pub fn repeat(caller: &Actor, action: &Action, count: u32) -> Result<()> {
     Ok(())
 }
 
-fn share_a_core(actors: &[&Actor]) -> Result<()> {
+pub fn share_a_core(actors: &[&Actor]) -> Result<()> {
     let mut core = CpuSet::new();
     core.set(sched_getcpu());
     for actor in actors {

@@ -2,6 +2,7 @@
 
 mod cost;
 mod crowd;
+mod csi;
 mod delay;
 mod idle;
 mod memory;
@@ -22,8 +23,9 @@ use crate::report::Table;
 
 type Part = (&'static str, fn() -> Result<String>);
 
-const PARTS: [Part; 5] = [
+const PARTS: [Part; 6] = [
     ("cost", || Ok(cost::measure()?.to_string())),
+    ("csi", csi::measure),
     ("profile", || Ok(profile::measure()?.to_string())),
     ("idle", || Ok(idle::measure()?.to_string())),
     ("storm", storm_delays_and_memory),

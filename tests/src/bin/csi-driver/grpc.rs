@@ -38,14 +38,26 @@ async fn answer(
     let (mut frame, mut trailers) = (Vec::new(), HeaderMap::new());
     match tokio::task::spawn_blocking(call).await? {
         Ok(message) => {
-            frame = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
+            frame = prefixed(&message);
             trailers.insert("grpc-status", OK.into());
         }
         Err(error) => {
             trailers.insert("grpc-status", INTERNAL.into());
-            trailers.insert("grpc-message", format!("{error:#}").escape_default().to_string().parse()?);
+            trailers.insert("grpc-message", percent_encoded(&format!("{error:#}")).parse()?);
         }
     }
     let body = Full::new(Bytes::from(frame)).with_trailers(std::future::ready(Some(Ok(trailers))));
     Ok(Response::builder().header("content-type", "application/grpc").body(body)?)
+}
+
+pub fn prefixed(message: &[u8]) -> Vec<u8> {
+    [&[0][..], &(message.len() as u32).to_be_bytes(), message].concat()
+}
+
+fn percent_encoded(text: &str) -> String {
+    let encode = |byte| match byte {
+        b' '..=b'~' if byte != b'%' => char::from(byte).to_string(),
+        _ => format!("%{byte:02X}"),
+    };
+    text.bytes().map(encode).collect()
 }

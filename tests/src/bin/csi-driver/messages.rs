@@ -51,6 +51,8 @@ pub struct Stage {
     pub handle: String,
     #[prost(string, tag = "3")]
     pub staging_path: String,
+    #[prost(btree_map = "string, string", tag = "6")]
+    pub attributes: BTreeMap<String, String>,
 }
 
 #[derive(Message)]
@@ -61,6 +63,8 @@ pub struct Publish {
     pub staging_path: String,
     #[prost(string, tag = "4")]
     pub target_path: String,
+    #[prost(btree_map = "string, string", tag = "7")]
+    pub secrets: BTreeMap<String, String>,
     #[prost(btree_map = "string, string", tag = "8")]
     pub attributes: BTreeMap<String, String>,
 }

@@ -1,25 +1,18 @@
 //! Handles each of kubelet's calls to the driver.
 
 use std::fs::{self, File};
-use std::io::Write;
-use std::path::Path;
 use std::process::Command;
 use std::sync::Mutex;
-use std::thread::sleep;
-use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use mountwatch_tests::kubernetes::NODE;
 use prost::Message;
 
 use crate::messages::{
-    Capabilities, Capability, GET_VOLUME_STATS, NodeInfo, PluginInfo, Publish, Rpc, STAGE_UNSTAGE_VOLUME,
-    Stage, Statistics, UNIT_BYTES, Usage, VolumeAtPath,
+    Capabilities, Capability, GET_VOLUME_STATS, NodeInfo, Publish, Rpc, STAGE_UNSTAGE_VOLUME, Stage,
+    Statistics, UNIT_BYTES, Usage, VolumeAtPath,
 };
-
-/// The test shares this directory. A call waits while `HANDLE.METHOD` exists, and is logged in
-/// `HANDLE.calls`.
-const CONTROL: &str = "/control";
+use crate::{client, control};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Style {
@@ -29,44 +22,34 @@ pub enum Style {
 
 pub struct Driver {
     style: Style,
-    name: String,
-    endpoint: String,
     turn: Mutex<()>,
 }
 
 impl Driver {
-    pub fn new(style: Style, name: &str, endpoint: &str) -> Driver {
-        Driver { style, name: name.to_owned(), endpoint: endpoint.to_owned(), turn: Mutex::new(()) }
+    pub fn new(style: Style) -> Driver {
+        Driver { style, turn: Mutex::new(()) }
     }
 
     pub fn call(&self, method: &str, request: &[u8]) -> Result<Vec<u8>> {
         let _turn = (self.style == Style::MountPod).then(|| self.turn.lock());
         match method {
-            "GetInfo" => Ok(self.info().encode_to_vec()),
-            "NotifyRegistrationStatus" => Ok(Vec::new()),
             "NodeGetInfo" => Ok(NodeInfo { id: NODE.to_owned() }.encode_to_vec()),
             "NodeGetCapabilities" => Ok(self.capabilities().encode_to_vec()),
             "NodeGetVolumeStats" => Ok(statistics(&VolumeAtPath::decode(request)?.path)?.encode_to_vec()),
             "NodeStageVolume" => {
-                let Stage { handle, staging_path } = Stage::decode(request)?;
-                when_allowed(&handle, method, || mount(&["-t", "tmpfs", &handle], &staging_path))
+                let request = Stage::decode(request)?;
+                control::obey(&request.handle, method, || stage(&request))
             }
             "NodePublishVolume" => {
-                let Publish { handle, staging_path, target_path, attributes } = Publish::decode(request)?;
-                let source = attributes.get("source").unwrap_or(&staging_path);
-                when_allowed(&handle, method, || mount(&["-o", "bind", source], &target_path))
+                let request = Publish::decode(request)?;
+                control::obey(&request.handle, method, || publish(&request))
             }
             "NodeUnpublishVolume" | "NodeUnstageVolume" => {
                 let VolumeAtPath { handle, path } = VolumeAtPath::decode(request)?;
-                when_allowed(&handle, method, || unmount(&path))
+                control::obey(&handle, method, || unmount(&path))
             }
             _ => bail!("{method} is not implemented"),
         }
-    }
-
-    fn info(&self) -> PluginInfo {
-        let (name, endpoint) = (self.name.clone(), self.endpoint.clone());
-        PluginInfo { kind: "CSIPlugin".into(), name, endpoint, versions: vec!["1.0.0".into()] }
     }
 
     fn capabilities(&self) -> Capabilities {
@@ -78,19 +61,23 @@ impl Driver {
     }
 }
 
-fn when_allowed(handle: &str, method: &str, work: impl FnOnce() -> Result<()>) -> Result<Vec<u8>> {
-    let file = |extension| Path::new(CONTROL).join(format!("{handle}.{extension}"));
-    let note = |step| {
-        let mut calls = File::options().create(true).append(true).open(file("calls"))?;
-        calls.write_all(format!("{method} {step}\n").as_bytes())
-    };
-    note("began")?;
-    while file(method).exists() {
-        sleep(Duration::from_millis(500));
+/// The attribute `files` says how many files the volume holds.
+fn stage(Stage { handle, staging_path, attributes }: &Stage) -> Result<()> {
+    mount(&["-t", "tmpfs", handle], staging_path)?;
+    for file in 0..attributes.get("files").map_or(Ok(0), |files| files.parse())? {
+        File::create(format!("{staging_path}/{file}"))?;
     }
-    work()?;
-    note("ended")?;
-    Ok(Vec::new())
+    Ok(())
+}
+
+/// The attribute `client` names a program that mounts the volume. Otherwise `source` or the staging is bound.
+fn publish(Publish { handle, staging_path, target_path, secrets, attributes }: &Publish) -> Result<()> {
+    let Some(name) = attributes.get("client") else {
+        return mount(&["-o", "bind", attributes.get("source").unwrap_or(staging_path)], target_path);
+    };
+    control::note(handle, &format!("{} bytes of secrets", secrets.values().map(String::len).sum::<usize>()))?;
+    fs::create_dir_all(target_path)?;
+    run(&mut client::command(name, secrets.get("password").context("there is no password")?, target_path)?)
 }
 
 fn mount(arguments: &[&str], target: &str) -> Result<()> {
@@ -111,7 +98,8 @@ fn is_mounted(path: &str) -> Result<bool> {
 
 fn run(helper: &mut Command) -> Result<()> {
     let output = helper.output()?;
-    ensure!(output.status.success(), "{helper:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    let (program, complaint) = (helper.get_program().display(), String::from_utf8_lossy(&output.stderr));
+    ensure!(output.status.success(), "{program} failed: {complaint}");
     Ok(())
 }
 

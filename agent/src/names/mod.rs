@@ -1,10 +1,15 @@
-//! Names pods and volumes from kubelet's files and from the API server's cached answers. It never waits for
+//! Names pods, volumes and drivers from kubelet's files and from the API server's cached answers. It never waits for
 //! the API server.
+
+mod drivers;
+mod roles;
+mod sockets;
 
 use crate::{
     cluster::{Cluster, Csi, Fact, KnownPod, Migrated, PersistentVolume, PodFacts, SOON, Source, Stage},
-    host::KubeletFiles,
-    model::{Pod, Role, Subject, Text, Volume, VolumeMount, cgroup, kubelet::VolumePath, redact},
+    host::{KubeletFiles, Node},
+    kernel::Listeners,
+    model::{Pod, Subject, Text, Volume, VolumeMount, cgroup, kubelet::VolumePath, redact},
 };
 use std::sync::Arc;
 
@@ -12,20 +17,12 @@ use std::sync::Arc;
 const LOCAL_PLUGINS: [&str; 6] =
     ["secret", "configmap", "projected", "downward-api", "empty-dir", "git-repo"];
 
-/// Says what a process is to Kubernetes, going by its name.
-pub fn role_by_name(comm: &Text) -> Option<Role> {
-    match comm.as_str() {
-        "kubelet" => Some(Role::Kubelet),
-        "crun" | "crio" | "conmon" | "dockerd" => Some(Role::Runtime),
-        name if name.starts_with("runc") || name.starts_with("containerd") => Some(Role::Runtime),
-        name if name.contains("csi") || name.ends_with("plugin") => Some(Role::Driver),
-        _ => None,
-    }
-}
-
 pub struct Names {
     pub files: KubeletFiles,
     pub cluster: Option<Arc<Cluster>>,
+    pub sockets: sockets::Sockets,
+    pub drivers: drivers::Drivers,
+    node: Arc<Node>,
 }
 
 /// Fills in missing fields from a PersistentVolume. Values that came from the node are kept.
@@ -55,6 +52,12 @@ pub fn describe_migrated(Migrated { directory, csi, .. }: &Migrated) -> Volume {
 }
 
 impl Names {
+    pub fn new(node: Arc<Node>, cluster: Option<Arc<Cluster>>, listeners: Listeners) -> Self {
+        let (files, sockets) =
+            (KubeletFiles::new(Arc::clone(&node)), sockets::Sockets::new(listeners, Arc::clone(&node)));
+        Self { files, cluster, sockets, drivers: Default::default(), node }
+    }
+
     fn facts(&self, uid: &str) -> Option<Arc<PodFacts>> {
         self.cluster.as_ref()?.pods.get(uid)
     }
