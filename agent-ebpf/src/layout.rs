@@ -130,7 +130,7 @@ members! {
 }
 
 members! {
-    /// Only the probes for CSI calls read these members. A kernel that lacks one loses only those probes.
+    /// Only the probes on sockets read these members. A kernel that lacks one loses only those probes.
     SocketField {
         BufferSender = "sk_buff.sk",
         BufferLength = "sk_buff.len",
@@ -152,6 +152,10 @@ members! {
         PeerPid = "sock.sk_peer_pid",
         Peer = "unix_sock.peer",
         Address = "unix_sock.addr",
+        Error = "sock.sk_err",
+        RemoteAddress = "sock.__sk_common.skc_daddr",
+        RemoteAddress6 = "sock.__sk_common.skc_v6_daddr|sock.__sk_common.skc_daddr",
+        RemotePort = "sock.__sk_common.skc_dport",
     }
 }
 

@@ -20,4 +20,5 @@ macro_rules! plain {
 pub mod csi;
 pub mod layout;
 pub mod records;
+pub mod replies;
 pub mod tables;

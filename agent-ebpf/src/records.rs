@@ -175,11 +175,12 @@ plain! {
         pub piece: crate::csi::Piece,
     }
 
-    /// The listener iterator writes this record for each listening unix socket.
+    /// The listener iterator writes this record for each listening socket.
     pub struct Listener {
         /// The address of the `struct sock`.
         pub socket: u64,
-        pub pid: u64,
+        pub pid: u32,
+        pub family: u32,
         /// The address of the process's `struct cgroup`.
         pub cgroup: u64,
     }

@@ -6,7 +6,10 @@ pub const MAX_CALLS: u32 = 12_288;
 pub const MAX_REQUESTS: u32 = 16_384;
 pub const MAX_CONNECTIONS: u32 = 4_096;
 pub const MAX_HISTOGRAMS: u32 = 8_192;
+pub const MAX_ERROR_COUNTS: u32 = 4_096;
+pub const MAX_CONNECTS: u32 = 1_024;
 pub const MAX_FOLLOWED: u32 = 8_192;
+pub const MAX_DRIVERS: u32 = 512;
 pub const MAX_WAITERS: u32 = 1_024;
 /// Each connection to a CSI driver has two ends.
 pub const MAX_CSI_ENDS: u32 = 2_048;
@@ -143,6 +146,55 @@ plain! {
         pub failing_since_ns: u64,
         pub failures: u32,
         pub failure_errno: u32,
+        /// The latest reply that shows a broken volume, and the latest success that ended a [`Streak`].
+        pub broken_ns: u64,
+        pub healed_ns: u64,
+        /// This node was the last to be written, or to fail a flush, while the volume was broken.
+        pub written_node: u64,
+    }
+
+    /// Counts the replies to one kind of request that show a broken volume, with no success between them.
+    pub struct Streak {
+        /// The first of those requests was sent, and the last was answered, at these times.
+        pub since_ns: u64,
+        pub last_ns: u64,
+        pub failures: u32,
+        pub errno: u16,
+        /// Nonzero if the daemon took a second or more to give the latest error.
+        pub is_slow: u16,
+    }
+
+    pub struct ErrorKey {
+        pub device: u32,
+        pub opcode: u32,
+        pub errno: u32,
+    }
+
+    pub struct ErrorCount {
+        /// The `born_ns` of the [`Connection`] that the count belongs to.
+        pub born_ns: u64,
+        pub count: u64,
+    }
+
+    /// Names a followed process and a TCP peer.
+    pub struct ConnectKey {
+        /// An IPv4 address is in its mapped form. The port is in network order too.
+        pub address: [u32; 4],
+        pub pid: u32,
+        pub port: u16,
+        pub unused: u16,
+    }
+
+    /// Summarises a process's attempts to connect to a peer. A refused attempt is over before any scan can see it.
+    pub struct Connects {
+        /// The latest attempt that succeeded began at this time, which is 0 if none has.
+        pub succeeded_ns: u64,
+        /// The failures since then: when the first began, and when the last ended.
+        pub failing_since_ns: u64,
+        pub failed_ns: u64,
+        pub failures: u32,
+        /// This is 0 if the process gave up.
+        pub errno: u32,
     }
 
     pub struct HistogramKey {
@@ -158,6 +210,7 @@ plain! {
         /// The end time and the errno of the latest request.
         pub latest_ns: u64,
         pub latest_errno: u64,
+        pub streak: Streak,
     }
 
     /// Says how the syscall of a waiting thread ended, and is all zeros until then. The map's key is the
@@ -166,5 +219,15 @@ plain! {
         pub time_ns: u64,
         pub syscall: i64,
         pub result: i64,
+    }
+}
+
+impl Streak {
+    pub const NONE: Self = Self { since_ns: 0, last_ns: 0, failures: 0, errno: 0, is_slow: 0 };
+
+    /// Says whether there are enough failures to rule out chance. A slow error has been retried by the daemon.
+    #[inline(always)]
+    pub fn is_long(&self) -> bool {
+        self.failures >= 3 - u32::from(self.is_slow)
     }
 }

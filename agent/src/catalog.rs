@@ -19,7 +19,7 @@ pub struct Description {
     /// Its reader needs the offsets of these members, which `members!` declares.
     pub members: &'static [&'static str],
     pub frames: Frames,
-    /// A line of the kernel log is about this back end if a word of it starts with one of these, in any case.
+    /// A line of the kernel log is about this back end if it starts with one of these, in any case.
     pub log_topics: &'static [&'static str],
     /// Its servers listen on this port unless a mount says otherwise.
     pub usual_port: Option<u16>,

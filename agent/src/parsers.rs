@@ -136,5 +136,5 @@ pub fn bundle(bytes: &[u8]) -> Result<[String; 2], String> {
         snapshot: Some(bundle.snapshot),
         timeline: timeline(&bundle.journal.concat(), None),
     };
-    Ok([text, view::html(&input)])
+    Ok([text, view::html(&input, &bundle.daemons)])
 }

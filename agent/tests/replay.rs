@@ -6,7 +6,9 @@
 
 use mountwatch::{
     diagnose::diagnose,
-    model::{Cause, Change, Finding, Incident, Moment, Severity, Snapshot, State, cluster::Message, view},
+    model::{
+        Cause, Change, Device, Finding, Incident, Moment, Severity, Snapshot, State, cluster::Message, view,
+    },
 };
 use std::{error::Error, fs, path::Path};
 
@@ -182,6 +184,18 @@ fn an_upload_for_another_volume_of_the_daemon_is_no_progress() -> Outcome<()> {
         output.answered_bytes.after.1 += output.uploaded.gain();
     }
     assert!(diagnose(&snapshot).iter().any(|finding| finding.diagnosis.severity > Severity::Info));
+    Ok(())
+}
+
+#[test]
+fn one_daemon_that_fails_on_many_connections_is_one_incident() -> Outcome<()> {
+    let found = snapshots()?.into_iter().find(|(name, _)| name.starts_with("volume-failing--write"));
+    let (_, mut snapshot) = found.ok_or("no snapshot")?;
+    let failing =
+        snapshot.filesystems.values().find(|each| each.broken.is_some()).cloned().ok_or("no fault")?;
+    snapshot.filesystems.extend((1000..1010).map(|number| (Device(number), failing.clone())));
+    let findings = diagnose(&snapshot);
+    assert_eq!(findings.iter().filter(|each| each.diagnosis.cause == Cause::VolumeFailing).count(), 1);
     Ok(())
 }
 

@@ -86,15 +86,39 @@ pub fn redaction(bytes: &[u8]) {
     outputs.push(redact::option(b"secret", Some(&with(&[&word, SECRET]))));
     outputs.push(redact::source(&with(&[b"s3://user:", &one_word, SECRET, b"@host/bucket"])));
     outputs.push(redact::message(&format!("{text} failed password={}", String::from_utf8_lossy(SECRET))));
+    let quoted = serde_json::Value::from(format!("{text}{}", String::from_utf8_lossy(SECRET))).to_string();
+    let object = with(&[br#"{"bucket":"b","sk":"#, quoted.as_bytes(), b"}"]);
+    // An object that is cut or has text before it is not JSON, and takes another way.
+    for source in [&object, &object[..object.len() - 2], &with(&[b"fs#", &object])] {
+        outputs.extend([redact::source(source), redact::option(b"source", Some(source))]);
+        outputs.extend(redact::arguments(&with(&[b"mount\0", source, b"\0/mnt"])));
+    }
+    outputs.push(redact::log_line(&with(&[&object, b": Can't lookup blockdev"])));
+    let login = with(&[b"user:", &one_word, SECRET, b"@host"]);
+    for command in [
+        with(&[b"rclone\0mount\0store:bucket\0/mnt\0--webdav-pass\0", &word, SECRET]),
+        with(&[b"juicefs\0mount\0redis://", &login, b"/1\0/mnt\0--url=http://", &login]),
+        with(&[b"sshfs\0", &login, b":\0/mnt\0--endpoint\0", &login]),
+    ] {
+        outputs.extend(redact::daemon_arguments(&command, &["/mnt".into()]));
+    }
     let shown = outputs.iter().map(Text::to_string).collect::<Vec<_>>().join(" ");
     let has_it = |bytes: &[u8]| bytes.windows(SECRET.len()).any(|part| part.eq_ignore_ascii_case(SECRET));
     assert!(has_it(&word) || !has_it(shown.as_bytes()), "{shown}");
     assert_plain(&shown);
     drop((redact::options(bytes), redact::arguments(bytes), redact::source(bytes), redact::log_line(bytes)));
+    drop(redact::log_argument(&redact::daemon_arguments(bytes, &[])));
 }
 
 pub fn redaction_seeds() -> Vec<Vec<u8>> {
-    seeds(&["p@ss,word", "a\"b,ro,c", "x/y?z=1&w", "mount\0-t\0cifs\0-o\0user=a,addr=b\0//h/s\0/mnt"])
+    seeds(&[
+        "p@ss,word",
+        "a\"b,ro,c",
+        "x/y?z=1&w",
+        "mount\0-t\0cifs\0-o\0user=a,addr=b\0//h/s\0/mnt",
+        r#"{"host":"h","a":["b"]}"#,
+        "rclone\0mount\0s:b\0/mnt\0--log-file\0/l\0--url=http://h/p",
+    ])
 }
 
 pub fn config(bytes: &[u8]) {

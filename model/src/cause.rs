@@ -79,6 +79,7 @@ causes! {
     DriverUnresponsive: Fault,
     DriverGone: Fault,
     DriverFailing: Fault,
+    VolumeFailing: Fault,
 }
 
 impl Cause {

@@ -84,6 +84,44 @@ pub struct Traffic {
     pub connection: u32,
     pub in_flight: Vec<InFlight>,
     pub latency: Vec<Latency>,
+    #[serde(default)]
+    pub errors: Vec<Errors>,
+}
+
+/// Counts the replies to one kind of request that had one errno.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Errors {
+    pub opcode: String,
+    pub errno: String,
+    pub count: u64,
+}
+
+/// Counts the replies to one kind of request that show a broken volume, with no success between them.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Streak {
+    pub opcode: Opcode,
+    /// This is the errno of the latest reply.
+    pub errno: super::Errno,
+    pub count: u32,
+    pub since: Moment,
+    pub last: Moment,
+    /// There are enough failures to rule out chance.
+    pub is_long: bool,
+}
+
+impl Errors {
+    /// Says whether a healthy volume gives this error all the time.
+    pub fn is_everyday(&self) -> bool {
+        "EACCES EAGAIN EEXIST EINTR EINVAL EISDIR ENODATA ENOENT ENOSYS ENOTDIR ENOTEMPTY ENOTSUP ENOTTY EOPNOTSUPP EPERM ERANGE"
+            .split(' ')
+            .any(|name| name == self.errno)
+    }
+}
+
+impl fmt::Display for Errors {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{} {} x{}", self.opcode, self.errno, self.count)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -101,6 +101,9 @@ pub struct Helper {
     /// Kubelet's call that this helper works for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub csi_call: Option<Arc<csi::Call>>,
+    /// The helper made a FUSE mount that ended before it served, so it has failed whatever its exit code is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub never_served: bool,
 }
 
 impl Helper {
@@ -143,7 +146,7 @@ impl Helper {
         let is_path = |arg: &&Text| arg.as_bytes().starts_with(b"/") && !arg.as_bytes().starts_with(b"//");
         let paths = args.iter().skip(1).rev().filter(is_path).take(Self::MAX_PATHS);
         let paths = paths.map(|path| Text::path([path.as_bytes()])).collect();
-        Self { kind, process, started, args, paths, parent: None, csi_call: None }
+        Self { kind, process, started, args, paths, parent: None, csi_call: None, never_served: false }
     }
 
     /// Adds the call's directory to the paths. It comes first for a program whose own paths could mean anything.
@@ -194,8 +197,18 @@ impl Helper {
         self.kind == HelperKind::Probe || QUERIES.contains(&self.process.comm.as_str())
     }
 
+    /// Gives a clause such as "exited with code 1".
+    pub fn outcome(&self, ending: Ending) -> String {
+        match ending {
+            _ if !self.never_served => ending.to_string(),
+            Ending::Exited(0) => format!("{ending}, but its mount ended before it served"),
+            _ => format!("mounted, but {ending} before it served"),
+        }
+    }
+
     pub fn failed(&self, ending: Ending) -> bool {
         match (ending, self.kind) {
+            _ if self.never_served => true,
             (Ending::Exited(_), _) if self.is_query() => false,
             // 1 and 2 mean that errors were found and corrected.
             (Ending::Exited(code), HelperKind::Check) => code >= 4,

@@ -69,6 +69,11 @@ pub struct Culprit {
     pub node: Option<Text>,
     #[serde(default)]
     pub driver: Option<Text>,
+    /// The protocol and the port of the server.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub protocol: Option<Text>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

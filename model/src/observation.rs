@@ -66,6 +66,16 @@ pub struct Return {
     pub teardown: Option<Teardown>,
 }
 
+/// Says how far a FUSE connection has come since its mount.
+#[derive(Clone, Copy, Debug)]
+pub struct FuseStart {
+    /// INIT was sent at this time.
+    pub sent: Moment,
+    /// The answer to INIT counts too.
+    pub answers: u64,
+    pub daemon: Option<u32>,
+}
+
 /// The work that an unmount leaves for its thread to do on the way back to user space.
 #[derive(Clone, Debug)]
 pub struct Teardown {

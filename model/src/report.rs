@@ -5,7 +5,7 @@ use super::{
     fuse::Traffic, journal::Timeline, waiting::WaitingPod,
 };
 use serde::{Deserialize, Serialize};
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Question {
@@ -27,6 +27,9 @@ pub struct Answer {
     /// to list waiting pods sends `None`.
     #[serde(default)]
     pub is_provisional: Option<bool>,
+    /// The container images of the snapshot's processes, by PID, where the API server has named them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub images: BTreeMap<u32, Text>,
 }
 
 /// The node's current activity, faulty or not.
@@ -47,6 +50,10 @@ pub struct RunningCsiCall {
     pub call: std::sync::Arc<super::csi::Call>,
     pub driver: Text,
     pub place: Option<VolumeMount>,
+}
+
+impl RunningCsiCall {
+    pub const MAX_LISTED: usize = 256;
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

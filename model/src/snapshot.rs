@@ -40,6 +40,9 @@ pub struct Snapshot {
     pub cluster: ClusterFacts,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub drivers: Vec<csi::Driver>,
+    /// The peers of each daemon and helper that is stuck, the most suspicious first.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub peers: BTreeMap<u32, Vec<peer::Peer>>,
 }
 
 /// The time when a symptom began, and the time when it becomes an incident.
@@ -91,6 +94,9 @@ pub struct RunningHelper {
     pub helper: Arc<Helper>,
     pub age: Age,
     pub uses: Vec<VolumeMount>,
+    /// The server that the helper waits for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server: Option<Endpoint>,
 }
 
 /// Counts the repeats of one failure.
@@ -202,6 +208,8 @@ pub enum Breakage {
     /// The NFS server no longer knows the mount's root directory.
     StaleHandle,
     ShutDown,
+    /// The FUSE daemon answers some kind of request only with errors.
+    RequestsFail,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -230,9 +238,17 @@ pub struct FuseConnection {
     pub holders: Vec<u32>,
     /// Says whether the pod of the dead daemon still has processes.
     pub daemon_pod_runs: Option<bool>,
-    /// The server that the daemon depends on, if one is known.
+    /// The server that the daemon waits for, if its sockets show one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub server: Option<Endpoint>,
+    /// The age of an INIT that has not been answered.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub starting: Option<Age>,
+    /// The kinds of request that have only failed lately, the longest streak first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub failing: Vec<fuse::Streak>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub errors: Vec<fuse::Errors>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -291,6 +307,9 @@ pub struct Server {
     #[serde(default)]
     pub transport: Option<Text>,
     pub kernel_log: Vec<Text>,
+    /// This is set if the server's client is a process, whose sockets show that the server is at fault.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peer: Option<peer::Peer>,
     #[serde(default, skip_serializing_if = "Facts::is_empty")]
     pub facts: Facts,
 }
@@ -330,6 +349,9 @@ pub struct ProcessDetail {
     pub cgroup: Text,
     /// The task count and limit of the cgroup that is nearest to its `pids.max`.
     pub pids: Option<(u64, u64)>,
+    /// This is `None` if no cgroup limits the process.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limits: Option<limits::Limits>,
 }
 
 /// Compares the data that a process sends out with the data that its FUSE requests explain.
@@ -374,7 +396,10 @@ impl Wait {
 impl Filesystem {
     /// Returns the age of the oldest request that the filesystem's daemon has not answered.
     pub fn oldest_request(&self) -> Option<Age> {
-        self.fuse.as_ref()?.oldest.map(|(_, age)| age)
+        let connection = self.fuse.as_ref()?;
+        // A daemon in a sidecar may start much later, so INIT counts only if a server holds it up.
+        let starting = connection.starting.filter(|_| connection.server.is_some());
+        starting.or(connection.oldest.map(|(_, age)| age))
     }
 }
 
@@ -387,6 +412,20 @@ impl Server {
 }
 
 impl FuseConnection {
+    /// Says whether the connection is closed, or has lost its daemon.
+    pub fn is_orphaned(&self) -> bool {
+        !self.connected || (self.daemon.is_none() && self.last_server.is_some())
+    }
+
+    pub fn is_failing(&self) -> bool {
+        self.failing.iter().any(|streak| streak.is_long)
+    }
+
+    /// Names the process that serves the connection, or was the last to serve it.
+    pub fn owner(&self) -> Option<u32> {
+        self.daemon.map(|daemon| daemon.pid).or(self.last_server)
+    }
+
     pub fn has_no_request(&self) -> bool {
         self.unread == 0 && self.unanswered == 0
     }
@@ -421,6 +460,7 @@ impl Snapshot {
             churn: None,
             cluster: ClusterFacts::default(),
             drivers: Vec::new(),
+            peers: BTreeMap::new(),
         }
     }
 

@@ -12,9 +12,8 @@ pub struct StuckWork {
     pub jobs: Vec<Job>,
     /// Each filesystem that is involved, and a directory at which the node has it or had it.
     pub mounts: Vec<(Device, Text)>,
-    /// The FUSE connection at the root of the fault, if the probes see its replies, and the opcodes that wait
-    /// on it.
-    pub requests: Option<(Device, BTreeSet<Opcode>)>,
+    /// The FUSE connections of the fault, if the probes see their replies, and the opcodes that wait or fail on each.
+    pub requests: Vec<(Device, BTreeSet<Opcode>)>,
     /// Each NFS filesystem, the kind of call that its waiters need, and the number of such calls that have
     /// succeeded.
     pub rpc_calls: Vec<(Device, RpcKind, u64)>,
@@ -29,7 +28,7 @@ pub struct StuckWork {
 impl StuckWork {
     /// Says whether answers from a daemon or server will show when the volume works again.
     pub fn is_remote(&self) -> bool {
-        self.requests.is_some() || !self.rpc_calls.is_empty()
+        !self.requests.is_empty() || !self.rpc_calls.is_empty()
     }
 }
 

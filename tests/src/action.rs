@@ -2,6 +2,7 @@
 //! stdout.
 
 use std::ffi::{OsStr, OsString};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -57,6 +58,12 @@ pub enum Action {
     /// Writes the bytes to a new connection and reads them at its other end, that many times. Returns the
     /// nanoseconds that this took.
     Exchange(Transport, Vec<u8>, u32),
+    /// Returns the descriptor of a new TCP connection.
+    Connect(SocketAddr),
+    /// Starts a thread that serves each TCP connection to this address.
+    ServeTcp(SocketAddr, Service),
+    /// Starts a thread that resolves every name to 127.0.0.1.
+    ServeDns(SocketAddr),
 }
 
 impl Action {
@@ -101,16 +108,26 @@ pub enum Argument {
     Fields(Vec<Argument>),
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Service {
+    /// Sends this text, which can be empty, whenever it has read something.
+    Answer(String),
+    /// Acts as a proxy for this server.
+    Relay(SocketAddr),
+}
+
 /// The FUSE requests that a test can single out, with the kernel's numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Opcode {
     Lookup = 1,
     Getattr = 3,
+    Mkdir = 9,
     Open = 14,
     Read = 15,
     Write = 16,
     Statfs = 17,
     Fsync = 20,
+    Getxattr = 22,
     Flush = 25,
     Init = 26,
     Setlkw = 33,

@@ -16,6 +16,7 @@ mod hang;
 pub mod kubernetes;
 mod lines;
 pub mod names;
+mod network;
 mod node;
 #[cfg(feature = "network")]
 pub mod otlp;
@@ -27,7 +28,7 @@ mod scene;
 pub mod settings;
 pub mod wait;
 
-pub use action::{Action, Opcode, Reaction};
+pub use action::{Action, Opcode, Reaction, Service};
 pub use actor::Actor;
 pub use agent::{Agent, Launch};
 pub use disk::Disk;
@@ -35,6 +36,7 @@ pub use driver::Driver;
 pub use fuse::Fuse;
 pub use hang::Hang;
 pub use lines::Lines;
+pub use network::Network;
 pub use node::Node;
 pub use pod::{Pod, PodVolume, Volume};
 pub use process::{Finished, Process};

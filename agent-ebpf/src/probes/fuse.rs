@@ -1,4 +1,4 @@
-//! Tracks FUSE requests in flight, their latencies and the daemons that answer them. The data stays in maps.
+//! Tracks FUSE requests in flight, their latencies, their errors and the daemons that answer them. The data stays in maps.
 //! Only slow requests of mount calls and helpers are sent as records.
 
 use crate::{
@@ -20,12 +20,20 @@ use core::hint::black_box;
 use mountwatch_ebpf::{
     layout::ProbeField,
     records::{FuseReply, Head, Kind},
+    replies::{Showing, showing},
     tables::*,
 };
 
 const SLOW_NS: u64 = 1_000_000;
+const SLOW_ERROR_NS: u64 = 1_000_000_000;
+/// Errors that are further apart are not one streak.
+const STREAK_GAP_NS: u64 = 300_000_000_000;
+/// Requests that fail this soon after a success were already under way.
+const SETTLING_NS: u64 = 2_000_000_000;
 const ROOT_NODE: u64 = 1;
 const FUSE_GETATTR: u32 = 3;
+const FUSE_WRITE: u32 = 16;
+const FUSE_FLUSH: u32 = 25;
 const EIO: i32 = 5;
 const ECONNABORTED: i32 = 103;
 const ENOTCONN: i32 = 107;
@@ -45,6 +53,9 @@ static CONNECTIONS: HashMap<u32, Connection> = HashMap::with_max_entries(MAX_CON
 
 #[map]
 static HISTOGRAMS: HashMap<HistogramKey, Histogram> = HashMap::with_max_entries(MAX_HISTOGRAMS, 0);
+
+#[map]
+static ERRORS: HashMap<ErrorKey, ErrorCount> = HashMap::with_max_entries(MAX_ERROR_COUNTS, 0);
 
 #[raw_tracepoint]
 fn tp_fuse_send(context: RawTracePointContext) -> u32 {
@@ -145,6 +156,9 @@ fn end(layout: &FuseLayout, address: u64) -> Option<()> {
         failing_since_ns: 0,
         failures: 0,
         failure_errno: 0,
+        broken_ns: 0,
+        healed_ns: 0,
+        written_node: 0,
     };
     let connection = entry(&CONNECTIONS, request.device, fresh)?;
     add(&raw mut connection.answered, 1);
@@ -161,7 +175,64 @@ fn end(layout: &FuseLayout, address: u64) -> Option<()> {
     {
         note_root_reply(connection, errno, time);
     }
-    count_reply(&request, connection.born_ns, time, errno)
+    if errno != 0 {
+        count_error(&request, connection.born_ns, errno as u32);
+    }
+    let streak = &mut count_reply(&request, connection.born_ns, time, errno)?.streak;
+    if errno != 0 || streak.failures != 0 || (request.opcode == FUSE_WRITE && connection.broken_ns != 0) {
+        let node = read(address + u64::from(layout.request_node));
+        note_streak(connection, streak, &request, (node, errno as u32), time);
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn count_error(request: &Request, born_ns: u64, errno: u32) -> Option<()> {
+    let fresh = || ErrorCount { born_ns, count: 0 };
+    let count = entry(&ERRORS, ErrorKey { device: request.device, opcode: request.opcode, errno }, fresh)?;
+    if count.born_ns != born_ns {
+        *count = fresh();
+    }
+    add(&raw mut count.count, 1);
+    Some(())
+}
+
+/// Replies can race here, which at worst loses one failure of many.
+#[inline(always)]
+fn note_streak(
+    connection: &mut Connection,
+    streak: &mut Streak,
+    request: &Request,
+    (node, errno): (u64, u32),
+    time: u64,
+) {
+    if request.opcode == FUSE_WRITE || (request.opcode == FUSE_FLUSH && errno != 0) {
+        connection.written_node = node;
+    }
+    match showing(request.opcode, errno, node == ROOT_NODE) {
+        // Closing a file that was only read uploads nothing.
+        Showing::Works if request.opcode == FUSE_FLUSH && node != connection.written_node => {}
+        Showing::Works => {
+            if streak.is_long() {
+                connection.healed_ns = time;
+            }
+            streak.failures = 0;
+        }
+        Showing::Broken => {
+            let was_healed =
+                streak.last_ns < connection.healed_ns && time - connection.healed_ns > SETTLING_NS;
+            if streak.failures == 0
+                || was_healed
+                || request.started_ns.saturating_sub(streak.last_ns) > STREAK_GAP_NS
+            {
+                (streak.since_ns, streak.failures) = (request.started_ns, 0);
+            }
+            streak.is_slow = (time.saturating_sub(request.started_ns) >= SLOW_ERROR_NS).into();
+            (streak.last_ns, streak.errno) = (time, errno as u16);
+            (streak.failures, connection.broken_ns) = (streak.failures.saturating_add(1), time);
+        }
+        Showing::Nothing => {}
+    }
 }
 
 #[inline(always)]
@@ -213,11 +284,17 @@ fn note_root_reply(connection: &mut Connection, errno: i32, time: u64) {
 }
 
 #[inline(always)]
-fn count_reply(request: &Request, born_ns: u64, time: u64, errno: i32) -> Option<()> {
+fn count_reply(request: &Request, born_ns: u64, time: u64, errno: i32) -> Option<&'static mut Histogram> {
     let latency_ns = time.saturating_sub(request.started_ns);
     let key = HistogramKey { device: request.device, opcode: request.opcode };
-    let fresh =
-        || Histogram { born_ns, sum_ns: 0, buckets: [0; LATENCY_BUCKETS], latest_ns: 0, latest_errno: 0 };
+    let fresh = || Histogram {
+        born_ns,
+        sum_ns: 0,
+        buckets: [0; LATENCY_BUCKETS],
+        latest_ns: 0,
+        latest_errno: 0,
+        streak: Streak::NONE,
+    };
     let histogram = entry(&HISTOGRAMS, key, fresh)?;
     if histogram.born_ns != born_ns {
         *histogram = fresh();
@@ -230,7 +307,7 @@ fn count_reply(request: &Request, born_ns: u64, time: u64, errno: i32) -> Option
     }
     add(&raw mut histogram.sum_ns, latency_ns);
     add(histogram.buckets.get_mut(black_box(bucket))?, 1);
-    Some(())
+    Some(histogram)
 }
 
 /// Returns the value under `key`, and creates it if needed. Counts a loss if the map is full.

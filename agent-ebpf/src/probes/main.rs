@@ -8,6 +8,7 @@
 #![feature(asm_experimental_arch)]
 
 mod calls;
+mod connects;
 mod csi;
 mod dials;
 mod fuse;

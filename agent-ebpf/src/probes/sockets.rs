@@ -1,4 +1,4 @@
-//! Reads unix sockets, and holds the maps that the probes for CSI calls share.
+//! Reads sockets, and holds the maps that the probes for CSI calls share.
 
 use crate::{
     kernel::{read, word},
@@ -11,7 +11,7 @@ use aya_ebpf::{
 };
 use mountwatch_ebpf::{
     layout::{ProbeField, SocketField},
-    tables::{CsiEnd, CsiSettings, Loss, MAX_CSI_ENDS},
+    tables::{CsiEnd, CsiSettings, Loss, MAX_CSI_ENDS, MAX_DRIVERS},
 };
 
 pub const AF_UNIX: u16 = 1;
@@ -32,7 +32,7 @@ static CSI_LOST: LruHashMap<u64, u8> = LruHashMap::with_max_entries(MAX_CSI_ENDS
 
 /// Maps the main thread of each process that has read a CSI call to its start time.
 #[map]
-pub static DRIVERS: LruHashMap<u64, u64> = LruHashMap::with_max_entries(512, 0);
+pub static DRIVERS: LruHashMap<u64, u64> = LruHashMap::with_max_entries(MAX_DRIVERS, 0);
 
 #[inline(always)]
 pub fn offset(member: SocketField) -> u64 {

@@ -154,13 +154,12 @@ fn listener(context: *mut c_void) -> Option<()> {
         return None;
     }
     let socket = sockets::of_file(file);
-    if sockets::get::<u16>(socket, SocketField::Family) == sockets::AF_UNIX
-        && sockets::get::<u8>(socket, SocketField::State) == LISTENING
-    {
+    if sockets::get::<u8>(socket, SocketField::State) == LISTENING {
+        let family = sockets::get::<u16>(socket, SocketField::Family).into();
         let task = as_number(typed_task, &mut slot);
         write(
             context,
-            &Listener { socket, pid: task::pid(task).into(), cgroup: task::cgroup(task) },
+            &Listener { socket, pid: task::pid(task), family, cgroup: task::cgroup(task) },
             size_of::<Listener>(),
         );
     }

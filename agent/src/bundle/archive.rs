@@ -15,6 +15,8 @@ const DIRECTORY: &str = "mountwatch-bundle/";
 const MANIFEST: &str = "manifest.json";
 const REPORT: &str = "why.json";
 const SNAPSHOT: &str = "snapshot.json";
+/// The bundles of earlier releases lack this file.
+const DAEMONS: &str = "daemons.json";
 /// This limits the unpacked size. A node with 100,000 mounts and a full journal needs about 100 MiB.
 const MAX_BYTES: u64 = 256 << 20;
 const MAX_MEMBERS: usize = 256;
@@ -28,6 +30,7 @@ pub fn write(bundle: &Bundle, extras: &Extras, out: impl Write) -> Result<()> {
         (MANIFEST.to_owned(), serde_json::to_vec_pretty(&bundle.manifest)?),
         (REPORT.to_owned(), serde_json::to_vec_pretty(&bundle.report)?),
         (SNAPSHOT.to_owned(), serde_json::to_vec(&bundle.snapshot)?),
+        (DAEMONS.to_owned(), serde_json::to_vec_pretty(&bundle.daemons)?),
     ];
     members.extend(Stream::ALL.map(|stream| (journal_name(stream), bundle.journal[stream as usize].clone())));
     members.extend(pages::all(bundle, extras).into_iter().map(|(name, text)| (name, text.into_bytes())));
@@ -75,6 +78,7 @@ pub fn read(input: impl Read) -> Result<Bundle> {
         manifest: parse::<Manifest>(&members, MANIFEST)?,
         report: parse(&members, REPORT)?,
         snapshot: parse(&members, SNAPSHOT)?,
+        daemons: if members.contains_key(DAEMONS) { parse(&members, DAEMONS)? } else { Vec::new() },
         journal: Stream::ALL.map(|stream| members.remove(&journal_name(stream)).unwrap_or_default()),
     })
 }
@@ -86,7 +90,7 @@ fn damaged(error: io::Error) -> anyhow::Error {
 }
 
 fn members(plain: &mut impl Read) -> Result<HashMap<String, Vec<u8>>> {
-    let wanted: Vec<_> = [MANIFEST, REPORT, SNAPSHOT]
+    let wanted: Vec<_> = [MANIFEST, REPORT, SNAPSHOT, DAEMONS]
         .map(str::to_owned)
         .into_iter()
         .chain(Stream::ALL.map(journal_name))

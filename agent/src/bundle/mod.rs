@@ -1,15 +1,23 @@
 //! The support bundle is one gzipped tar archive with all the facts behind a diagnosis.
 
 mod archive;
+mod daemon_logs;
+mod daemons;
+mod log_filter;
 mod pages;
 
 pub use archive::{FORMAT, read, write};
+pub use daemons::profiles;
+pub use log_filter::LogFilter;
 
 use crate::{
     backend::diagnose,
     incidents::OpenIncidents,
     journal::{ReadErrors, Stream, frame},
-    model::{Activity, Cause, Change, Incident, Report, Snapshot, Source, Subject, Text, journal::Record},
+    model::{
+        Activity, Cause, Change, DaemonProfile, Incident, Report, Snapshot, Source, Subject, Text,
+        journal::Record,
+    },
 };
 use serde::{Deserialize, Serialize};
 use std::io;
@@ -31,6 +39,7 @@ pub struct Bundle {
     pub manifest: Manifest,
     pub report: Report,
     pub snapshot: Snapshot,
+    pub daemons: Vec<DaemonProfile>,
     /// Each element holds the frames of one of [`Stream::ALL`].
     pub journal: [Vec<u8>; 3],
 }

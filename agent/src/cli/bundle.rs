@@ -3,7 +3,7 @@
 use super::{duration, options::Options, save, source};
 use crate::{
     backend,
-    bundle::{self, Bundle, Extras, Manifest},
+    bundle::{self, Bundle, Extras, LogFilter, Manifest},
     host::{KernelLog, Node},
     journal::{self, Stream, frame},
     model::{Question, Report},
@@ -37,20 +37,19 @@ pub struct Arguments {
 pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
     let question = Question { with_snapshot: true, with_activity: true, ..source::with_waiting_pods(None) };
     let answer = source::answer(options, &question)?;
+    let node = Node::new(options.node_pid.or(answer.report.node_pid), backend::catalog());
+    let (daemons, left_out) = bundle::profiles(&node, &answer);
     let (report, snapshot) = (answer.report, answer.snapshot.context("the agent gave no snapshot")?);
-    let mut missing = Vec::new();
+    let mut missing =
+        Vec::from_iter((left_out > 0).then(|| format!("{left_out} more FUSE daemons: they did not fit.")));
     let journal = journal(options, arguments.since, &mut missing).unwrap_or_else(|error| {
         missing.push(format!("The journal: {error:#}."));
         Default::default()
     });
-    let kernel_log =
-        KernelLog::open().map(|log| log.about_storage(backend::catalog())).unwrap_or_else(|error| {
-            missing.push(format!("The kernel log: {error}."));
-            Vec::new()
-        });
+    let kernel_log = KernelLog::open().inspect_err(|error| missing.push(format!("The kernel log: {error}.")));
     let report_text = view::report(&report, None);
-    let mut extras = Extras { report_text, activity: answer.activity, kernel_log, ..Extras::default() };
-    add_mount_tables(options, &report, &mut extras, &mut missing);
+    let mut extras = Extras { report_text, activity: answer.activity, ..Extras::default() };
+    add_mount_tables(&node, &report, &mut extras, &mut missing);
     missing.iter().for_each(|what| log::warn!("left out: {what}"));
     let system = rustix::system::uname();
     let manifest = Manifest {
@@ -66,9 +65,14 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
         .file
         .clone()
         .unwrap_or_else(|| save::default_name(&manifest.node, &manifest.time, "tar.gz"));
+    let bundle = Bundle { manifest, report, snapshot, daemons, journal };
+    let past =
+        source::timeline(options, Some(&bundle), &[Stream::Incidents], None, arguments.since)?.incidents;
+    let filter = LogFilter::new(&bundle.report.incidents, &past, &bundle.snapshot, backend::catalog());
+    extras.kernel_log =
+        kernel_log.map(|log| log.select(|time, line| filter.keeps(time, line))).unwrap_or_default();
     let mut bytes = Vec::new();
-    bundle::write(&Bundle { manifest, report, snapshot, journal }, &extras, &mut bytes)
-        .context("cannot make the bundle")?;
+    bundle::write(&bundle, &extras, &mut bytes).context("cannot make the bundle")?;
     save::save(&path, &bytes)?;
     Ok(ExitCode::SUCCESS)
 }
@@ -104,8 +108,7 @@ fn journal(options: &Options, period: Duration, missing: &mut Vec<String>) -> Re
 }
 
 /// Adds the mount tables of the node and of the culprits, holders and victims.
-fn add_mount_tables(options: &Options, report: &Report, extras: &mut Extras, missing: &mut Vec<String>) {
-    let node = Node::new(options.node_pid.or(report.node_pid), backend::catalog());
+fn add_mount_tables(node: &Node, report: &Report, extras: &mut Extras, missing: &mut Vec<String>) {
     match node.await_mounts() {
         Ok(table) => extras.mount_tables.push(("node".to_owned(), table)),
         Err(why) => missing.push(format!("The node's mount table: {why}.")),

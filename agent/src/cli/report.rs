@@ -2,8 +2,10 @@
 
 use super::{history, options::Options, save, source};
 use crate::{
+    backend, bundle,
+    host::Node,
     journal::Stream,
-    model::{Question, ReportInput, Subject, Text, journal::Timeline},
+    model::{DaemonProfile, Question, ReportInput, Subject, Text, journal::Timeline},
     util, view,
 };
 use anyhow::{Result, ensure};
@@ -23,7 +25,7 @@ pub struct Arguments {
 }
 
 pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
-    let mut input = input(options, &arguments.scope)?;
+    let (mut input, daemons) = input(options, &arguments.scope)?;
     let node = input.report.as_ref().map_or(options.node_name.clone(), |report| report.node.clone());
     let named = input.subject.as_ref().and_then(Subject::incident_id).map(str::to_owned);
     for id in arguments.incident.iter().chain(&named) {
@@ -45,7 +47,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<ExitCode> {
         );
     }
     let path = arguments.file.clone().unwrap_or_else(|| save::default_name(&node, &input.time, "html"));
-    save::save(&path, view::html(&input).as_bytes())?;
+    save::save(&path, view::html(&input, &daemons).as_bytes())?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -54,7 +56,7 @@ fn has_incident(input: &ReportInput) -> bool {
 }
 
 /// On a node, the report needs only one of the scan and the journal.
-fn input(options: &Options, scope: &history::Arguments) -> Result<ReportInput> {
+fn input(options: &Options, scope: &history::Arguments) -> Result<(ReportInput, Vec<DaemonProfile>)> {
     let subject = source::subject(scope.subject.as_ref())?;
     let bundle = scope.from.as_deref().map(source::open_bundle).transpose()?;
     let streams = [Stream::Incidents, Stream::Work];
@@ -63,18 +65,18 @@ fn input(options: &Options, scope: &history::Arguments) -> Result<ReportInput> {
     if let Some(bundle) = bundle {
         let (report, manifest) = (Some(bundle.diagnose(asked.as_ref())), bundle.manifest);
         let (time, kernel, version) = (manifest.time, manifest.kernel, manifest.version);
-        return Ok(ReportInput {
-            time,
-            subject,
-            kernel,
-            version,
-            report,
-            snapshot: Some(bundle.snapshot),
-            timeline: timeline?,
-        });
+        let (snapshot, timeline) = (Some(bundle.snapshot), timeline?);
+        return Ok((
+            ReportInput { time, subject, kernel, version, report, snapshot, timeline },
+            bundle.daemons,
+        ));
     }
     let answer =
         source::answer(options, &Question { with_snapshot: true, ..source::with_waiting_pods(asked) });
+    let daemons = answer.as_ref().map_or(Vec::new(), |answer| {
+        let node = Node::new(options.node_pid.or(answer.report.node_pid), backend::catalog());
+        bundle::profiles(&node, answer).0
+    });
     let (report, snapshot, timeline) = match (answer, timeline) {
         (Ok(answer), Ok(timeline)) => (Some(answer.report), answer.snapshot, timeline),
         (Ok(mut answer), Err(error)) => {
@@ -89,5 +91,6 @@ fn input(options: &Options, scope: &history::Arguments) -> Result<ReportInput> {
     };
     let (clock, version) = (util::clock(), env!("CARGO_PKG_VERSION").to_owned());
     let kernel = rustix::system::uname().release().to_bytes().into();
-    Ok(ReportInput { time: clock.rfc3339(clock.now), subject, kernel, version, report, snapshot, timeline })
+    let time = clock.rfc3339(clock.now);
+    Ok((ReportInput { time, subject, kernel, version, report, snapshot, timeline }, daemons))
 }

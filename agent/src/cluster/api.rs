@@ -57,8 +57,8 @@ impl<'a> Api<'a> {
         }
     }
 
-    pub fn recording_in(&self, health: &'a Mutex<Health>) -> Self {
-        Self { client: self.client.clone(), health }
+    pub fn recording_in<'b>(&self, health: &'b Mutex<Health>) -> Api<'b> {
+        Api { client: self.client.clone(), health }
     }
 
     pub fn record<T>(&self, job: &'static str, outcome: Result<T, String>) -> Result<T, Failed> {

@@ -2,7 +2,7 @@
 
 use super::{
     api::{Api, Backoff, Pace, UNREADABLE, escaped},
-    objects::{Attachment, Claim, Driver, Event, List, Node, Object},
+    objects::{Addressee, Attachment, Claim, Driver, Event, List, Node, Object},
     volume::PersistentVolume,
 };
 use crate::{
@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use std::{
     any::Any,
     collections::{HashMap, HashSet, VecDeque},
+    net::IpAddr,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -27,6 +28,9 @@ const LONG: Duration = Duration::from_secs(3600);
 /// A missing object is fetched again after this time, if only its name is needed.
 pub const SOON: Duration = Duration::from_secs(60);
 const MAX_EVENTS: usize = 100;
+/// These jobs only add a name. The API server selects Services by address from 1.31, and a role may not allow it.
+const FIND_SERVICE: &str = "find a Service";
+const FIND_POD: &str = "find a pod";
 
 pub enum Fact<T> {
     Known(T),
@@ -38,6 +42,15 @@ pub enum Fact<T> {
 }
 
 impl<T> Fact<T> {
+    fn map<U>(self, convert: impl FnOnce(T) -> U) -> Fact<U> {
+        match self {
+            Self::Known(value) => Fact::Known(convert(value)),
+            Self::Absent => Fact::Absent,
+            Self::Pending => Fact::Pending,
+            Self::Unavailable => Fact::Unavailable,
+        }
+    }
+
     pub fn known(self) -> Option<T> {
         if let Self::Known(value) = self { Some(value) } else { None }
     }
@@ -175,6 +188,25 @@ impl Lookups {
         self.get("get volume attachments", path, |_| max_age)
     }
 
+    /// Returns a name such as `Service storage/minio`. The API server answers from its cache.
+    pub fn owner_of(&self, address: IpAddr) -> Option<String> {
+        let find = |job, kind, resource, selector: String| {
+            let path = format!("/api/v1/{resource}?resourceVersion=0&fieldSelector={}", escaped(&selector));
+            self.get::<List<Object<Addressee>>>(job, path, |_| 10 * SOON).map(|list| match &list.items[..] {
+                [only] if !only.spec.host_network => {
+                    Some(format!("{kind} {}/{}", only.metadata.namespace, only.metadata.name))
+                }
+                _ => None,
+            })
+        };
+        match find(FIND_SERVICE, "Service", "services", format!("spec.clusterIP={address}")) {
+            Fact::Known(Some(name)) => Some(name),
+            Fact::Pending => None,
+            _ => find(FIND_POD, "pod", "pods", format!("status.podIP={address},status.phase=Running"))
+                .known()?,
+        }
+    }
+
     pub fn warnings(&self, pod: &Pod, max_age: Duration) -> Fact<Arc<List<Event>>> {
         self.get("list events", events_path(pod, ",type=Warning"), |_| max_age)
     }
@@ -199,13 +231,15 @@ impl Lookups {
     }
 
     pub(super) async fn fetch(&self, api: &Api<'_>) {
-        let mut pace = Pace::new(INTERVAL, BURST);
+        let (mut pace, unreported) = (Pace::new(INTERVAL, BURST), Mutex::default());
+        let optional = api.recording_in(&unreported);
         loop {
             let Some(question) = lock(&self.state).wanted.pop_front() else {
                 self.asked.notified().await;
                 continue;
             };
             pace.wait().await;
+            let api = if [FIND_SERVICE, FIND_POD].contains(&question.job) { &optional } else { api };
             let parse = |text: Option<String>| {
                 let parsed = text.as_deref().map(question.parse).transpose();
                 api.record(question.job, parsed.map_err(|_| UNREADABLE.to_owned()))

@@ -167,3 +167,10 @@ pub struct Event {
     pub message: String,
     pub last_timestamp: Option<String>,
 }
+
+/// A pod or a Service that was found by its address.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Addressee {
+    pub host_network: bool,
+}

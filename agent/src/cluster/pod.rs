@@ -21,6 +21,8 @@ pub struct PodFacts {
     pub pod: Pod,
     /// Each entry is a container's ID and name.
     pub containers: Vec<(String, Text)>,
+    /// Each entry is a container's name and image.
+    pub images: Vec<(Text, Text)>,
     /// Only volumes that a container uses are listed.
     pub volumes: Vec<PodVolume>,
     /// These host directories may hold the sockets of a CSI driver.
@@ -158,6 +160,8 @@ struct Spec {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Container {
+    name: String,
+    image: String,
     volume_mounts: Vec<Reference>,
     volume_devices: Vec<Reference>,
 }
@@ -216,6 +220,11 @@ impl Wire {
         self.metadata.annotations.mirror_of.as_ref().filter(is_hash).unwrap_or(&self.metadata.uid)
     }
 
+    fn images(&self) -> Vec<(Text, Text)> {
+        let containers = self.spec.containers.iter().chain(&self.spec.init_containers);
+        containers.map(|each| (each.name.as_str().into(), each.image.as_str().into())).collect()
+    }
+
     fn volumes(&self) -> Vec<PodVolume> {
         let containers = self.spec.containers.iter().chain(&self.spec.init_containers);
         let used: std::collections::HashSet<_> = containers
@@ -264,6 +273,7 @@ impl From<Wire> for WatchedPod {
                 workload: wire.workload(),
             },
             containers: wire.status.containers().filter_map(container).collect(),
+            images: wire.images(),
             volumes: wire.volumes(),
             stage,
             since,
@@ -313,6 +323,15 @@ mod tests {
                 inline("nfs", None),
                 inline("csi", Some("d"))
             ]
+        );
+    }
+
+    #[test]
+    fn a_sidecar_has_its_image_too() {
+        let spec = json!({"containers": [{"name": "a", "image": "a:1"}], "initContainers": [{"name": "b", "image": "b:2"}]});
+        assert_eq!(
+            facts(json!({"spec": spec})).images,
+            [("a".into(), "a:1".into()), ("b".into(), "b:2".into())]
         );
     }
 

@@ -100,6 +100,7 @@ impl Detector {
 
     fn settle(&mut self) -> Option<Duration> {
         let mut tracker = lock(&self.tracker);
+        tracker.decide_set_ups(util::now(), || self.events.fuse_starts());
         let again = tracker.settle(util::now(), |ticket| self.events.teardown_is_over(ticket));
         let ended = tracker.take_ended();
         tracker.take_lost().into_iter().for_each(|(what, count)| self.losses.add(what, count));

@@ -268,8 +268,11 @@ impl Investigator {
             let csi_calls = lock(&self.tracker).csi_calls().cloned().collect();
             gather::activity(&mut self.gatherer.sources, calls, csi_calls)
         });
+        let processes = snapshot.processes.iter().filter(|_| question.with_snapshot);
+        let names = &self.gatherer.sources.names;
         Answer {
             report,
+            images: processes.filter_map(|(pid, process)| Some((*pid, names.image(process)?))).collect(),
             snapshot: question.with_snapshot.then_some(snapshot),
             activity,
             is_provisional: Some(waiting.is_provisional),

@@ -80,7 +80,7 @@ pub fn helper(named: &NamedHelper, trace_id: Option<u128>, clock: &Clock) -> Opt
         helper_pid: helper.parent.as_ref().map(|parent| parent.process.pid),
         csi_call_id: helper.csi_call.as_ref().map(|above| above.lasting_id()),
         target: helper.paths.first().cloned(),
-        error: named.ending.filter(|ending| helper.failed(*ending)).map(|ending| ending.to_string()),
+        error: named.ending.filter(|ending| helper.failed(*ending)).map(|ending| helper.outcome(ending)),
         trace_id: trace_id.map(|id| format!("{id:032x}")),
         ..work(&helper.process, (helper.started, named.ended?), &named.uses, &named.fuse_replies, clock)
     })))

@@ -161,9 +161,13 @@ pub fn open_cases<'a>(snapshot: &'a Snapshot, backends: &'a Backends) -> Vec<Jud
     let mut running: Vec<_> =
         snapshot.helpers.iter().filter(|each| !csi_calls::is_bystander(snapshot, &each.helper)).collect();
     running.sort_by_key(|each| each.helper.lineage().count());
+    let servers: BTreeMap<_, _> =
+        running.iter().filter_map(|each| Some((outermost(&each.helper), each.server.as_ref()?))).collect();
     for each in running {
         let root = Root::Path(Cause::HelperRunning, outermost(&each.helper).to_string().into());
-        if let Some(case) = cases.add(WaitChain::direct(root, &helpers::RUNNING), each.age) {
+        let server = servers.get(&outermost(&each.helper)).and_then(|endpoint| resolver.of_server(endpoint));
+        if let Some(case) = cases.add(server.unwrap_or(WaitChain::direct(root, &helpers::RUNNING)), each.age)
+        {
             case.helpers.push(each);
         }
     }

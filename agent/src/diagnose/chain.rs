@@ -1,7 +1,7 @@
 //! Follows a wait to its root: through locks, filesystems, devices, daemons and servers.
 
 use super::{
-    rules::{block, locks, server, unknown},
+    rules::{block, locks, peer, server, unknown},
     stacks,
 };
 use crate::{
@@ -89,6 +89,13 @@ impl<'a> ChainResolver<'a> {
     pub fn of_filesystem(&self, device: Device) -> Option<WaitChain> {
         let mut links = Vec::new();
         let verdict = self.filesystem(device, None, &mut links)?;
+        Some(WaitChain { links, verdict })
+    }
+
+    /// Follows a helper to the server that it waits for.
+    pub fn of_server(&self, endpoint: &Endpoint) -> Option<WaitChain> {
+        let mut links = Vec::new();
+        let verdict = self.server(endpoint, None, None, &mut links)?;
         Some(WaitChain { links, verdict })
     }
 
@@ -181,6 +188,10 @@ impl<'a> ChainResolver<'a> {
         links: &mut Vec<Link>,
     ) -> Option<Verdict> {
         let found = self.snapshot.server(endpoint)?;
+        if found.peer.is_some() {
+            let verdict = peer::UNREACHABLE.at(Root::Server(endpoint.clone()));
+            return through(Link::Server(endpoint.clone()), links, |_| Some(verdict));
+        }
         let own =
             self.backends.rules_named(found.protocol.as_str()).server(self.snapshot, found, mount, wait);
         // A server that nobody has called has no reason to reply.

@@ -3,9 +3,9 @@
 use crate::{
     backend::api::Case,
     model::{
-        Cause, Helper, HelperKind, HumanDuration, Note, Root, Snapshot, Text, VolumeMount,
+        Cause, Helper, HelperKind, HumanDuration, Note, Resource, Root, Snapshot, Text, VolumeMount,
         csi::{Call, Driver, Purpose, StuckCall},
-        plural,
+        plural, redact,
         snapshot::Wait,
     },
 };
@@ -24,12 +24,22 @@ pub fn is_bystander(snapshot: &Snapshot, helper: &Helper) -> bool {
 }
 
 /// A thread of the driver's waits for this call if no other call was open when it began to wait.
-fn waits_for(wait: &Wait, driver: &Driver, call: &Call) -> bool {
+fn waits_for(snapshot: &Snapshot, wait: &Wait, driver: &Driver, stuck: &StuckCall) -> bool {
+    let call = &*stuck.call;
+    let backed = match wait.obstacle.resource {
+        Some(Resource::Filesystem(device)) => snapshot.filesystems.get(&device).map(|found| &found.uses[..]),
+        _ => None,
+    };
+    // A thread can outlive a call for statistics, so one that waits on another volume works for that one.
+    let is_elsewhere = backed.is_some_and(|uses| {
+        !uses.is_empty() && !uses.iter().any(|place| call.paths().any(|path| *path == place.path))
+    });
     let mut open = driver.calls.iter().filter(|each| each.hangs() && each.call.started <= wait.age.since);
     let is_the_only_one = |first: &StuckCall| first.call.id == call.id;
     is_for(wait.csi_call(), call)
         || (wait.pid == call.driver_pid
             && wait.csi_call().is_none()
+            && !is_elsewhere
             && open.next().is_some_and(is_the_only_one)
             && open.next().is_none())
 }
@@ -42,14 +52,15 @@ pub fn deeper<'c, 'a: 'c>(
 ) -> Option<Root> {
     let call = &*stuck.call;
     let has_its_work = |case: &&Case| {
-        case.all_waits().any(|wait| waits_for(wait, driver, call))
+        case.all_waits().any(|wait| waits_for(case.snapshot, wait, driver, stuck))
             || (case.helpers.iter().map(|each| &each.helper.csi_call))
                 .chain(case.failures.iter().map(|each| &each.helper.csi_call))
                 .chain(case.calls.iter().map(|each| &each.call.csi_call))
                 .any(|tied| is_for(tied.as_ref(), call))
     };
     let is_its_volume = |place: &VolumeMount| {
-        let has_its_handle = place.volume.handle.is_some()
+        // Two handles can be equal once they are redacted.
+        let has_its_handle = place.volume.handle.as_ref().is_some_and(|handle| !redact::is_redacted(handle))
             && place.volume.handle == call.request.volume_id
             && place.volume.driver.as_ref() == Some(&driver.name);
         has_its_handle || call.paths().any(|path| *path == place.path)

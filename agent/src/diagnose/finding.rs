@@ -128,10 +128,12 @@ pub fn assemble(case: &Case, explanation: Explanation, backends: &Backends) -> F
 /// Gives a note for each call, helper or waiter that keeps trying.
 fn loops<'a>(case: &'a Case) -> impl Iterator<Item = Note> + use<'a> {
     let calls = case.calls.iter().map(|failure| retries::evidence(failure));
-    let helpers = case
-        .failures
-        .iter()
-        .map(|each| retries::tries(&format!("{} {}", each.helper.process.comm, each.ending), &each.tries));
+    let helpers = case.failures.iter().map(|each| {
+        retries::tries(
+            &format!("{} {}", each.helper.process.comm, each.helper.outcome(each.ending)),
+            &each.tries,
+        )
+    });
     let waiters = case.abandoned.iter().map(|each| {
         retries::tries(
             &format!("{} gave up waiting{}", each.comm, words::in_syscall(&each.last)),

@@ -14,6 +14,7 @@ pub(crate) mod remedies;
 pub(crate) mod restage;
 pub(crate) mod rules;
 pub(crate) mod stacks;
+pub(crate) mod starved;
 mod stuck;
 pub(crate) mod words;
 

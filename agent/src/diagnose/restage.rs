@@ -59,7 +59,7 @@ pub fn stop_pods(case: &Case, when: &str) -> Vec<Remedy> {
 /// A replacement pod gets a new mount only if the mount was one pod's own.
 fn cordon(case: &Case, pods: &[Pod], when: &str) -> Option<Remedy> {
     let staging = case.uses().find(|each| each.pod.is_none()).map(|each| &each.path);
-    let filesystems = case.filesystems.iter().filter_map(|device| case.snapshot.filesystems.get(device));
+    let filesystems = case.all_filesystems().map(|(_, filesystem)| filesystem);
     let mut points = filesystems.flat_map(|filesystem| &filesystem.mount_points);
     let is_shared =
         staging.is_some() || pods.len() > 1 || points.any(|point| VolumePath::parse(point).is_none());
@@ -109,15 +109,19 @@ fn unmount(case: &Case, option: &str, mut points: Vec<&Text>, when: &str, loss: 
     Some(step.risking(format!("{loss}{BARE_DIRECTORY}")))
 }
 
-/// Detaches a filesystem on which every call fails.
-pub fn detach(case: &Case, device: Device, when: &str) -> Option<Remedy> {
-    unmount(case, "--lazy", case.snapshot.filesystems.get(&device)?.mount_points.iter().collect(), when, "")
+/// Detaches filesystems on which every call fails.
+pub fn detach(case: &Case, devices: impl IntoIterator<Item = Device>, when: &str) -> Option<Remedy> {
+    let filesystems = devices.into_iter().filter_map(|device| case.snapshot.filesystems.get(&device));
+    unmount(case, "--lazy", filesystems.flat_map(|filesystem| &filesystem.mount_points).collect(), when, "")
 }
 
 /// Unmounts the filesystems of a server that does not answer. A lazy unmount would only hide the hang.
 pub fn force(case: &Case, when: &str) -> Vec<Remedy> {
-    let filesystems = case.filesystems.iter().filter_map(|device| case.snapshot.filesystems.get(device));
-    let remote = filesystems.filter(|filesystem| filesystem.server.is_some() || case.filesystems.len() == 1);
+    let filesystems = case.all_filesystems().map(|(_, filesystem)| filesystem);
+    let remote = filesystems.filter(|filesystem| {
+        let of_daemon = filesystem.fuse.as_ref().and_then(|connection| connection.server.as_ref());
+        filesystem.server.is_some() || of_daemon.is_some() || case.filesystems.len() == 1
+    });
     let points = remote.flat_map(|filesystem| &filesystem.mount_points).collect();
     let force = unmount(case, "--force", points, when, "Writes that the server has not received are lost. ");
     stop_pods(case, when).into_iter().chain(force).collect()

@@ -26,7 +26,7 @@ pub fn work(case: &Case, sample: &[&Wait], backends: &Backends) -> StuckWork {
     let mounts: Vec<_> = mounts.take(MAX_MOUNTS).collect();
 
     // The probes' records go when the connection goes, which can happen at any time if the node has no mount of it.
-    let is_told_by_requests = work.requests.is_some() && !mounts.is_empty();
+    let is_told_by_requests = !work.requests.is_empty() && !mounts.is_empty();
     // The probes see no answer to a request that is older than the agent.
     let threads =
         sample.iter().filter(|wait| wait.call.is_none() && (!is_told_by_requests || wait.age.is_lower_bound));

@@ -7,12 +7,14 @@ use crate::{
         Caller, Culprit, Device, Holder, HumanDuration, Note, Snapshot, Stack, Text, VolumeMount,
         cluster::Message,
         plural,
-        snapshot::{Progress, Wait},
+        snapshot::{FuseConnection, Progress, Wait},
+        view,
     },
     util::distinct,
 };
 
 const SHOWN_FRAMES: usize = 6;
+const SHOWN_ERRORS: usize = 6;
 
 /// Gives a name such as `juicefs (pid 4410)`.
 pub fn process(snapshot: &Snapshot, pid: u32) -> String {
@@ -156,4 +158,29 @@ pub fn who<'a>(places: impl Iterator<Item = &'a VolumeMount>, [one, many]: [&str
 
 pub fn kubelet_message(message: &Message) -> Note {
     Note::new("kubelet-message", format!("{}: {}", message.reason, message.text))
+}
+
+/// Gives a sentence such as `Every WRITE has failed with EIO for 12s, 5 times a second`.
+pub fn failures(connection: &FuseConnection) -> Option<String> {
+    let mut streaks = connection.failing.iter().filter(|streak| streak.is_long);
+    let first = streaks.next()?;
+    let lasted = first.last - first.since;
+    let rate = match f64::from(first.count) / lasted.as_secs_f64().max(1.0) {
+        each_second @ 1.5.. => format!("{each_second:.0} times a second"),
+        each_second => format!("{} a minute", plural((each_second * 60.0).ceil() as u32, "time")),
+    };
+    let others: Vec<_> = streaks.map(|streak| format!("{} with {}", streak.opcode, streak.errno)).collect();
+    let others = if others.is_empty() { String::new() } else { format!("; also {}", view::list(others, 3)) };
+    Some(format!(
+        "Every {} has failed with {} for {}, {rate}{others}",
+        first.opcode,
+        first.errno,
+        HumanDuration(lasted)
+    ))
+}
+
+/// Everyday errors are left out unless the volume is failing, because every healthy volume has them.
+pub fn errors(connection: &FuseConnection) -> Option<Note> {
+    let text = || format!("error replies so far: {}", view::list(&connection.errors, SHOWN_ERRORS));
+    (!connection.failing.is_empty()).then(|| Note::new("fuse-errors", text()))
 }

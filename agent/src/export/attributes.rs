@@ -127,7 +127,11 @@ pub fn of_helper(named: &NamedHelper) -> Attributes {
         .number("process.exit.code", named.ending.and_then(|ending| ending.exit_code()))
         .text(
             "error.type",
-            failure.map(|ending| if ending.signal().is_some() { "signal" } else { "exit-code" }),
+            failure.map(|ending| match ending.exit_code() {
+                None => "signal",
+                Some(0) => "never-served",
+                Some(_) => "exit-code",
+            }),
         )
         .flag("mountwatch.unfinished", named.ended.is_none())
         .done()
@@ -223,6 +227,8 @@ pub fn of_incident(
         .text("mountwatch.culprit.pod", culprit.and_then(|culprit| culprit.pod.as_ref()))
         .text("mountwatch.culprit.device", culprit.and_then(|culprit| culprit.device.as_ref()))
         .text("mountwatch.culprit.server", culprit.and_then(|culprit| culprit.server.as_ref()))
+        .text("mountwatch.culprit.protocol", culprit.and_then(|culprit| culprit.protocol.as_ref()))
+        .number("mountwatch.culprit.port", culprit.and_then(|culprit| culprit.port))
         .text("mountwatch.culprit.container", culprit.and_then(|culprit| culprit.container.as_ref()))
         .text("mountwatch.culprit.node", culprit.and_then(|culprit| culprit.node.as_ref()))
         .text("mountwatch.culprit.driver", culprit.and_then(|culprit| culprit.driver.as_ref()))

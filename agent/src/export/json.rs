@@ -132,6 +132,8 @@ pub fn helper(named: &NamedHelper, clock: &Clock, trace_id: Option<u128>) -> Str
         args: &'a [Text],
         exit_code: Option<u8>,
         signal: Option<u8>,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        never_served: bool,
         duration_ms: f64,
         #[serde(flatten)]
         parties: Parties<'a>,
@@ -142,6 +144,7 @@ pub fn helper(named: &NamedHelper, clock: &Clock, trace_id: Option<u128>) -> Str
         args: &named.helper.args,
         exit_code: named.ending.and_then(|ending| ending.exit_code()),
         signal: named.ending.and_then(|ending| ending.signal()),
+        never_served: named.helper.never_served,
         duration_ms: millis(ended - named.helper.started),
         parties: Parties::new(&named.helper.process, &named.uses, named.caller_pod.as_ref(), trace_id),
     };

@@ -29,6 +29,8 @@ const FUSE_BOUNDS: [f64; LATENCY_BUCKETS - 1] = {
 };
 /// This is twice the number of pods that a node usually holds.
 pub const MAX_FUSE_VOLUMES: usize = 512;
+/// A daemon can answer with any number, and a real one uses a few.
+const MAX_ERRORS_OF_A_VOLUME: usize = 32;
 /// A node has a few drivers, and the Node service has about ten methods.
 const MAX_CSI_METHODS: usize = 128;
 const MAX_LABEL_BYTES: usize = 253;
@@ -57,6 +59,7 @@ struct State {
     oldest_wait: Duration,
     mounts: Option<usize>,
     fuse: Vec<(Point<Distribution>, u32)>,
+    fuse_errors: Vec<Point<u64>>,
     /// The key is a driver and a method.
     csi: BTreeMap<(Text, Text), (BTreeMap<Code, u64>, Distribution)>,
     lost: BTreeMap<&'static str, u64>,
@@ -168,6 +171,7 @@ impl Metrics {
         let mut state = lock(&self.state);
         let earlier: HashMap<_, _> =
             state.fuse.drain(..).map(|(point, _)| (point.labels.clone(), point)).collect();
+        let mut errors = Vec::new();
         let series = |(volume, traffic): (Volume, Traffic)| {
             let (labels, mut value) =
                 (fuse_labels(traffic.connection, &volume), Distribution::new(&FUSE_BOUNDS));
@@ -180,9 +184,14 @@ impl Metrics {
             // The kernel reuses connection numbers, and the counts then start from zero.
             let continued = earlier.get(&labels).filter(|point| point.value.sum <= value.sum);
             let start = continued.map_or_else(util::now, |point| point.start);
+            errors.extend(traffic.errors.into_iter().take(MAX_ERRORS_OF_A_VOLUME).map(|each| {
+                let own = [("opcode", each.opcode), ("errno", each.errno)];
+                Point { labels: labels.iter().cloned().chain(own).collect(), start, value: each.count }
+            }));
             (Point { labels, start, value }, traffic.in_flight.iter().map(|each| each.count).sum())
         };
         state.fuse = volumes.into_iter().map(series).collect();
+        state.fuse_errors = errors;
     }
 
     fn point<T, const N: usize>(&self, labels: [(&'static str, &dyn ToString); N], value: T) -> Point<T> {
@@ -273,6 +282,12 @@ impl Metrics {
                 "{request}",
                 "Requests that a FUSE volume's daemon has not answered.",
                 Data::Gauge(state.fuse.iter().map(in_flight).collect()),
+            ),
+            (
+                "mountwatch.fuse.errors",
+                "{reply}",
+                "Requests that a FUSE volume's daemon has answered with an error.",
+                Data::Counter(state.fuse_errors.clone()),
             ),
             (
                 "mountwatch.incidents.open",

@@ -37,7 +37,7 @@ pub fn activity(
             call,
         }
     };
-    let csi_calls = csi_calls.into_iter().take(MAX_CALLS).map(named).collect();
+    let csi_calls = csi_calls.into_iter().take(RunningCsiCall::MAX_LISTED).map(named).collect();
     let mounts = sources.node.mounts().unwrap_or_default();
     let threads = sources.sweep(true, &mut Vec::new());
     let thread_index = ThreadIndex::new(&threads);

@@ -133,7 +133,7 @@ impl Inquiry<'_> {
                 .culprit
                 .as_ref()
                 .and_then(|culprit| culprit.pid)
-                .filter(|_| stuck.requests.is_some());
+                .filter(|_| !stuck.requests.is_empty());
             let mut unmounts = stuck.mounts.iter().filter_map(|(_, point)| self.calls.last_unmount(point));
             match unmounts.find(|call| {
                 call.started >= finding.age.since

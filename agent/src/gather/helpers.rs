@@ -89,7 +89,12 @@ impl Helpers {
                 let uses = scan.uses_of(with_mount_points(scan, helper).iter());
                 let age = scan.age(TimeoutKind::Helper, helper.started, false, None, &uses);
                 scan.suspects.insert(pid);
-                scan.snapshot.helpers.push(RunningHelper { helper: Arc::clone(helper), age, uses });
+                scan.snapshot.helpers.push(RunningHelper {
+                    helper: Arc::clone(helper),
+                    age,
+                    uses,
+                    server: None,
+                });
             }
         }
         dismissed

@@ -17,6 +17,7 @@ mod helpers;
 mod missing;
 mod mounts;
 mod overview;
+mod peers;
 mod processes;
 mod resources;
 mod sources;
@@ -54,6 +55,7 @@ pub struct Gatherer {
     failures: failures::Failures,
     health: health::Health,
     helpers: helpers::Helpers,
+    peers: peers::Peers,
     processes: processes::Processes,
     waits: waits::Waits,
     /// The last scan found a symptom, so the next scan must list every thread too.
@@ -83,6 +85,7 @@ impl Gatherer {
             failures: Default::default(),
             health: Default::default(),
             helpers: Default::default(),
+            peers: Default::default(),
             processes: Default::default(),
             troubled: false,
         }
@@ -144,7 +147,7 @@ impl Gatherer {
             self.expand(snapshot, &symptoms, &ThreadIndex::new(&threads), leads)
         } else {
             self.sources.node.tidy();
-            self.processes = Default::default();
+            (self.peers, self.processes) = Default::default();
             (snapshot, Vec::new())
         };
         self.history.forget_unsampled();
@@ -218,6 +221,7 @@ impl Gatherer {
         helpers::add_failing(&mut scan, symptoms, &mut self.departures);
         helpers::add_walks(&mut scan, symptoms);
         drivers::add(&mut scan, &symptoms.csi, &self.cluster.unregistered, &mut self.departures);
+        self.peers.add(&mut scan);
         scan.snapshot.churn = symptoms.churn.clone();
         self.processes.add(&mut scan, readers);
         (scan.snapshot, dismissed)

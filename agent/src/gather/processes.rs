@@ -1,5 +1,7 @@
 //! Describes the processes that a snapshot mentions.
 
+mod limits;
+
 use super::transfers::Transfers;
 use crate::{
     backend::api::{Readers, Scan},
@@ -17,11 +19,13 @@ const MAX_STACKS: usize = 8;
 pub struct Processes {
     /// The byte counts of the processes that the last scan described in detail.
     transfers: HashMap<u32, Transfers>,
+    limits: HashMap<u32, limits::Sampler>,
 }
 
 impl Processes {
     pub fn add(&mut self, scan: &mut Scan, readers: &Readers) {
         let mut earlier = std::mem::take(&mut self.transfers);
+        let mut earlier_limits = std::mem::take(&mut self.limits);
         let snapshot = &scan.snapshot;
         let waiting: BTreeSet<_> = snapshot
             .waits
@@ -48,6 +52,9 @@ impl Processes {
             if (is_driver || scan.suspects.contains(&pid)) && details < MAX_DETAILED {
                 let transfers = self.transfers.entry(pid).or_insert(earlier.remove(&pid).unwrap_or_default());
                 process.detail = detail(scan, pid, transfers, served.get(&pid).copied()).map(Box::new);
+                let sampler =
+                    self.limits.entry(pid).or_insert(earlier_limits.remove(&pid).unwrap_or_default());
+                process.detail.iter_mut().for_each(|detail| detail.limits = sampler.sample(scan, pid));
                 details += 1;
             }
             let tracer = process.detail.as_ref().and_then(|detail| detail.tracer);
@@ -128,6 +135,7 @@ fn detail(
             .and_then(|tid| Some(all_threads.thread(tid)?.pid())),
         cgroup: inspector.cgroup(thread),
         pids: inspector.pids(thread),
+        limits: None,
     })
 }
 

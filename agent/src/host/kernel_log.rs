@@ -1,9 +1,6 @@
 //! Keeps the recent lines of the kernel log.
 
-use crate::{
-    catalog::Catalog,
-    model::{Moment, Text, redact},
-};
+use crate::model::{Moment, Text, redact};
 use rustix::{
     fs::{Mode, OFlags, open},
     io::{Errno, read},
@@ -46,16 +43,9 @@ impl KernelLog {
         }
     }
 
-    /// Returns the recent lines about storage, each with its time since boot. Kernel addresses are hidden.
-    pub fn about_storage(mut self, catalog: &Catalog) -> Vec<String> {
-        const COMMON_TOPICS: &str = "blk blocked i/o iscsi mount nbd nvme oom overlay scsi";
-        let topics =
-            || COMMON_TOPICS.split(' ').chain(catalog.all().flat_map(|each| each.log_topics).copied());
+    /// Returns the recent lines that pass `test`, each with its time since boot. Kernel addresses are hidden.
+    pub fn select(mut self, test: impl Fn(Moment, &str) -> bool) -> Vec<String> {
         self.catch_up();
-        let is_about = |line: &str| {
-            !line.contains("command line")
-                && topics().any(|topic| line.split([' ', '(']).any(|word| word.starts_with(topic)))
-        };
         let hide = |word: &str| {
             let mut runs = word.split(|each: char| !each.is_ascii_hexdigit());
             if runs.any(|run| run.len() == 16 && run.starts_with("ff")) { "<address>" } else { word }
@@ -65,7 +55,7 @@ impl KernelLog {
             .lines
             .iter()
             .map(|(time, line)| (time, line.to_string()))
-            .filter(|(_, line)| is_about(&line.to_lowercase()));
+            .filter(|(time, line)| !line.to_lowercase().contains("command line") && test(**time, line));
         let shown = |(time, line): (&Moment, String)| {
             format!(
                 "[{:12.6}] {}",
@@ -108,7 +98,12 @@ fn parse(record: &[u8]) -> Option<(Moment, Text)> {
     let (priority, micros) = (numbers.next()?.ok()?, numbers.nth(1)?.ok()?);
     let text = rest[1..].split(|byte| *byte == b'\n').next()?;
     (priority < 8).then(|| {
-        (Moment(micros.saturating_mul(1000)), redact::log_line(&text[..text.len().min(MAX_LINE_BYTES)]))
+        // A cut before the redaction could part a password from the `@` that marks it.
+        let line = redact::log_line(text);
+        (
+            Moment(micros.saturating_mul(1000)),
+            line.as_bytes()[..line.as_bytes().len().min(MAX_LINE_BYTES)].into(),
+        )
     })
 }
 

@@ -6,15 +6,18 @@ mod changes;
 mod files;
 mod kernel_log;
 mod limits;
+mod mount_options;
 mod mountinfo;
 mod names;
 mod node;
+pub mod program;
 mod sysfs;
 
 pub use changes::missing_since;
 pub use files::{Presence, presence};
 pub use kernel_log::KernelLog;
 pub use limits::{mount_limit, swap_files};
+pub use mount_options::mounts_with_options;
 pub use mountinfo::{Mount, MountTable};
 pub use names::KubeletFiles;
 pub use node::{KubeletClue, Node};

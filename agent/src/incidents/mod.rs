@@ -40,7 +40,10 @@ fn shares_a_wait(open: &Open, after: &Finding) -> bool {
         return false;
     }
     let is_victim = |tid| after.diagnosis.victims.iter().any(|victim| victim.tid == tid);
+    let has_connection = |device| after.stuck.requests.iter().any(|(other, _)| other == device);
     before.diagnosis.victims.iter().any(|victim| is_victim(victim.tid))
+        // Requests that fail at once have no waiter.
+        || before.stuck.requests.iter().any(|(device, _)| has_connection(device))
         || before.helpers.iter().any(|helper| is_victim(helper.process.pid))
         // A pod that waits for a volume has no blocked thread.
         || (before.diagnosis.cause.is_of_cluster()

@@ -87,7 +87,9 @@ fn affects_others(before: &Finding, after: &Finding) -> bool {
 fn is_vaguer(before: &Diagnosis, after: &Diagnosis) -> bool {
     let says_less = match after.cause {
         Cause::Unknown => before.cause != Cause::Unknown,
-        Cause::ServerStalled => before.cause == Cause::ServerUnreachable,
+        Cause::ServerStalled | Cause::FuseDaemonUnresponsive | Cause::VolumeFailing => {
+            before.cause == Cause::ServerUnreachable
+        }
         _ => false,
     };
     before.severity > Severity::Info && (says_less || after.severity == Severity::Info)

@@ -3,9 +3,10 @@
 use super::{
     csi::Sockets,
     decode::Decoder,
+    fuse_starts::FuseStarts,
     loaded::{Loaded, take_map},
 };
-use crate::model::{Moment, Observation, TeardownTicket};
+use crate::model::{FuseStart, Moment, Observation, TeardownTicket};
 use anyhow::Result;
 use aya::{
     Ebpf,
@@ -30,6 +31,7 @@ pub struct Events {
     loaded: Arc<Loaded>,
     calls: CallTable,
     sockets: Sockets,
+    fuse_starts: FuseStarts,
     _tracepoints: Vec<OwnedFd>,
 }
 
@@ -83,6 +85,7 @@ impl Events {
             loaded,
             calls,
             sockets,
+            fuse_starts: FuseStarts::new(ebpf)?,
             _tracepoints: tracepoints,
         })
     }
@@ -114,6 +117,10 @@ impl Events {
             |connection, ticket| self.sockets.state(connection, ticket),
             emit,
         );
+    }
+
+    pub fn fuse_starts(&self) -> Vec<FuseStart> {
+        self.fuse_starts.list()
     }
 
     /// Tells the probes which process is kubelet, or 0 for none.

@@ -2,7 +2,7 @@
 
 use super::{
     attach_calls, btf,
-    choices::{CallsChoice, Choices},
+    choices::{CallsChoice, Choices, FuseChoice},
     csi,
     errors::one_line,
     events::{CallTable, Events},
@@ -10,7 +10,7 @@ use super::{
     loaded::{Loaded, attach_raw_tracepoint, program, set_only_value, take_map},
     members::AgentField,
     memory::Memory,
-    modules,
+    modules, network,
 };
 use crate::{
     catalog::Catalog,
@@ -21,12 +21,20 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::{Btf, Ebpf, EbpfLoader, programs::Iter};
 use mountwatch_ebpf::{
     layout::{MISSING, ProbeField, SocketField},
-    tables::{CsiSettings, Settings},
+    tables::{CsiSettings, MAX_CONNECTS, MAX_CSI_ENDS, MAX_DRIVERS, Settings},
 };
 use rustix::thread::{CapabilitySet, capabilities};
 use std::{path::Path, sync::Arc};
 
 const OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
+
+const LRU_MAPS: [(&str, u32); 5] = [
+    ("CSI_ENDS", MAX_CSI_ENDS),
+    ("CSI_LOST", MAX_CSI_ENDS / 2),
+    ("DRIVERS", MAX_DRIVERS),
+    ("CONNECTING", MAX_CONNECTS / 2),
+    ("CONNECTS", MAX_CONNECTS),
+];
 
 /// Most threads of a node sleep in these syscalls. An interruptible sleep there is not worth a stack walk.
 const IDLE_SYSCALLS: &[&str] = &[
@@ -91,7 +99,12 @@ fn load(choices: Choices, catalog: &'static Catalog) -> Result<(Events, Inspecto
     drop(types);
     release_memory();
 
-    let ebpf = EbpfLoader::new()
+    let mut loader = EbpfLoader::new();
+    let processors = aya::util::online_cpus().map_or(1, |all| all.len());
+    for (name, entries) in LRU_MAPS {
+        loader.map_max_entries(name, lru_size(entries, processors));
+    }
+    let ebpf = loader
         .btf(None)
         .override_global("OFFSETS", core.as_slice(), true)
         .override_global("SOCKET_OFFSETS", of_sockets.as_slice(), true)
@@ -136,6 +149,11 @@ fn load(choices: Choices, catalog: &'static Catalog) -> Result<(Events, Inspecto
         attach_raw_tracepoint(&mut ebpf, "process_exec", "sched_process_exec")
     });
     (status.probes.sweep, status.probes.helpers) = (sweep, helpers);
+    if choices.fuse != FuseChoice::Off
+        && let Err(error) = check_sockets(&of_sockets).and_then(|()| network::attach(&mut ebpf))
+    {
+        status.degrade("connects", one_line(&error));
+    }
     if choices.csi {
         let may_use_fentry = matches!(status.probes.calls, AttachMethod::Fentry | AttachMethod::Off);
         match check_csi(&of_sockets, &settings).and_then(|()| csi::attach(&mut ebpf, &btf, may_use_fentry)) {
@@ -158,10 +176,21 @@ fn load(choices: Choices, catalog: &'static Catalog) -> Result<(Events, Inspecto
     Ok((events, Inspector::new(loaded, memory, catalog, settings, status, modules)?))
 }
 
-fn check_csi(offsets: &[u32], settings: &Settings) -> Result<()> {
+/// Before Linux 6.16, each processor keeps up to 128 free entries of an LRU map for itself. When none is left, an
+/// insert evicts a live entry, even from a map that is nearly empty.
+fn lru_size(entries: u32, processors: usize) -> u32 {
+    entries.max(entries / 2 + 128 * processors.min(1024) as u32)
+}
+
+fn check_sockets(offsets: &[u32]) -> Result<()> {
     if let Some((spec, _)) = SocketField::SPECS.iter().zip(offsets).find(|(_, offset)| **offset == MISSING) {
         bail!("this kernel has no {spec}: please report `uname -r`");
     }
+    Ok(())
+}
+
+fn check_csi(offsets: &[u32], settings: &Settings) -> Result<()> {
+    check_sockets(offsets)?;
     ensure!(settings.registers != 0, "this kernel's user registers were not found: please report `uname -r`");
     Ok(())
 }

@@ -6,7 +6,7 @@ use mountwatch_ebpf::layout::ProbeField;
 
 const MAX_DEPTH: usize = 32;
 /// The search for a daemon's sockets covers this many descriptors.
-const MAX_DESCRIPTORS: u32 = 1024;
+const MAX_DESCRIPTORS: u32 = 4096;
 const MAX_PIDS: u64 = 4 << 20;
 
 pub fn cgroup(memory: &Memory, thread: &Thread) -> Text {
@@ -70,24 +70,36 @@ pub fn activity(memory: &Memory, threads: &[&Thread]) -> Activity {
     }
 }
 
-fn tcp_sockets(memory: &Memory, task: u64) -> Option<Vec<Socket>> {
+/// Lists the `struct sock` and the inode number of each socket that a task has open.
+pub fn sockets(memory: &Memory, task: u64) -> Option<Vec<(u64, u64)>> {
     let (files, size) = descriptor_table(memory, task)?;
     let of_file = |file: u64| {
-        let socket = memory
-            .pointer(file, ProbeField::FilePrivate)
-            .filter(|socket| memory.pointer(*socket, AgentField::SocketFile) == Some(file))?;
-        let state = memory.pointer(socket, AgentField::SocketState)?;
-        let is_tcp = memory.read(state, AgentField::SocketProtocol) == Some(libc::IPPROTO_TCP as u16)
-            && memory.read(state, AgentField::SocketType) == Some(libc::SOCK_STREAM as u16);
-        let state = is_tcp.then_some(state)?;
-        Some(Socket {
-            inode: memory.read(memory.pointer(file, ProbeField::FileInode)?, ProbeField::InodeNumber)?,
-            acknowledged: memory.read(state, AgentField::TcpBytesAcked)?,
-            received: memory.read(state, AgentField::TcpBytesReceived)?,
-        })
+        let socket = socket(memory, file)?;
+        Some((socket, memory.read(memory.pointer(file, ProbeField::FileInode)?, ProbeField::InodeNumber)?))
     };
     let files = memory.words(files, size.min(MAX_DESCRIPTORS) as usize)?;
     Some(files.into_iter().filter(|file| *file != 0).filter_map(of_file).collect())
+}
+
+/// Gives the `struct sock` of an open file, if the file is a socket.
+pub fn socket(memory: &Memory, file: u64) -> Option<u64> {
+    let socket = memory.pointer(file, ProbeField::FilePrivate)?;
+    (memory.pointer(socket, AgentField::SocketFile)? == file).then_some(())?;
+    memory.pointer(socket, AgentField::SocketState)
+}
+
+pub fn is_tcp(memory: &Memory, socket: u64) -> bool {
+    memory.read(socket, AgentField::SocketProtocol) == Some(libc::IPPROTO_TCP as u16)
+        && memory.read(socket, AgentField::SocketType) == Some(libc::SOCK_STREAM as u16)
+}
+
+fn tcp_sockets(memory: &Memory, task: u64) -> Option<Vec<Socket>> {
+    let counters = |(socket, inode)| {
+        let acknowledged = memory.read(socket, AgentField::TcpBytesAcked)?;
+        Some(Socket { inode, acknowledged, received: memory.read(socket, AgentField::TcpBytesReceived)? })
+    };
+    let all = sockets(memory, task)?.into_iter();
+    Some(all.filter(|(socket, _)| is_tcp(memory, *socket)).filter_map(counters).collect())
 }
 
 /// Gives the task that traces this thread.

@@ -2,11 +2,12 @@
 
 use super::members::AgentField::{self, *};
 use crate::fixtures::{Guest, assert_members, guests};
-use mountwatch_ebpf::layout::ProbeField;
+use mountwatch_ebpf::layout::{ProbeField, SocketField};
 
 #[test]
 fn the_kernels_have_the_members_of_the_probes() {
     assert_members::<ProbeField>(ProbeField::SPECS, &[("6.1", &[]), ("6.12", &[]), ("7.3", &[])]);
+    assert_members::<SocketField>(SocketField::SPECS, &[("6.1", &[]), ("6.12", &[]), ("7.3", &[])]);
 }
 
 #[test]
@@ -14,9 +15,9 @@ fn the_kernels_have_the_members_of_the_agent() {
     assert_members(
         AgentField::SPECS,
         &[
-            ("6.1", &[MountNextSibling, RingNodeFile]),
-            ("6.12", &[MountNextSibling, RingNodeFile]),
-            ("7.3", &[MountSiblingLink]),
+            ("6.1", &[MountNextSibling, RingNodeFile, PidsEvents, PidsRefusedEvent]),
+            ("6.12", &[MountNextSibling, RingNodeFile, PidsOldRefusals]),
+            ("7.3", &[MountSiblingLink, PidsOldRefusals]),
         ],
     );
 }

@@ -9,9 +9,11 @@ use crate::{
     cluster::{Cluster, Csi, Fact, KnownPod, Migrated, PersistentVolume, PodFacts, SOON, Source, Stage},
     host::{KubeletFiles, Node},
     kernel::Listeners,
-    model::{Pod, Subject, Text, Volume, VolumeMount, cgroup, kubelet::VolumePath, redact},
+    model::{
+        Pod, Subject, Text, Volume, VolumeMount, cgroup, kubelet::VolumePath, redact, snapshot::Process,
+    },
 };
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 /// The directories of the volumes that kubelet fills by itself.
 const LOCAL_PLUGINS: [&str; 6] =
@@ -58,6 +60,11 @@ impl Names {
         Self { files, cluster, sockets, drivers: Default::default(), node }
     }
 
+    /// Names the Service or the pod that has an address.
+    pub fn of_address(&self, address: IpAddr) -> Option<Text> {
+        self.cluster.as_ref().filter(|_| !address.is_loopback())?.lookups.owner_of(address).map(Text::from)
+    }
+
     fn facts(&self, uid: &str) -> Option<Arc<PodFacts>> {
         self.cluster.as_ref()?.pods.get(uid)
     }
@@ -85,6 +92,11 @@ impl Names {
             found.map(|(_, name)| name.clone())
         });
         (Some(self.pod(&uid)), container)
+    }
+
+    pub fn image(&self, process: &Process) -> Option<Text> {
+        let (facts, container) = (self.facts(&process.pod.as_ref()?.uid)?, process.container.as_ref()?);
+        facts.images.iter().find(|(name, _)| name == container).map(|(_, image)| image.clone())
     }
 
     pub fn named_pods(&self) -> Vec<Pod> {

@@ -12,11 +12,15 @@ mod results;
 mod retries;
 mod sequences;
 #[cfg(test)]
+mod set_up_tests;
+mod set_ups;
+#[cfg(test)]
 mod tests;
 mod walks;
 
 use crate::model::{
-    Death, Ending, Helper, HelperKind, Job, Moment, Observation, Operation, Syscall, TeardownTicket,
+    Death, Ending, FuseStart, Helper, HelperKind, Job, Moment, Observation, Operation, Syscall,
+    TeardownTicket,
     csi::{Call, Code, Purpose},
     fuse::Reply,
     snapshot::{Churn, Tries},
@@ -77,6 +81,8 @@ pub struct Tracker {
     churn: churn::Counter,
     deaths: Vec<Death>,
     ended: Vec<Ended>,
+    /// These FUSE mounts have just been found to work.
+    serving: Vec<Operation>,
     calls_ended: u64,
     lost: u64,
 }
@@ -95,6 +101,7 @@ impl Tracker {
                 self.calls.teardown_ended(tid, started, time)
             }
             Observation::FuseReplied { pid, tid, reply } => {
+                self.helpers.set_ups.note_reply(pid, &reply);
                 match self.calls.of_thread(tid).filter(|call| call.started <= reply.sent) {
                     Some(call) => reply.keep_in(&mut call.fuse_replies),
                     None if self.helpers.get(pid).is_some() => self.helpers.note_reply(pid, reply),
@@ -202,6 +209,13 @@ impl Tracker {
         youngest.map(|age| age / 20)
     }
 
+    /// Ends the tries whose FUSE mount now serves, or never will. `starts` is called only while a try is open.
+    pub fn decide_set_ups(&mut self, now: Moment, starts: impl FnOnce() -> Vec<FuseStart>) {
+        let mounts = self.helpers.decide_set_ups(now, starts, &mut self.ended);
+        // The success is news from now, and so is newer than the last scan that saw the failures.
+        self.serving.extend(mounts.into_iter().map(|mount| Operation { ended: Some(now), ..mount }));
+    }
+
     /// Ends a helper that was found to have done its job, or to be gone.
     pub fn dismiss_helper(&mut self, helper: &Helper, now: Moment) {
         self.helpers.dismiss(helper, now, &mut self.ended);
@@ -235,7 +249,7 @@ impl Tracker {
     pub fn unfinished(&self, now: Moment) -> Vec<Ended> {
         let calls = self.calls(now).map(|call| Ended::Operation(Box::new(call.clone())));
         calls
-            .chain(self.helpers.all().map(|helper| Ended::Helper {
+            .chain(self.helpers.unfinished().map(|helper| Ended::Helper {
                 helper: Arc::clone(helper),
                 time: now,
                 ending: None,
@@ -260,6 +274,7 @@ impl Tracker {
 
     pub fn take_ended(&mut self) -> Vec<Ended> {
         self.ended.iter().for_each(|ended| self.results.note(ended));
+        self.serving.drain(..).for_each(|mount| self.results.note_mounted(&mount));
         std::mem::take(&mut self.ended)
     }
 

@@ -1,8 +1,8 @@
 //! Remembers the result of the latest try of each job that has shown a symptom.
 
-use super::{Ended, Symptoms};
+use super::{Ended, Symptoms, set_ups};
 use crate::model::{
-    HelperKind, Job, Moment,
+    HelperKind, Job, Moment, Operation,
     bounded::Cache,
     csi::{Call, Code, Outcome, socket_job},
 };
@@ -34,7 +34,7 @@ impl Results {
         self.scanned = now;
         let calls = symptoms.failures.iter().filter_map(|(call, _)| Some((call.job()?, of_call(call))));
         let helpers = symptoms.helper_failures.iter().filter_map(|(helper, ending, tries)| {
-            let failure = Some(format!("{} {ending}", helper.process.comm));
+            let failure = Some(format!("{} {}", helper.process.comm, helper.outcome(*ending)));
             Some((helper.job()?, Some(TryResult { time: tries.last, failure })))
         });
         let old_helpers = symptoms.helpers.iter().filter(|helper| helper.started <= cutoff);
@@ -61,17 +61,14 @@ impl Results {
             return;
         }
         match ended {
-            Ended::Operation(call) if call.errno.is_none() && call.attaches() => {
-                // A device that is mounted needs no more checking or formatting.
-                let kinds = [HelperKind::Mount, HelperKind::Check, HelperKind::Prepare, HelperKind::Probe];
-                for path in call.paths() {
-                    kinds.into_iter().for_each(|kind| self.set(Some((kind, path.clone())), || of_call(call)));
-                }
-            }
+            Ended::Operation(call) if set_ups::begins(call) => {}
+            Ended::Operation(call) if call.errno.is_none() && call.attaches() => self.note_mounted(call),
             Ended::Operation(call) if call.errno.is_none() && call.is_step() => {}
             Ended::Operation(call) => self.set(call.job(), || of_call(call)),
             Ended::Helper { helper, time, ending: Some(ending), .. } => self.set(helper.job(), || {
-                let failure = helper.failed(*ending).then(|| format!("{} {ending}", helper.process.comm));
+                let failure = helper
+                    .failed(*ending)
+                    .then(|| format!("{} {}", helper.process.comm, helper.outcome(*ending)));
                 Some(TryResult { time: *time, failure })
             }),
             Ended::CsiCall(ended) => {
@@ -88,6 +85,15 @@ impl Results {
         }
     }
 
+    /// Records a mount that is known to work.
+    pub fn note_mounted(&mut self, call: &Operation) {
+        // A device that is mounted needs no more checking or formatting.
+        let kinds = [HelperKind::Mount, HelperKind::Check, HelperKind::Prepare, HelperKind::Probe];
+        for path in call.paths() {
+            kinds.into_iter().for_each(|kind| self.set(Some((kind, path.clone())), || of_call(call)));
+        }
+    }
+
     fn set(&mut self, job: Option<Job>, result: impl FnOnce() -> Option<TryResult>) {
         if let Some(job) = job.filter(|job| self.latest.get(job).is_some()) {
             self.latest.insert(job, result());
@@ -99,7 +105,7 @@ impl Results {
     }
 }
 
-fn of_call(call: &crate::model::Operation) -> Option<TryResult> {
+fn of_call(call: &Operation) -> Option<TryResult> {
     let failure = call.errno.map(|errno| format!("{} failed with {errno}", call.syscall));
     Some(TryResult { time: call.ended?, failure })
 }

@@ -3,7 +3,7 @@
 use super::{list, time_of_day};
 use crate::{
     export::{NamedCsiCall, NamedHelper, NamedOperation},
-    model::{Clock, HumanDuration, Status, VolumeMount},
+    model::{Clock, Ending, HumanDuration, Status, VolumeMount},
 };
 
 fn owners(uses: &[VolumeMount]) -> String {
@@ -47,6 +47,7 @@ pub fn operation(named: &NamedOperation, clock: &Clock) -> String {
 pub fn helper(named: &NamedHelper, clock: &Clock) -> String {
     let (helper, end) = (&named.helper, named.ended.unwrap_or(clock.now));
     let outcome = match named.ending.filter(|ending| helper.failed(*ending)) {
+        Some(Ending::Exited(0)) => "failed".to_owned(),
         Some(ending) => ending.exit_code().map_or("killed".to_owned(), |code| format!("exit {code}")),
         None => "ok".to_owned(),
     };

@@ -2,7 +2,8 @@
 
 use super::{blame, incident, list, time_of_day};
 use crate::model::{
-    AttachMethod, HumanDuration, Incident, Report, Source, Status, Subject, Text, plural, view, waiting,
+    AttachMethod, HumanDuration, Incident, Report, Source, Status, Subject, Text, fuse::Traffic, plural,
+    view, waiting,
 };
 use std::time::Duration;
 
@@ -20,6 +21,13 @@ fn data_sources(status: &Status) -> [(&'static str, AttachMethod, &'static str);
         ("helpers", probes.helpers, "the start of helpers, and how helpers and daemons end"),
         ("csi", probes.csi, "kubelet's calls to CSI drivers, and the drivers' answers"),
     ]
+}
+
+fn unusual_errors(traffic: &Traffic) -> Option<String> {
+    let unusual: Vec<_> = traffic.errors.iter().filter(|each| !each.is_everyday()).collect();
+    (!unusual.is_empty()).then(|| {
+        format!("FUSE connection {} has answered with errors: {}.", traffic.connection, list(unusual, 4))
+    })
 }
 
 pub fn report(report: &Report, subject: Option<&Subject>) -> String {
@@ -61,6 +69,7 @@ pub fn report(report: &Report, subject: Option<&Subject>) -> String {
         }
         _ => {}
     }
+    parts.extend(report.fuse.iter().filter(|_| subject.is_none()).filter_map(unusual_errors).take(IN_BRIEF));
     if report.volume_mounted == Some(false) {
         parts.push("The volume is not mounted on this node.".to_owned());
     }

@@ -13,7 +13,7 @@ rules:
     resources: [nodes, persistentvolumeclaims, persistentvolumes]
     verbs: [get]
   - apiGroups: [""]
-    resources: [events]
+    resources: [events, services]
     verbs: [list]
   - apiGroups: [storage.k8s.io]
     resources: [csidrivers]

@@ -53,7 +53,10 @@ pub fn culprit(culprit: &Culprit) -> String {
             .as_ref()
             .map(|driver| format!("{}driver {driver}", if culprit.pid.is_some() { "of " } else { "" })),
         culprit.device.as_ref().map(|device| format!("device {device}")),
-        culprit.server.as_ref().map(|server| format!("server {server}")),
+        culprit.server.as_ref().map(|server| {
+            let port = culprit.port.map(|port| format!(" port {port}")).unwrap_or_default();
+            format!("{}server {server}{port}", if culprit.pid.is_some() { "as " } else { "" })
+        }),
         culprit.node.as_ref().map(|node| format!("node {node}")),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(" ")

@@ -6,6 +6,7 @@ mod load;
 mod names;
 mod outages;
 mod outcomes;
+mod peers;
 mod races;
 mod site;
 mod subjects;

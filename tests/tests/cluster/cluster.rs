@@ -17,6 +17,8 @@ pub const TIMEOUT_SECONDS: u64 = 5;
 pub const CLUSTER_TIMEOUT_SECONDS: u64 = 30;
 /// How long a wait for an attach stays `info`. The agent may take until its second list of attachments to explain it.
 const ATTACH_TIMEOUT_SECONDS: u64 = 90;
+/// The disk driver serves every test at once, on an emulated CPU.
+const DISK_TIMEOUT_SECONDS: u64 = 15;
 
 pub struct Cluster {
     pub api: Api,
@@ -51,7 +53,11 @@ impl Cluster {
             "otlp": {"endpoint": endpoint},
             "timeout": format!("{TIMEOUT_SECONDS}s"),
             "clusterTimeout": format!("{CLUSTER_TIMEOUT_SECONDS}s"),
-            "config": format!("[timeouts.kind]\nattach = \"{ATTACH_TIMEOUT_SECONDS}s\"\n"),
+            "config": format!(
+                "[timeouts.kind]\nattach = \"{ATTACH_TIMEOUT_SECONDS}s\"\n\
+                 [timeouts.driver]\n\"{}\" = \"{DISK_TIMEOUT_SECONDS}s\"\n",
+                drivers::DISK
+            ),
         }))?;
         // A cluster that was kept from an earlier run has an earlier build.
         earlier.iter().try_for_each(|pod| cluster.api.delete(&Pod::from_object(pod).api_path()))?;

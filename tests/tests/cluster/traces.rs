@@ -15,16 +15,19 @@ use crate::guest;
 use crate::tenant::{Claim, Tenant};
 
 const ATTACH_DELAY: Duration = Duration::from_secs(4);
-const FILES: usize = 2000;
+const FILES: usize = 12_000;
 const GROUP: u32 = 4321;
 
 /// Waits for the call's record, and gives its span.
 fn expect_call(cluster: &Cluster, pod: &Pod, claim: &Claim, method: &str) -> Result<Value> {
     let volume = json!({"name": claim.volume, "handle": claim.volume});
     let call = cluster.expect_record(json!({"event": "csi_call", "method": method, "volume": volume}))?;
-    // A staged volume may have several pods.
-    let owner =
-        if call["target"].is_null() { json!({"pods": [pod.json()]}) } else { json!({"pod": pod.json()}) };
+    // A staged volume may have several pods, and has none by the time that it is unstaged.
+    let owner = match method {
+        STAGE => json!({"pods": [pod.json()]}),
+        UNSTAGE => json!({}),
+        _ => json!({"pod": pod.json()}),
+    };
     require(&call, with(json!({"driver": DISK, "code": "OK"}), owner))?;
     let name = format!("csi.v1.Node/{method}");
     expect_span(cluster, json!({"trace_id": call["trace_id"], "name": name, "failed": false}))

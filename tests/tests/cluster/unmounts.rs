@@ -85,7 +85,10 @@ fn keep_a_pod_terminating(
     drop(obstacle);
     // Kubelet does not repeat a call that has succeeded.
     if cause == "unmount-not-attempted" {
-        guest::run(&format!("umount /var/lib/kubelet/pods/{}/volumes/*/*/mount", pod.uid))?;
+        guest::run(&format!(
+            "cd /var/lib/kubelet/pods/{}/volumes && umount */*/mount && rm -r */*",
+            pod.uid
+        ))?;
     }
     tenant.wait_until_gone(&pod)?;
     cluster.expect_recovery(&incident)?;

@@ -20,7 +20,7 @@ fn join(node: &Node, process: &Process, cgroup: &Path) -> Result<()> {
 pub fn put_in_pod(node: &Node, process: &Process) -> Result<(Pod, PathBuf)> {
     let (pod, mut cgroup) = (Pod::create(node)?, PathBuf::from(UNIFIED));
     for level in ["kubepods", "burstable", &format!("pod{}", pod.uid), &names::hex(64)] {
-        fs::write(cgroup.join("cgroup.subtree_control"), "+memory +pids")?;
+        fs::write(cgroup.join("cgroup.subtree_control"), "+cpu +memory +pids")?;
         cgroup = node.mkdir(cgroup.join(level))?;
     }
     join(node, process, &cgroup)?;

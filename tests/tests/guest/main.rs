@@ -17,6 +17,7 @@ mod loop_device;
 mod nfs;
 mod nfs_server;
 mod shared;
+mod starved;
 mod waiters;
 
 use anyhow::Result;

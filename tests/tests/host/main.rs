@@ -1,14 +1,19 @@
 //! Tests that need a tool which is too slow under emulation, and so run only on the developer's machine.
 
 mod advice;
+mod back_ends;
 mod backend_manual;
 mod backend_viewer;
 mod bundle;
+mod bundle_daemons;
 mod csi_metrics;
 mod delivery;
+mod fuse_errors;
 mod held;
 mod hostile;
+mod innocent_peers;
 mod journal;
+mod many_connections;
 mod otel_tui;
 mod outages;
 mod outcomes;
@@ -24,6 +29,7 @@ mod served;
 mod soak;
 mod socket_buffers;
 mod stale_scans;
+mod stores;
 mod top;
 mod traces;
 mod victims;

@@ -16,7 +16,6 @@ const MIB: usize = 1 << 20;
 struct Bucket {
     site: PodVolume,
     store: i64,
-    daemon: i64,
     /// The store's own directory.
     objects: PathBuf,
 }
@@ -36,10 +35,10 @@ impl Bucket {
         let store = rclone(&["serve", "webdav", &objects.to_string_lossy(), "--addr", ADDRESS])?;
         node.wait_for_proc(store, "net/tcp", ":1F90 ")?;
         let (url, target) = (format!("--webdav-url=http://{ADDRESS}"), site.path.to_string_lossy());
-        let daemon = rclone(&[&["mount", ":webdav:", &target, &url], options].concat())?;
+        rclone(&[&["mount", ":webdav:", &target, &url], options].concat())?;
         wait::until("rclone has mounted", || Ok(node.mounted_minor(&site.path)?.is_some()))?;
         Fuse::abort_at_end(node, &site.path)?;
-        Ok(Bucket { site, store, daemon, objects })
+        Ok(Bucket { site, store, objects })
     }
 
     /// Has a neighbour list a directory, which rclone keeps in memory, five times in each timeout.
@@ -60,12 +59,12 @@ impl Bucket {
     }
 
     fn stuck(&self) -> Value {
-        json!({"cause": "fuse-daemon-unresponsive", "severity": "critical", "culprit": {"pid": self.daemon}, "pods": [self.site.pod.json()]})
+        json!({"cause": "server-unreachable", "severity": "critical", "culprit": {"pid": self.store}, "pods": [self.site.pod.json()]})
     }
 }
 
 #[test]
-fn a_hung_store_is_looked_at_first_and_a_neighbours_listings_are_no_progress() -> Result<()> {
+fn a_hung_store_is_blamed_and_a_neighbours_listings_are_no_progress() -> Result<()> {
     const SIZE: u64 = 30;
     let mut scene = Scene::start()?;
     let (node, bucket) = (&scene.node, Bucket::mount(&scene.node, &[])?);
@@ -78,9 +77,7 @@ fn a_hung_store_is_looked_at_first_and_a_neighbours_listings_are_no_progress() -
     writers.iter().zip(uploads).try_for_each(|(writer, upload)| writer.hang(upload, Fuse::WAIT))?;
 
     let incident = scene.diagnose("rclone", bucket.stuck())?;
-    require_mention(&incident["summary"], "leaves others unanswered")?;
-    require_mention(&incident["remedy"][0]["advice"], "back end first")?;
-    require_mention(scene.node.run(&["sh", "-c", commands(&incident)[0]])?, ADDRESS)?;
+    require_mention(commands(&incident)[0], format!("kill -CONT {}", bucket.store))?;
 
     scene.node.init().run(call::kill(bucket.store, libc::SIGCONT))?;
     for writer in &writers {

@@ -172,3 +172,40 @@ fn a_drivers_mount_on_a_stopped_daemon_is_one_incident_with_the_waiting_pod() ->
     scene.agent.expect_recovery(&incident)?;
     scene.agent.expect_none(json!({"event": "incident", "cause": "driver-unresponsive"}))
 }
+
+#[test]
+fn a_format_beside_overlapping_calls_is_only_info() -> Result<()> {
+    let parties = Parties::start()?;
+    let Parties { agent, driver, kubelet, node } = &parties;
+    let (waiting, formatted) = (parties.site()?, parties.site()?);
+    let format = [&renamed(node, "/bin/sh", "mkfs.ext4")?, Path::new("-c"), Path::new("while :; do :; done")];
+    driver.handle(&waiting.pod.uid, Handling::Hang)?;
+    driver.handle(&formatted.pod.uid, Handling::perform(Action::run(&format)))?;
+    kubelet.run(driver.publish(&waiting).action().on_threads(1))?;
+    driver.wait_for_handlers(1)?;
+
+    kubelet.start(driver.publish(&formatted).action())?;
+
+    agent
+        .expect_incident(json!({"cause": "helper-running", "culprit": {"comm": "mkfs.ext4"}, "pods": []}))?;
+    agent.expect_incident(json!({"cause": "driver-unresponsive", "severity": "info"}))?;
+    agent.expect_quiet()
+}
+
+#[test]
+fn a_thread_that_hangs_on_another_volume_does_not_take_the_calls_pod() -> Result<()> {
+    let parties = Parties::start()?;
+    let Parties { agent, driver, kubelet, node } = &parties;
+    let (site, (other, fuse)) = (parties.site()?, PodVolume::on_fuse(node)?);
+    driver.handle(&site.pod.uid, Handling::Hang)?;
+    kubelet.start(driver.publish(&site).action())?;
+    driver.wait_for_handlers(1)?;
+
+    fuse.daemon.stop()?;
+    driver.run(call::statfs(&other.path).on_threads(1))?;
+
+    agent.expect_incident(json!({"cause": "fuse-daemon-stopped", "pods": [other.pod.json()]}))?;
+    agent.expect_incident(json!({"cause": "driver-unresponsive", "pods": [site.pod.json()]}))?;
+    sleep(settings::timeout());
+    agent.expect_none(json!({"cause": "fuse-daemon-stopped", "pods": [site.pod.json()]}))
+}

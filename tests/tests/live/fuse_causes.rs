@@ -168,7 +168,7 @@ fn a_mount_that_fails_every_request_at_once_is_stale() -> Result<()> {
     let mut scene = Scene::start()?;
     // Errors about single files are a healthy filesystem's daily business.
     let twin = scene.fuse_twin()?;
-    twin.react(Opcode::Open, Reaction::Fail(libc::EIO))?;
+    twin.react(Opcode::Open, Reaction::Fail(libc::EACCES))?;
     let mistakes =
         call::open(&twin.file(), libc::O_RDONLY).times(1).then(call::stat(&twin.path.join("none")));
     scene.node.actor("app")?.start(mistakes.every(settings::retry_pause()))?;

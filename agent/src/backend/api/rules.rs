@@ -3,9 +3,9 @@
 use super::case::{Case, Link, Rule};
 use crate::model::{
     Cause, Device, Endpoint, Moment, Resource, Root, Snapshot, StuckWork,
-    snapshot::{BlockDevice, Breakage, Filesystem, Server, Wait},
+    snapshot::{BlockDevice, Breakage, Filesystem, FuseConnection, Server, Wait},
 };
-use std::collections::HashMap;
+use std::{cmp::Reverse, collections::HashMap};
 
 /// A back end answers only the questions that concern it.
 pub trait Rules: Sync {
@@ -90,6 +90,18 @@ pub struct WaitIndex<'a> {
     pub snapshot: &'a Snapshot,
     by_process: HashMap<u32, Vec<&'a Wait>>,
     oldest: HashMap<Resource, Moment>,
+    first_of_daemons: HashMap<(u32, [bool; 3]), Device>,
+}
+
+fn plight(connection: &FuseConnection) -> Option<(u32, [bool; 3])> {
+    Some((
+        connection.owner()?,
+        [
+            connection.connected,
+            connection.is_orphaned(),
+            connection.is_failing() && !connection.is_orphaned(),
+        ],
+    ))
 }
 
 impl<'a> WaitIndex<'a> {
@@ -99,7 +111,24 @@ impl<'a> WaitIndex<'a> {
         let youngest_first = snapshot.waits.iter().rev();
         let oldest =
             youngest_first.filter_map(|wait| Some((wait.obstacle.resource?, wait.age.since))).collect();
-        Self { snapshot, by_process, oldest }
+        let connections =
+            snapshot.filesystems.iter().filter_map(|(device, found)| Some((*device, found.fuse.as_ref()?)));
+        let mut connections: Vec<_> = connections.collect();
+        connections.sort_by_key(|(device, found)| {
+            Reverse((
+                found.has_no_request() && !found.is_failing(),
+                found.oldest.filter(|_| !found.is_failing()).map(|(_, age)| age.since),
+                *device,
+            ))
+        });
+        let first_of_daemons =
+            connections.into_iter().filter_map(|(device, found)| Some((plight(found)?, device))).collect();
+        Self { snapshot, by_process, oldest, first_of_daemons }
+    }
+
+    /// Finds the connection that has been stuck the longest, of those with this one's daemon and state.
+    pub fn first_of_daemon(&self, connection: &FuseConnection) -> Option<Device> {
+        self.first_of_daemons.get(&plight(connection)?).copied()
     }
 
     pub fn of_process(&self, pid: u32) -> impl Iterator<Item = &'a Wait> {

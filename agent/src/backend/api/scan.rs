@@ -120,6 +120,7 @@ impl<'a> Scan<'a> {
             namespace_abandoned: !self.threads.is_blind() && inhabitant.is_none(),
             kernel_log: self.log_lines(&endpoint.address),
             endpoint,
+            peer: None,
             facts: Facts::default(),
         };
         Some(self.snapshot.servers.push_mut(server))

@@ -14,7 +14,7 @@ const DESCRIPTION: Description = Description {
     title: "Ceph",
     fstypes: TYPES,
     storage: Storage::Server,
-    log_topics: &["ceph", "rbd"],
+    log_topics: &["ceph", "libceph", "rbd"],
     frames: Frames {
         families: &[Family::remote(&["ceph_"], TYPES)],
         retrying: &["ceph_mdsc_", "ceph_open_session"],

@@ -1,12 +1,17 @@
 //! Explains the FUSE causes.
 
 use super::{
+    affected::connections,
     progress::{self, Work},
     remedies::{abort_connection, dump, look_at_back_end, queue_length, why_it_ended},
 };
 use crate::{
     backend::api::{Case, Explanation, PATIENCE, Rule},
-    diagnose::{halted, remedies, restage, rules::stale, words},
+    diagnose::{
+        halted, remedies, restage,
+        rules::{peer, stale},
+        starved, words,
+    },
     model::{
         Cause, Device, Ending, HumanDuration, Note, Role, Snapshot, ThreadState, plural,
         snapshot::{Breakage, DaemonClue, FuseConnection, Process, ProcessDetail},
@@ -37,9 +42,9 @@ fn connection_of<'a>(case: &Case<'a>, device: Device) -> Option<&'a FuseConnecti
 }
 
 /// Gives what the FUSE causes share: the daemon as culprit, the holders, and the state of the queues.
-fn basis(case: &Case, device: Device, state: &str) -> Option<Explanation> {
+pub fn basis(case: &Case, device: Device, state: &str) -> Option<Explanation> {
     let (snapshot, connection) = (case.snapshot, connection_of(case, device)?);
-    let pid = connection.daemon.map(|daemon| daemon.pid).or(connection.last_server);
+    let pid = connection.owner();
     let subject = pid.map_or("The daemon".to_owned(), |pid| words::process(snapshot, pid));
     let mut evidence = Vec::new();
     if connection.connected {
@@ -54,6 +59,8 @@ fn basis(case: &Case, device: Device, state: &str) -> Option<Explanation> {
         );
         evidence.push(Note::new("fuse-requests", text));
     }
+    evidence.extend(words::errors(connection));
+    evidence.extend(pid.into_iter().flat_map(|pid| peer::evidence(snapshot, pid)));
     let proof = connection.daemon.map(|daemon| {
         let clue = match daemon.known_by {
             DaemonClue::Replied => "it wrote the last reply",
@@ -71,10 +78,10 @@ fn basis(case: &Case, device: Device, state: &str) -> Option<Explanation> {
     Some(Explanation {
         summary: format!(
             "{subject}{} {state}. {}.",
-            if pid.is_some() {
-                format!(", the daemon of FUSE connection {},", device.0)
-            } else {
-                format!(" of FUSE connection {}", device.0)
+            match (pid, connections(case).count()) {
+                (None, _) => format!(" of FUSE connection {}", device.0),
+                (_, ..=1) => format!(", the daemon of FUSE connection {},", device.0),
+                (_, count) => format!(", the daemon of {count} FUSE connections,"),
             },
             effect
         ),
@@ -126,7 +133,8 @@ fn unresponsive(case: &Case) -> Option<Explanation> {
         Work::None if connection.unanswered == 0 => "is not reading its requests",
         Work::None => "is not answering",
     };
-    let mut explanation = basis(case, device, state)?;
+    let starved = daemon.and_then(|(pid, _)| starved::explain(snapshot, pid));
+    let mut explanation = basis(case, device, starved.as_ref().map_or(state, |starved| &starved.state))?;
     explanation
         .evidence
         .extend(connection.answers.iter().map(|answers| words::progress(answers, "request", "answered")));
@@ -134,6 +142,13 @@ fn unresponsive(case: &Case) -> Option<Explanation> {
         .evidence
         .extend(detail.map(|detail| words::progress(&detail.io, "byte", "read or written by the daemon")));
     explanation.evidence.extend(daemon_stacks(detail));
+    if let Some(starved) = starved {
+        let progressing = work == Work::WorksOffQueue || (progressing && !starved.thrashes);
+        let abort = (!progressing).then(|| abort_connection(case, device, "If a higher limit does not help"));
+        explanation.evidence.insert(0, starved.evidence);
+        let remedy = [starved.remedy, abort.unwrap_or_default()].concat();
+        return Some(Explanation { progressing, remedy, ..explanation });
+    }
     let abort = abort_connection(case, device, IF_STORE_IS_LOST);
     let remedy = match daemon {
         Some((pid, _)) if progressing => {
@@ -239,7 +254,7 @@ fn gone(case: &Case) -> Option<Explanation> {
         );
         explanation.evidence.push(Note::new("lost-mount", text));
     }
-    explanation.remedy.extend(restage::detach(case, device, WHEN));
+    explanation.remedy.extend(restage::detach(case, connections(case).map(|(device, _)| device), WHEN));
     Some(explanation)
 }
 
@@ -268,6 +283,7 @@ fn never_initialized(case: &Case) -> Option<Explanation> {
         explanation
             .remedy
             .extend(candidates.take(SHOWN_HOLDERS).flat_map(|pid| look_at_back_end(snapshot, pid)));
+        explanation.evidence.extend(holder.into_iter().flat_map(|pid| peer::evidence(snapshot, pid)));
         explanation.evidence.extend(daemon_stacks(process.and_then(|process| process.detail.as_deref())));
         (
             format!("{daemon} is starting, and is stuck: it has read INIT and has not answered"),

@@ -1,8 +1,10 @@
 //! Covers FUSE, where a daemon answers for the filesystem.
 
+mod affected;
 mod connection;
 mod daemons;
 mod explain;
+mod failing;
 mod members;
 mod probes;
 mod progress;

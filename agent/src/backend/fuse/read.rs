@@ -16,7 +16,7 @@ use crate::{
     model::{
         Aftermath, AttachMethod, Death, Device, Moment, Resource, Role, StuckWork, ThreadState, TimeoutKind,
         WaitTarget, cgroup,
-        fuse::{Opcode, Request, Traffic},
+        fuse::{Errors, Opcode, Request, Streak, Traffic},
         snapshot::{Breakage, Filesystem, FuseConnection},
     },
     util,
@@ -26,9 +26,12 @@ use mountwatch_ebpf::layout::ProbeField;
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
     sync::Arc,
+    time::Duration,
 };
 
 const MAX_HOLDERS: usize = 64;
+/// A streak of errors counts as going on for as long again as it has lasted, within these bounds.
+const STREAK_MEMORY: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(120)];
 
 struct FuseReader {
     choice: FuseChoice,
@@ -36,13 +39,21 @@ struct FuseReader {
     daemons: Daemons,
     /// These requests were in flight when the scan began. Waits for a file lock are left out.
     requests: Vec<Request>,
+    /// This is read once in a scan, if a connection has a symptom.
+    errors: Option<BTreeMap<Device, Vec<Errors>>>,
 }
 
 pub fn open(kernel: &mut Inspector, choices: &Choices) -> Result<Box<dyn Reader>> {
     probes::attach(choices.fuse, kernel)
         .context("the method that --fuse names does not work here; try --fuse auto")?;
     let tables = FuseTables::new(&mut kernel.probes())?;
-    Ok(Box::new(FuseReader { choice: choices.fuse, tables, daemons: Daemons::new(), requests: Vec::new() }))
+    Ok(Box::new(FuseReader {
+        choice: choices.fuse,
+        tables,
+        daemons: Daemons::new(),
+        requests: Vec::new(),
+        errors: None,
+    }))
 }
 
 impl StackReader for FuseReader {
@@ -114,9 +125,12 @@ impl Reader for FuseReader {
     fn slow_filesystems(&mut self, kernel: &Inspector, cutoff: Moment) -> Vec<Device> {
         self.requests = self.tables.in_flight(&kernel.memory, util::now());
         self.requests.retain(|request| request.opcode != Opcode::SETLKW);
-        let old =
-            self.requests.iter().filter(|request| request.sent <= cutoff && request.opcode != Opcode::INIT);
-        old.map(|request| request.connection).collect()
+        self.errors = None;
+        self.requests
+            .iter()
+            .filter(|request| request.sent <= cutoff)
+            .map(|request| request.connection)
+            .collect()
     }
 
     fn fault(&self, kernel: &Inspector, superblock: &Superblock) -> Option<Fault> {
@@ -124,11 +138,16 @@ impl Reader for FuseReader {
         let replies = self.tables.replies(superblock.device);
         let last_server = self.daemons.last_server(superblock.device, &replies);
         let died = last_server.and_then(|pid| self.daemons.deaths.get(&pid)).map(|death| death.time);
-        let (how, since) = match !state.connected
-            || (died.is_some() && state.initialized && !state.has_reader)
-        {
-            true => (Breakage::DaemonGone, died),
-            false => replies.root_failing.map(|(since, errno)| (Breakage::RootFails(errno), Some(since)))?,
+        let (how, since) = match replies.root_failing {
+            _ if !state.connected || (died.is_some() && state.initialized && !state.has_reader) => {
+                (Breakage::DaemonGone, died)
+            }
+            Some((since, errno)) => (Breakage::RootFails(errno), Some(since)),
+            None => {
+                replies.broken.filter(|time| util::now() - *time < STREAK_MEMORY[1])?;
+                let streak = self.streaks(superblock.device).into_iter().find(|streak| streak.is_long)?;
+                (Breakage::RequestsFail, Some(streak.since))
+            }
         };
         Some(Fault { how, since, mounts: Vec::new() })
     }
@@ -137,6 +156,12 @@ impl Reader for FuseReader {
         filesystem.fuse = self.connection(scan, superblock, filesystem);
         let has_successor = filesystem.fuse.as_ref().is_some_and(|connection| connection.daemon.is_some());
         filesystem.broken.take_if(|broken| broken.how == Breakage::DaemonGone && has_successor);
+        // A burst of errors is no fault. They must span the timeout.
+        let streaks = filesystem.fuse.iter().flat_map(|connection| &connection.failing);
+        let lasted = streaks.filter(|streak| streak.is_long).map(|streak| streak.last - streak.since).max();
+        let driver = filesystem.uses.iter().find_map(|each| each.volume.driver.as_ref());
+        let timeout = scan.snapshot.timeouts.of(TimeoutKind::State, Some(&filesystem.fstype), driver);
+        filesystem.broken.take_if(|broken| broken.how == Breakage::RequestsFail && lasted < Some(timeout));
     }
 
     fn answers(&self, kernel: &Inspector, superblock: &Superblock) -> Option<u64> {
@@ -152,18 +177,25 @@ impl Reader for FuseReader {
         _now: Moment,
         aftermath: &mut Aftermath,
     ) {
-        let Some((connection, opcodes)) = &stuck.requests else { return };
-        if state_of(kernel, *connection).is_some_and(|state| !state.connected) {
-            return aftermath.keeps_failing(seen, "the FUSE connection was closed".to_owned());
-        }
-        for (opcode, Answer { time, failure }) in self.tables.latest_answers(*connection) {
-            let was_stuck = opcodes.contains(&opcode);
-            match failure {
-                _ if time < seen || (opcode.is_housekeeping() && !was_stuck) => {}
-                Some(_) if !was_stuck && !opcodes.is_empty() => {}
-                Some(errno) if is_breakage(errno) => aftermath.keeps_failing(time, ending(opcode, errno)),
-                Some(errno) => aftermath.failed(time, ending(opcode, errno)),
-                None => aftermath.succeeded(time),
+        for (connection, opcodes) in &stuck.requests {
+            if state_of(kernel, *connection).is_some_and(|state| !state.connected) {
+                aftermath.keeps_failing(seen, "the FUSE connection was closed".to_owned());
+                continue;
+            }
+            for streak in
+                self.tables.streaks(*connection).iter().filter(|streak| opcodes.contains(&streak.opcode))
+            {
+                aftermath.keeps_failing(streak.last, ending(streak.opcode, streak.errno));
+            }
+            for (opcode, Answer { time, failure }) in self.tables.latest_answers(*connection) {
+                let was_stuck = opcodes.contains(&opcode);
+                match failure {
+                    _ if time < seen || (opcode.is_housekeeping() && !was_stuck) => {}
+                    Some(_) if !was_stuck && !opcodes.is_empty() => {}
+                    Some(errno) if is_breakage(errno) => aftermath.keeps_failing(time, ending(opcode, errno)),
+                    Some(errno) => aftermath.failed(time, ending(opcode, errno)),
+                    None => aftermath.succeeded(time),
+                }
             }
         }
     }
@@ -193,6 +225,22 @@ impl Reader for FuseReader {
 }
 
 impl FuseReader {
+    /// Lists the streaks of errors that go on.
+    fn streaks(&self, device: Device) -> Vec<Streak> {
+        let (mut streaks, now, [least, most]) = (self.tables.streaks(device), util::now(), STREAK_MEMORY);
+        streaks.retain_mut(|streak| {
+            // A daemon that retries its store gives few errors, and the next request hangs until it gives one too.
+            let is_next = |request: &Request| {
+                (request.connection, request.opcode) == (device, streak.opcode)
+                    && (streak.last..streak.last + least).contains(&request.sent)
+            };
+            let is_retrying = streak.last - streak.since >= least && self.requests.iter().any(is_next);
+            streak.is_long |= is_retrying;
+            is_retrying || now - streak.last < (streak.last - streak.since).clamp(least, most)
+        });
+        streaks
+    }
+
     fn connection(
         &mut self,
         scan: &mut Scan,
@@ -211,6 +259,8 @@ impl FuseReader {
         let age =
             |sent| scan.age(TimeoutKind::Request, sent, false, Some(&filesystem.fstype), &filesystem.uses);
         let oldest = oldest.map(|request| (request.opcode, age(request.sent)));
+        let starting =
+            requests().find(|request| request.opcode == Opcode::INIT).map(|request| age(request.sent));
 
         let all_holders = if state.connected { self.daemons.holders(kernel) } else { Some(Arc::default()) };
         if all_holders.is_none() {
@@ -257,6 +307,13 @@ impl FuseReader {
             death,
             holders,
             server: None,
+            starting,
+            failing: self.streaks(device),
+            errors: self
+                .errors
+                .get_or_insert_with(|| self.tables.errors())
+                .remove(&device)
+                .unwrap_or_default(),
         })
     }
 }

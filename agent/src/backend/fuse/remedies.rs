@@ -1,5 +1,6 @@
 //! Builds the steps that repair a FUSE volume.
 
+use super::affected::connections;
 use crate::{
     backend::api::Case,
     diagnose::{remedies, restage},
@@ -59,9 +60,13 @@ pub fn abort_connection(case: &Case, connection: Device, when: &str) -> Vec<Reme
     } else {
         ""
     };
+    let command = match &connections(case).map(|(device, _)| device.0.to_string()).collect::<Vec<_>>()[..] {
+        [] | [_] => format!("echo 1 > /sys/fs/fuse/connections/{}/abort", connection.0),
+        all => format!("for n in {}; do echo 1 > /sys/fs/fuse/connections/$n/abort; done", all.join(" ")),
+    };
     let abort = remedies::on_node(
         snapshot,
-        format!("echo 1 > /sys/fs/fuse/connections/{}/abort", connection.0),
+        command,
         format!(
             "{when},{order} abort the connection. That ends every blocked call, which SIGKILL may fail to do."
         ),

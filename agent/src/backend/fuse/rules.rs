@@ -1,12 +1,15 @@
 //! Decides which FUSE cause holds, or whether the daemon is itself held up.
 
+use super::affected::connections;
 use super::explain::{
     DEADLOCK, GONE, INVALIDATES, NEVER_INITIALIZED, ROOT_FAILS, STOPPED, UNRESPONSIVE, daemon_of,
 };
+use super::failing::FAILING;
 use crate::{
     backend::api::{Case, Lead, Link, Mounted, Rule, Rules, Step, Verdict, WaitIndex},
     model::{
         Cause, Resource, Root, Snapshot, StuckWork, ThreadState,
+        fuse::Opcode,
         snapshot::{Breakage, Filesystem, FuseConnection, Wait},
     },
 };
@@ -15,16 +18,15 @@ use std::time::Duration;
 /// A daemon's own wait counts as part of handling a request if it begins this soon after the request.
 const HANDLING_TIME: Duration = Duration::from_millis(500);
 
+/// A daemon that moves less in a timeout is only reading requests and logging.
+const IDLE_BYTES: u64 = 256 << 10;
+
 /// A daemon with thousands of waits is held up by the oldest ones.
 const MAX_LEADS: usize = 24;
 
 pub struct FuseRules;
 
 impl Rules for FuseRules {
-    fn broken(&self, how: Breakage, wait: Option<&Wait>) -> Option<&'static Rule> {
-        if how == Breakage::DaemonGone { Some(&GONE) } else { wait.is_none().then_some(&ROOT_FAILS) }
-    }
-
     fn filesystem<'a>(
         &self,
         waits: &WaitIndex<'a>,
@@ -33,19 +35,33 @@ impl Rules for FuseRules {
     ) -> Step<'a> {
         let Some(connection) = &filesystem.fuse else { return Step::NotMine };
         let here = |rule: &'static Rule| rule.at(Root::Filesystem(device));
-        if !connection.connected || (connection.daemon.is_none() && connection.last_server.is_some()) {
-            return Step::Cause(here(&GONE));
+        // One daemon's fault is one incident, however many connections the daemon serves.
+        let of_daemon = |rule: &'static Rule| {
+            rule.at(Root::Filesystem(waits.first_of_daemon(connection).unwrap_or(device)))
+        };
+        let server = || connection.server.iter().map(Lead::Server);
+        let breakage = filesystem.broken.map(|broken| broken.how);
+        if breakage == Some(Breakage::DaemonGone) || connection.is_orphaned() {
+            return Step::Cause(of_daemon(&GONE));
         }
         if !connection.initialized {
-            return Step::Cause(here(&NEVER_INITIALIZED));
+            return Step::Below(server().collect(), Some(here(&NEVER_INITIALIZED)));
         }
-        if connection.has_no_request() && wait.is_none_or(|wait| wait.obstacle.request.is_none()) {
-            return Step::NO_FAULT;
+        let is_stopped = is_stopped(waits.snapshot, connection);
+        let has_work =
+            !connection.has_no_request() || wait.is_some_and(|wait| wait.obstacle.request.is_some());
+        match breakage {
+            _ if is_stopped && has_work => return Step::Cause(of_daemon(&STOPPED)),
+            Some(Breakage::RootFails(_)) if wait.is_none() => {
+                return Step::Below(server().collect(), Some(here(&ROOT_FAILS)));
+            }
+            Some(Breakage::RequestsFail) if !has_work => {
+                return Step::Below(server().collect(), Some(of_daemon(&FAILING)));
+            }
+            _ if !has_work => return Step::NO_FAULT,
+            _ => {}
         }
         let Some(daemon) = connection.daemon else { return Step::Cause(here(&UNRESPONSIVE)) };
-        if is_stopped(waits.snapshot, connection) {
-            return Step::Cause(here(&STOPPED));
-        }
         if waits.of_process(daemon.pid).any(|wait| wait.stack.has(INVALIDATES)) {
             return Step::Cause(here(&DEADLOCK));
         }
@@ -62,8 +78,13 @@ impl Rules for FuseRules {
             daemon.pid,
             waits.of_process(daemon.pid).filter(holds_it_up).take(MAX_LEADS).collect(),
         );
-        let leads = [own_waits].into_iter().chain(connection.server.iter().map(Lead::Server));
-        Step::Below(leads.collect(), Some(here(&UNRESPONSIVE)))
+        let otherwise = match () {
+            // The daemon retries, and gives up in the end.
+            () if connection.is_failing() => of_daemon(&FAILING),
+            () if is_motionless(waits.snapshot, connection) => of_daemon(&UNRESPONSIVE),
+            () => here(&UNRESPONSIVE),
+        };
+        Step::Below([own_waits].into_iter().chain(server()).collect(), Some(otherwise))
     }
 
     /// A chain that comes back to itself is a deadlock if a daemon is part of it.
@@ -82,14 +103,29 @@ impl Rules for FuseRules {
     }
 
     fn stuck_work(&self, case: &Case, work: &mut StuckWork) {
-        let Some((device, Filesystem { fuse: Some(connection), .. })) = case.filesystem() else { return };
-        let oldest = connection.oldest.map(|(opcode, _)| opcode);
-        let own =
-            case.all_waits().filter(|wait| wait.obstacle.resource == Some(Resource::Filesystem(device)));
-        let opcodes = own.filter_map(|wait| wait.obstacle.request).chain(oldest);
-        work.requests = connection.answers.map(|_| (device, opcodes.collect()));
-        work.has_waits |= oldest.is_some();
+        for (device, connection) in connections(case) {
+            let oldest =
+                connection.oldest.map(|(opcode, _)| opcode).or(connection.starting.map(|_| Opcode::INIT));
+            let own =
+                case.all_waits().filter(|wait| wait.obstacle.resource == Some(Resource::Filesystem(device)));
+            let is_failing = case.snapshot.filesystems[&device]
+                .broken
+                .is_some_and(|broken| broken.how == Breakage::RequestsFail);
+            let failing =
+                connection.failing.iter().filter(|streak| streak.is_long).map(|streak| streak.opcode);
+            let opcodes = own.filter_map(|wait| wait.obstacle.request).chain(oldest).chain(failing);
+            work.requests.extend(connection.answers.map(|_| (device, opcodes.collect())));
+            work.has_waits |= oldest.is_some() || is_failing;
+        }
     }
+}
+
+/// Says whether the daemon does nothing on any of its connections.
+fn is_motionless(snapshot: &Snapshot, connection: &FuseConnection) -> bool {
+    let detail = daemon_of(snapshot, connection).and_then(|(_, daemon)| daemon.detail.as_deref());
+    detail.is_some_and(|detail| {
+        detail.io.gain() < IDLE_BYTES && detail.output.is_none_or(|output| output.answers.gain() == 0)
+    })
 }
 
 fn is_stopped(snapshot: &Snapshot, connection: &FuseConnection) -> bool {

@@ -1,11 +1,11 @@
-//! Reads and tidies the maps in which the probes keep FUSE requests, latencies and daemons.
+//! Reads and tidies the maps in which the probes keep FUSE requests, latencies, errors and daemons.
 
 use super::members::FuseField;
 use crate::{
     kernel::{Answer, Memory, take_map},
     model::{
         Device, Errno, Moment,
-        fuse::{InFlight, Latency, Opcode, Request, Traffic},
+        fuse::{Errors, InFlight, Latency, Opcode, Request, Streak, Traffic},
     },
 };
 use anyhow::Result;
@@ -13,8 +13,10 @@ use aya::{
     Ebpf, Pod,
     maps::{HashMap, MapData},
 };
-use mountwatch_ebpf::tables::{self, Connection, Histogram, HistogramKey, LATENCY_BUCKETS, MAX_REQUESTS};
-use std::{collections::BTreeMap, time::Duration};
+use mountwatch_ebpf::tables::{
+    self, Connection, ErrorCount, ErrorKey, Histogram, HistogramKey, LATENCY_BUCKETS, MAX_REQUESTS,
+};
+use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 /// A younger request is not checked against kernel memory.
 const SUSPECT_AFTER: Duration = Duration::from_millis(20);
@@ -26,6 +28,7 @@ pub struct FuseTables {
     requests: HashMap<MapData, u64, tables::Request>,
     connections: HashMap<MapData, u32, Connection>,
     histograms: HashMap<MapData, HistogramKey, Histogram>,
+    errors: HashMap<MapData, ErrorKey, ErrorCount>,
 }
 
 /// This summarises the replies on one connection.
@@ -39,6 +42,8 @@ pub struct Replies {
     /// This process wrote the last reply.
     pub server: Option<u32>,
     pub root_failing: Option<(Moment, Errno)>,
+    /// The latest reply that shows a broken volume came at this time, and nothing has shown since that it works.
+    pub broken: Option<Moment>,
 }
 
 /// Iteration restarts when its current key is deleted, so it needs a bound and can repeat keys.
@@ -52,6 +57,7 @@ impl FuseTables {
             requests: take_map(ebpf, "REQUESTS")?,
             connections: take_map(ebpf, "CONNECTIONS")?,
             histograms: take_map(ebpf, "HISTOGRAMS")?,
+            errors: take_map(ebpf, "ERRORS")?,
         })
     }
 
@@ -104,21 +110,62 @@ impl FuseTables {
             first_sent: Moment(connection.first_sent_ns),
             youngest_sent: Moment(connection.youngest_sent_ns),
             server: Some(connection.server).filter(|pid| *pid != 0),
+            broken: (connection.broken_ns > connection.healed_ns).then_some(Moment(connection.broken_ns)),
             // A single failure can be transient.
             root_failing: (connection.failures > 1)
                 .then_some((Moment(connection.failing_since_ns), Errno(connection.failure_errno as i32))),
         })
     }
 
+    fn histograms_of(&self, device: Device) -> impl Iterator<Item = (Opcode, Histogram)> {
+        let born_ns = self.connections.get(&device.0, 0).ok().map(|connection| connection.born_ns);
+        Opcode::all().filter_map(move |opcode| {
+            let found = self.histograms.get(&HistogramKey { device: device.0, opcode: opcode.0 }, 0).ok()?;
+            (Some(found.born_ns) == born_ns).then_some((opcode, found))
+        })
+    }
+
     /// Gives the latest answer to each kind of request.
-    pub fn latest_answers(&self, device: Device) -> Vec<(Opcode, Answer)> {
-        let Ok(connection) = self.connections.get(&device.0, 0) else { return Vec::new() };
-        let latest = |opcode: Opcode| {
-            let found = self.histograms.get(&HistogramKey { device: device.0, opcode: opcode.0 }, 0).ok();
-            let found = found.filter(|found| found.born_ns == connection.born_ns)?;
-            Some((opcode, Answer::new(found.latest_ns, found.latest_errno as i32)))
+    pub fn latest_answers(&self, device: Device) -> impl Iterator<Item = (Opcode, Answer)> {
+        let latest = |(opcode, found): (_, Histogram)| {
+            (opcode, Answer::new(found.latest_ns, found.latest_errno as i32))
         };
-        Opcode::all().filter_map(latest).collect()
+        self.histograms_of(device).map(latest)
+    }
+
+    /// Lists the streaks of errors, the oldest first. A caller may never repeat its request, so the end of one streak
+    /// also ends those that have not gone on since.
+    pub fn streaks(&self, device: Device) -> Vec<Streak> {
+        let connection =
+            self.connections.get(&device.0, 0).ok().filter(|found| found.broken_ns > found.healed_ns);
+        let Some(Connection { healed_ns, .. }) = connection else { return Vec::new() };
+        let open = |(opcode, Histogram { streak, .. })| {
+            (streak.failures > 0 && streak.last_ns > healed_ns).then(|| Streak {
+                opcode,
+                errno: Errno(streak.errno.into()),
+                count: streak.failures,
+                since: Moment(streak.since_ns),
+                last: Moment(streak.last_ns),
+                is_long: streak.is_long(),
+            })
+        };
+        let mut streaks: Vec<_> = self.histograms_of(device).filter_map(open).collect();
+        streaks.sort_by_key(|streak| (!streak.is_long, streak.since));
+        streaks
+    }
+
+    /// Lists each connection's error replies, the most frequent first.
+    pub fn errors(&self) -> BTreeMap<Device, Vec<Errors>> {
+        let counts = entries(&self.errors).map(|(key, value)| ((key.device, key.opcode, key.errno), value));
+        let mut all = BTreeMap::<_, Vec<_>>::new();
+        for ((device, opcode, errno), ErrorCount { born_ns, count }) in counts.collect::<BTreeMap<_, _>>() {
+            if self.connections.get(&device, 0).is_ok_and(|connection| connection.born_ns == born_ns) {
+                let (opcode, errno) = (Opcode(opcode).to_string(), Errno(errno as i32).to_string());
+                all.entry(Device(device)).or_default().push(Errors { opcode, errno, count });
+            }
+        }
+        all.values_mut().for_each(|errors| errors.sort_by_key(|each| Reverse(each.count)));
+        all
     }
 
     /// Gives each daemon's count of answered requests on all its connections, and their size with the replies.
@@ -138,7 +185,10 @@ impl FuseTables {
             entries(&self.connections).filter(|(device, entry)| is_closed(*device, entry.born_ns)).collect();
         let histograms: Vec<_> =
             entries(&self.histograms).filter(|(key, entry)| is_closed(key.device, entry.born_ns)).collect();
+        let errors: Vec<_> =
+            entries(&self.errors).filter(|(key, entry)| is_closed(key.device, entry.born_ns)).collect();
         // A key can come twice.
+        errors.iter().for_each(|(key, _)| drop(self.errors.remove(key)));
         connections.iter().for_each(|(device, _)| drop(self.connections.remove(device)));
         histograms.iter().for_each(|(key, _)| drop(self.histograms.remove(key)));
     }
@@ -149,8 +199,10 @@ impl FuseTables {
         requests: &[Request],
         now: Moment,
     ) -> Vec<Traffic> {
+        let mut errors = self.errors();
         let empty = |device: Device| {
-            (device, Traffic { connection: device.0, in_flight: Vec::new(), latency: Vec::new() })
+            let errors = errors.remove(&device).unwrap_or_default();
+            (device, Traffic { connection: device.0, in_flight: Vec::new(), latency: Vec::new(), errors })
         };
         let mut traffic: BTreeMap<_, _> = connections.map(empty).collect();
         let mut waiting = BTreeMap::new();

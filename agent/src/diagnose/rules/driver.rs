@@ -4,7 +4,8 @@ use crate::{
     backend::api::{Case, Explanation, PATIENCE, Rule},
     diagnose::{halted, remedies, words},
     model::{
-        Cause, Culprit, Ending, HumanDuration, Note, NoteKind, Remedy, Snapshot, Text, VolumeMount,
+        Cause, Culprit, Ending, HelperKind, HumanDuration, Note, NoteKind, Remedy, Snapshot, Text,
+        VolumeMount,
         csi::{Container, Driver, DriverPod, Purpose},
         plural,
     },
@@ -159,7 +160,13 @@ fn unresponsive(case: &Case) -> Option<Explanation> {
     }
     let timeout = case.age.deadline - case.age.since;
     let moves = |time: Option<_>| time.is_some_and(|time| snapshot.clock.now - time < timeout);
-    let is_at_work = driver.dials.is_none() && case.csi_calls.iter().all(|each| moves(each.last_work));
+    // Where calls overlap, a check or a format belongs to none of them. It must not be interrupted all the same.
+    let prepares_device = snapshot.helpers.iter().map(|each| &each.helper).any(|helper| {
+        matches!(helper.kind, HelperKind::Check | HelperKind::Prepare)
+            && helper.lineage().any(|above| Some(above.process.parent) == driver.pid)
+    });
+    let is_at_work = driver.dials.is_none()
+        && (prepares_device || case.csi_calls.iter().all(|each| moves(each.last_work)));
     let state = match &case.csi_calls[..] {
         _ if driver.dials.is_some() => format!("has not accepted kubelet's connections for {lasted}"),
         [only] => format!("has not finished {} in {lasted}", only.call.request.method),
@@ -167,7 +174,7 @@ fn unresponsive(case: &Case) -> Option<Explanation> {
     };
     let state = if is_at_work { format!("{state}, and keeps running programs for it") } else { state };
     let mut explanation = basis(case, driver, &state);
-    explanation.expected |= is_at_work && case.lasted() < PATIENCE;
+    explanation.expected |= is_at_work && (prepares_device || case.lasted() < PATIENCE);
     let detail = driver.pid.and_then(|pid| snapshot.processes.get(&pid)?.detail.as_ref());
     explanation.evidence.extend(detail.and_then(|detail| detail.stacks.first()).map(|(count, stack)| {
         Note::new(
@@ -182,7 +189,7 @@ fn unresponsive(case: &Case) -> Option<Explanation> {
             "See which servers the driver talks to. It may wait for one of them.",
         )
     });
-    let restart = own_pod(driver).filter(|_| !is_at_work && case.lasted() >= PATIENCE).and_then(|pod| {
+    let restart = own_pod(driver).filter(|_| !is_at_work && !prepares_device && case.lasted() >= PATIENCE).and_then(|pod| {
         let advice = "If it waits for nothing that you can restore, delete its pod. Kubelet repeats its calls to the new one.";
         Some(remedies::kubectl("delete pod", &pod.pod, advice)?.risking(remedies::DRIVER_POD_RISK))
     });

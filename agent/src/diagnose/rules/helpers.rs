@@ -1,5 +1,6 @@
 //! Explains helpers that run long or keep failing, and walks that change a volume's ownership.
 
+use super::peer;
 use crate::{
     backend::api::{Case, Explanation, PATIENCE, Rule},
     diagnose::{remedies, words},
@@ -25,6 +26,7 @@ fn running(case: &Case) -> Option<Explanation> {
             .and_then(|detail| detail.stacks.first())
             .map(|(_, stack)| Note::new("stack", words::stack(stack))),
     );
+    evidence.extend(peer::evidence(snapshot, pid));
     let is_early = takes_long || case.lasted() < PATIENCE;
     // An idle child that a pod waits for is as grave as a driver that hangs by itself.
     let expected = takes_long || (is_early && case.csi_calls.is_empty());
@@ -65,6 +67,7 @@ fn failed(case: &Case) -> Option<Explanation> {
     let failure = case.failures.last()?;
     let (helper, tries) = (&failure.helper, failure.tries);
     let culprit = words::caller(snapshot, &helper.process);
+    let outcome = helper.outcome(failure.ending);
     const READ: &str = "Read the helper's own message.";
     let in_pod = culprit.pod.as_ref().and_then(|pod| match failure.ending {
         Ending::OutOfMemory => remedies::kubectl(
@@ -88,18 +91,17 @@ fn failed(case: &Case) -> Option<Explanation> {
     };
     Some(Explanation {
         summary: format!(
-            "{} has failed {} in {}. The last one {}.",
+            "{} has failed {} in {}. The last one {outcome}.",
             helper.process.comm,
             plural(tries.count, "time"),
             HumanDuration(tries.last - tries.first),
-            failure.ending
         ),
         culprit: Some(culprit),
         holds_up: true,
-        last_link: Some(Note::new("helper", format!("{} {}", helper.process, failure.ending))),
+        last_link: Some(Note::new("helper", format!("{} {outcome}", helper.process))),
         evidence: vec![
             Note::new("command", helper.command_line()),
-            Note::new("process-exit", format!("{} {}", helper.process, failure.ending)),
+            Note::new("process-exit", format!("{} {outcome}", helper.process)),
         ],
         remedy: vec![in_pod.unwrap_or(on_node)],
         ..Explanation::default()

@@ -6,6 +6,7 @@ mod errnos;
 pub mod helpers;
 pub mod holds;
 pub mod locks;
+pub mod peer;
 pub mod retries;
 pub mod server;
 pub mod stale;

@@ -9,7 +9,7 @@ use crate::{
 pub static UNREACHABLE: Rule = Rule { cause: Cause::ServerUnreachable, explain: unreachable };
 pub static RECONNECTING: Rule = Rule { cause: Cause::ServerUnreachable, explain: reconnecting };
 
-const IF_LOST: &str = "If the server will not come back";
+pub const IF_LOST: &str = "If the server will not come back";
 
 pub fn blame(server: Text) -> Option<Culprit> {
     Some(Culprit { server: Some(server), ..Culprit::default() })
@@ -26,13 +26,18 @@ pub fn basis(snapshot: &Snapshot, server: &Server) -> Explanation {
     let process = server.pid.map(|pid| words::culprit(snapshot, pid)).unwrap_or_default();
     Explanation {
         evidence: evidence.into_iter().chain(words::log_lines(&server.kernel_log)).collect(),
-        culprit: Some(Culprit { server: Some(server.endpoint.address.clone()), ..process }),
+        culprit: Some(Culprit {
+            server: Some(server.endpoint.address.clone()),
+            protocol: Some(server.protocol.clone()),
+            port: server.endpoint.port.as_str().parse().ok().filter(|port| *port != 0),
+            ..process
+        }),
         ..Explanation::default()
     }
 }
 
 /// Tests the very port that is in use, from the network that it is used from.
-fn test_port(case: &Case, server: &Server) -> Remedy {
+pub fn test_port(case: &Case, server: &Server) -> Remedy {
     const RESTORE: &str =
         "If you restore the server or the route to it, the blocked calls continue and nothing is lost.";
     let (snapshot, Endpoint { address, port, .. }) = (case.snapshot, &server.endpoint);

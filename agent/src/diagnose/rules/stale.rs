@@ -36,7 +36,7 @@ pub fn explain(case: &Case, reason: String, culprit: Option<Culprit>) -> Option<
         remedy: look
             .into_iter()
             .chain(restage::stop_pods(case, WHEN))
-            .chain(restage::detach(case, device, WHEN))
+            .chain(restage::detach(case, [device], WHEN))
             .collect(),
         ..Explanation::default()
     })

@@ -245,7 +245,7 @@ impl TraceBuilder {
             times,
             self.described(|| attributes::of_helper(named)),
         );
-        let error = named.ending.filter(|ending| helper.failed(*ending)).map(|ending| ending.to_string());
+        let error = named.ending.filter(|ending| helper.failed(*ending)).map(|ending| helper.outcome(ending));
         let trace = self.trace_of_helper(helper, None, named.uses.first());
         let is_for_container = helper.kind == HelperKind::Mount
             && helper.csi_call.is_none()

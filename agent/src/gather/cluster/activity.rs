@@ -30,6 +30,8 @@ pub struct Activity {
     latest: Cache<Directory, Moment>,
     /// Kubelet was last held up by each driver at this time, before it could name a volume.
     drivers: Cache<Text, Moment>,
+    /// The last time that a driver was seen at a call for each staging directory.
+    staging_calls: Cache<Text, Moment>,
     /// The last unmount from a pod's directory and from a staging directory. The key is the directory's name.
     pub unpublished: Cache<Text, Arc<Operation>>,
     pub unstaged: Cache<Text, Arc<Operation>>,
@@ -43,6 +45,7 @@ impl Default for Activity {
             staged: Cache::new(MAX_VOLUMES),
             latest: Cache::new(MAX_VOLUMES),
             drivers: Cache::new(MAX_DRIVERS),
+            staging_calls: Cache::new(MAX_VOLUMES),
             unpublished: Cache::new(MAX_VOLUMES),
             unstaged: Cache::new(MAX_VOLUMES),
         }
@@ -86,11 +89,26 @@ impl Activity {
         {
             match call.path() {
                 _ if call.purpose() == Purpose::Statistics => {}
-                Some(path) => self.touch_path(VolumePath::parse(path), time),
-                None => self.drivers.insert(driver_at(&call.socket), now),
+                Some(path) => self.note_call(VolumePath::parse(path), time),
+                None => self.hold_up(driver_at(&call.socket), now),
             }
         }
-        symptoms.dials.iter().for_each(|trouble| self.drivers.insert(driver_at(&trouble.socket), now));
+        symptoms.dials.iter().for_each(|trouble| self.hold_up(driver_at(&trouble.socket), now));
+    }
+
+    fn note_call(&mut self, path: Option<VolumePath>, time: Moment) {
+        if let Some(name) = path.as_ref().filter(|path| path.pod_uid.is_none()).and_then(directory_name) {
+            self.staging_calls.insert(name.clone(), self.staging_call(name).unwrap_or_default().max(time));
+        }
+        self.touch_path(path, time);
+    }
+
+    pub fn staging_call(&self, directory: &Text) -> Option<Moment> {
+        self.staging_calls.get(directory).copied()
+    }
+
+    pub fn hold_up(&mut self, driver: Text, now: Moment) {
+        self.drivers.insert(driver, now);
     }
 
     pub fn held_up_by(&self, driver: Option<&Text>) -> Option<Moment> {

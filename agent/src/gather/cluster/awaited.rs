@@ -178,8 +178,9 @@ impl Candidate<'_> {
             found.age.deadline = due_from_arrival;
         } else if overlap.is_some() {
             found.overlap = overlap;
-            found.age.deadline =
-                arrival.attaching.get(&disk.name).map_or(due_from_arrival, |seen| *seen + timeout);
+            // While the driver is at a call, its own incident explains the wait.
+            let explained = arrival.attaching.get(&disk.name).copied().max(activity.staging_call(&disk.hash));
+            found.age.deadline = explained.map_or(pod.since, |seen| seen.max(pod.since)) + timeout;
         }
         Verdict::Awaited(found)
     }

@@ -110,6 +110,7 @@ impl Watch {
         self.facts =
             ClusterFacts { awaited, lingering, orphans, kubelet: self.kubelet, trouble: cluster.trouble() };
         self.unregistered = registry::unregistered(&comparison, &self.facts);
+        self.unregistered.iter().for_each(|driver| self.activity.hold_up(driver.clone(), clock.now));
         self.facts.clone()
     }
 

@@ -35,14 +35,14 @@ impl Listeners {
         // Children can inherit a listener. The iterator goes by PID, so the first holder is most likely its owner.
         let mut found = BTreeMap::new();
         each(&self.loaded, "listeners", |listener: records::Listener| {
-            if listener.pid != 0 && found.len() < MAX_LISTENERS {
+            if listener.pid != 0 && listener.family == libc::AF_UNIX as u32 && found.len() < MAX_LISTENERS {
                 found.entry(listener.socket).or_insert(listener);
             }
         })?;
         let describe = |found: records::Listener| {
             let names = self.names(found.socket).filter(&is_wanted)?;
             let cgroup = process::cgroup_path(&self.memory, found.cgroup);
-            Some(Listener { pid: found.pid as u32, cgroup, names, socket: found.socket })
+            Some(Listener { pid: found.pid, cgroup, names, socket: found.socket })
         };
         Ok(found.into_values().filter_map(describe).collect())
     }

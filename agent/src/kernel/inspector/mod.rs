@@ -10,6 +10,7 @@ use super::{
     loaded::{Loaded, take_map},
     memory::Memory,
     modules,
+    network::Connects,
     sleepers::Sleepers,
     superblocks::Superblocks,
     threads::Threads,
@@ -36,6 +37,7 @@ pub struct Inspector {
     pub memory: Memory,
     pub catalog: &'static Catalog,
     pub status: Status,
+    pub connects: Connects,
     loaded: Arc<Loaded>,
     settings: Settings,
     modules: Vec<&'static str>,
@@ -60,7 +62,9 @@ impl Inspector {
     ) -> Result<Self> {
         let followed = RefCell::new(take_map(&mut loaded.lock(), "FOLLOWED")?);
         let waiters = Waiters::new(&mut loaded.lock())?;
+        let connects = Connects::new(&mut loaded.lock())?;
         Ok(Self {
+            connects,
             memory,
             catalog,
             status,

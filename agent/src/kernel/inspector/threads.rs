@@ -4,6 +4,7 @@ use super::Inspector;
 use crate::{
     kernel::{
         errors::one_line,
+        limits::{self, Pressure},
         members::AgentField,
         paths::Location,
         process,
@@ -134,6 +135,11 @@ impl Inspector {
 
     pub fn pids(&self, thread: &Thread) -> Option<(u64, u64)> {
         process::pids(&self.memory, thread)
+    }
+
+    /// Reads the cgroup limits of the process with these threads, of which `thread` is alive.
+    pub fn pressure(&self, thread: &Thread, threads: &[&Thread]) -> Pressure {
+        limits::read(&self.memory, thread, threads)
     }
 
     /// Tells the probes to report this process's exit.

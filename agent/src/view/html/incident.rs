@@ -1,13 +1,13 @@
 //! Renders one incident in full.
 
-use super::{case::Case, chain, stacks, verdict, waterfall, words};
-use crate::model::{Incident, Pod, ReportInput, Volume, journal::Entry, view};
+use super::{case::Case, chain, daemons, stacks, verdict, waterfall, words};
+use crate::model::{DaemonProfile, Incident, Pod, ReportInput, Volume, journal::Entry, view};
 use maud::{Markup, html};
 
 const SHOWN_ITEMS: usize = 50;
 const SHOWN_IDS: usize = 8;
 
-pub fn incident(input: &ReportInput, case: &Case, number: usize) -> Markup {
+pub fn incident(input: &ReportInput, profiles: &[DaemonProfile], case: &Case, number: usize) -> Markup {
     let (incident, diagnosis) = (case.incident, &case.incident.diagnosis);
     let ids = |ids: &[String]| (!ids.is_empty()).then(|| view::list(ids, SHOWN_IDS));
     html! {
@@ -24,6 +24,7 @@ pub fn incident(input: &ReportInput, case: &Case, number: usize) -> Markup {
             }))
             (remedies(case))
             (words::listed("Holders", &diagnosis.holders, SHOWN_ITEMS, |each| words::prose(&view::holder(each))))
+            (daemons::daemons(profiles, case))
             (earlier_diagnoses(input, incident))
             (stacks::stacks(input, case))
             dl.facts.ids {

@@ -3,6 +3,7 @@
 mod axis;
 mod case;
 mod chain;
+mod daemons;
 mod incident;
 mod node;
 mod overview;

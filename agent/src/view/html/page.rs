@@ -1,12 +1,12 @@
 //! Renders the whole page. The page runs and loads nothing, and maud escapes all its content.
 
 use super::{case, incident, node, overview, words};
-use crate::model::{ReportInput, Text};
+use crate::model::{DaemonProfile, ReportInput, Text};
 use maud::{DOCTYPE, PreEscaped, html};
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'";
 
-pub fn html(input: &ReportInput) -> String {
+pub fn html(input: &ReportInput, daemons: &[DaemonProfile]) -> String {
     let cases = case::cases(input);
     let name = words::node(input);
     let title = html! { title { "mountwatch: " (name) ", " (words::time(&input.time)) } };
@@ -21,7 +21,7 @@ pub fn html(input: &ReportInput) -> String {
         main {
             (overview::overview(input, &cases))
             @for (number, case) in (1..).zip(cases.iter().take(case::IN_FULL)) {
-                (incident::incident(input, case, number))
+                (incident::incident(input, daemons, case, number))
             }
             (overview::others(&cases))
             (node::node(input))

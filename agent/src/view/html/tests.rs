@@ -1,6 +1,6 @@
 //! The page for every saved fault, and for inputs that no agent would write.
 
-use super::{case, html, trace};
+use super::{case, trace};
 use crate::{
     backend::diagnose,
     incidents::OpenIncidents,
@@ -10,6 +10,10 @@ use crate::{
 };
 use serde_json::{Value, json};
 use std::{collections::BTreeSet, fs, path::Path};
+
+fn html(input: &ReportInput) -> String {
+    super::html(input, &[])
+}
 
 fn snapshots() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/snapshots"))

@@ -136,7 +136,10 @@ fn connection(connection: &Connection) -> Page {
     let traffic = match (connection.requests_per_second, latency(connection)) {
         (None, _) => "not measured".to_owned(),
         (_, None) => "no request has ended since the last refresh".to_owned(),
-        (_, Some(mean)) => format!("{} requests a second, which took {mean} on average", rate(connection)),
+        (_, Some(mean)) => format!(
+            "{} requests a second, which took {mean} on average",
+            rate(connection.requests_per_second)
+        ),
     };
     let daemon = match &connection.daemon {
         _ if connection.daemon_is_gone => "gone".to_owned(),
@@ -158,6 +161,7 @@ fn connection(connection: &Connection) -> Page {
             ("mounted", each(&connection.mount_point)),
             ("traffic", some(traffic)),
             ("waiting", waiting),
+            ("errors", each(&connection.errors)),
             ("pods", each(connection.pods())),
             ("volumes", each(BTreeSet::from_iter(connection.uses.iter().map(|each| &each.volume)))),
         ],

@@ -4,7 +4,7 @@ use super::unseen;
 use crate::model::{
     Activity, Answer, AttachMethod, Culprit, Incident, LiveConnection, Moment, Pod, RunningCall,
     RunningCsiCall, Source, Status, Syscall, Text, Volume, VolumeMount,
-    fuse::{InFlight, Opcode},
+    fuse::{Errors, InFlight, Opcode},
 };
 use serde::Serialize;
 use std::{
@@ -82,6 +82,10 @@ pub struct Connection {
     pub mean_latency_us: Option<u64>,
     /// Requests are listed oldest first. This is `None` if they are not traced.
     pub in_flight: Option<Vec<Requests>>,
+    /// Error replies since the connection or the agent began, the most frequent first.
+    pub errors: Vec<Errors>,
+    /// Everyday errors, such as ENOENT, are left out.
+    pub errors_per_second: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -96,6 +100,7 @@ pub struct Requests {
 struct Totals {
     requests: u64,
     micros: u64,
+    errors: u64,
 }
 
 /// Remembers each connection's totals from one answer to the next.
@@ -171,13 +176,24 @@ impl Totals {
         Self {
             requests: latency().map(|each| each.count).sum(),
             micros: latency().map(|each| each.sum_us).sum(),
+            errors: live
+                .traffic
+                .errors
+                .iter()
+                .filter(|each| !each.is_everyday())
+                .map(|each| each.count)
+                .sum(),
         }
     }
 
     /// Returns `None` if the totals fell, because the agent restarted or the connection's number was reused.
     fn since(self, then: Self) -> Option<Self> {
         let requests = self.requests.checked_sub(then.requests)?;
-        Some(Self { requests, micros: self.micros.checked_sub(then.micros)? })
+        Some(Self {
+            requests,
+            micros: self.micros.checked_sub(then.micros)?,
+            errors: self.errors.saturating_sub(then.errors),
+        })
     }
 }
 
@@ -238,6 +254,8 @@ impl Connection {
             requests_per_second: growth
                 .map(|(grown, interval)| grown.requests as f64 / interval.as_secs_f64()),
             mean_latency_us: growth.and_then(|(grown, _)| grown.micros.checked_div(grown.requests)),
+            errors: live.traffic.errors,
+            errors_per_second: growth.map(|(grown, interval)| grown.errors as f64 / interval.as_secs_f64()),
             in_flight: is_watched.then(|| live.traffic.in_flight.into_iter().map(exact).collect()),
         }
     }

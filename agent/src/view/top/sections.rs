@@ -10,7 +10,7 @@ use super::{
     text::Tone,
 };
 use crate::{
-    model::{AttachMethod, Culprit, HumanDuration, Severity, Text, view},
+    model::{AttachMethod, Culprit, HumanDuration, RunningCsiCall, Severity, Text, view},
     view::blame,
 };
 use std::{collections::BTreeSet, fmt::Display, time::Duration};
@@ -42,8 +42,8 @@ pub fn tone(severity: Severity) -> Tone {
     }
 }
 
-pub fn rate(connection: &Connection) -> String {
-    connection.requests_per_second.map_or("?".to_owned(), |rate| match rate > 0.0 && rate < 0.95 {
+pub fn rate(each_second: Option<f64>) -> String {
+    each_second.map_or("?".to_owned(), |rate| match rate > 0.0 && rate < 0.95 {
         true => format!("{rate:.1}"),
         false => format!("{rate:.0}"),
     })
@@ -135,7 +135,8 @@ fn csi_calls(sample: &Sample) -> Table {
         ];
         (Item::CsiCall(call.id), late_tone(sample, call.age_ms), cells)
     });
-    Table::new(format!("CSI calls in flight: {}", sample.csi_calls.len()), columns, rows)
+    let more = if sample.csi_calls.len() >= RunningCsiCall::MAX_LISTED { " or more" } else { "" };
+    Table::new(format!("CSI calls in flight: {}{more}", sample.csi_calls.len()), columns, rows)
 }
 
 fn calls(sample: &Sample) -> Table {
@@ -154,6 +155,15 @@ fn calls(sample: &Sample) -> Table {
     let mut table = Table::new(format!("Mount calls in flight: {total}"), columns, rows);
     table.unlisted = sample.call_count.unwrap_or_default().saturating_sub(sample.calls.len());
     table
+}
+
+/// Errors share the column, because one of their own would cut names short on a screen of 80 columns.
+fn requests(connection: &Connection) -> String {
+    let all = rate(connection.requests_per_second);
+    match connection.errors_per_second.filter(|errors| *errors > 0.0) {
+        None => all,
+        errors => format!("{all}, {} failed", rate(errors)),
+    }
 }
 
 fn connections(sample: &Sample) -> Table {
@@ -177,7 +187,7 @@ fn connections(sample: &Sample) -> Table {
             each.connection.to_string(),
             if each.daemon_is_gone { "gone".to_owned() } else { culprit(each.daemon.as_ref()) },
             first_of(each.pods().into_iter()).unwrap_or_else(|| or_dash(each.mount_point.as_ref())),
-            rate(each),
+            requests(each),
             known_or(each.requests_per_second.is_some(), latency(each)),
             known_or(each.in_flight.is_some(), oldest.map(|oldest| and_more(oldest, waiting))),
             each.fstype.to_string(),

@@ -141,6 +141,16 @@ fn rates_come_from_two_answers_and_never_from_totals_that_fell() {
 }
 
 #[test]
+fn failed_requests_stand_beside_the_rate() {
+    let mut sample = take(&mut Sampler::default(), answer(1, &[], &[1, 2].map(|id| connection(id, 0, 0))));
+    for (each, errors) in sample.connections.iter_mut().flatten().zip([4.0, 0.0]) {
+        (each.requests_per_second, each.errors_per_second) = (Some(25.0), Some(errors));
+    }
+    let shown = plain(&sample);
+    assert!(shown.contains(" 25, 4 failed ") && shown.matches("failed").count() == 1, "{shown}");
+}
+
+#[test]
 fn what_cannot_be_seen_is_not_called_quiet() {
     let mut blind = answer(1, &[], &[connection(1, 0, 0)]);
     blind["report"]["probes"] = json!({"calls": "off", "fuse": "off", "sweep": "off", "helpers": "off"});

@@ -1,13 +1,17 @@
 //! Does what a test says. Each line of stdin is an action, and each line of stdout is an outcome.
 
+mod dns;
 mod fuse;
 mod grpc;
 mod init;
 mod syscall;
+mod tcp;
 mod traffic;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::net::TcpStream;
+use std::os::fd::IntoRawFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
@@ -49,6 +53,9 @@ fn perform(action: &Action) -> io::Result<i64> {
         Action::CountRequests(opcode) => return Ok(fuse::count_requests(*opcode)),
         Action::CountHandlers => return Ok(grpc::server::count_handlers()),
         Action::Exchange(transport, bytes, times) => return traffic::exchange(*transport, bytes, *times),
+        Action::Connect(address) => return Ok(TcpStream::connect(address)?.into_raw_fd().into()),
+        Action::ServeTcp(address, service) => tcp::serve(*address, service.clone())?,
+        Action::ServeDns(address) => dns::serve(*address)?,
         Action::Threads(count, step) => start_threads(*count, step)?,
         Action::Sleep(duration) => thread::sleep(*duration),
         Action::GuardNode(lifetime) => init::guard(*lifetime)?,

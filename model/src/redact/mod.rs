@@ -1,19 +1,17 @@
 //! Removes secrets from sources, options and arguments. A value is kept only if it is known to be harmless.
 
-use super::{Text, kubelet::VolumePath};
+mod commands;
+mod documents;
+mod settings;
+
+pub use commands::{arguments, daemon_arguments, log_argument, unknown_arguments};
+
+use super::Text;
+use std::net::SocketAddr;
 
 const REDACTED: &[u8] = b"<redacted>";
 const MAX_OPTIONS: usize = 128;
 const MAX_ARGUMENTS: usize = 64;
-
-/// The values of these options are settings or addresses.
-const HARMLESS_KEYS: &str = "acdirmax acdirmin acregmax acregmin actimeo addr allocsize barrier blksize bsize cache \
-    clientaddr commit compress context data defcontext dir_mode dirmode dmask echo_interval errors fd file_mode fmask \
-    fscontext fsname fstype gid group_id hidepid huge index iocharset ip local_lock logbsize logbufs lookupcache \
-    lowerdir lowerdir+ max_read mds_namespace metacopy minorversion mode mon_addr mountaddr mountport mountproto \
-    mountvers msize namlen nconnect nfsvers nr_blocks nr_inodes port proto ptmxmode redirect_dir retrans retry \
-    rootcontext rootmode rsize sec size source stripe subtype subvol subvolid sunit swidth timeo trans uid umask unc \
-    upperdir user_id vers version workdir wsize xino";
 
 /// These options have no value. Each is also accepted with `no` in front.
 const FLAGS: &str = "_netdev ac acl allow_other allow_root async atime attr2 auto auto_unmount barrier bg bind brl \
@@ -22,12 +20,9 @@ const FLAGS: &str = "_netdev ac acl allow_other allow_root async atime attr2 aut
     mfsymlinks move newinstance nonempty perm private prjquota quota rbind rdirplus rdma recovery relatime remount \
     resvport ro rprivate rshared rslave rw seal seclabel serverino shared sharecache sharesock slave sloppy soft \
     softerr strictatime suid swap symfollow sync tcp udp unbindable unix user user_xattr users userxattr usrquota \
-    uuid volatile wsync";
-
-/// These flags of helpers take no value, or take a path.
-const SWITCHES: &str = "-- -B -F -M -R -a -c -d -f -i -l -n -q -r -s -u -uz -v -w -y -z --auto-unmount --bind --force \
-    --internal-only --lazy --make-private --make-rprivate --make-rshared --make-rslave --make-shared --make-slave --move \
-    --no-canonicalize --no-mtab --rbind --read-only --source --target --unmount --verbose";
+    uuid volatile wsync \
+    auto_cache big_writes direct_io follow_symlinks kernel_cache password_stdin reconnect use_path_request_style \
+    writeback_cache";
 
 /// Text with one of these words is a real key, and not the rest of a secret that contains a comma.
 const SENSITIVE_WORDS: [&str; 14] = [
@@ -43,6 +38,10 @@ const REASON_WORDS: &str = "a access an authentication bad cannot connection con
 /// In a message, the values of these keys are the reason.
 const REASON_KEYS: &str =
     "code desc err errno error exitcode level message msg rc reason ret status statuscode";
+
+pub fn is_redacted(text: &Text) -> bool {
+    text.as_bytes().windows(REDACTED.len()).any(|part| part == REDACTED)
+}
 
 fn listed(list: &str, word: &[u8]) -> bool {
     list.split(' ').any(|known| known.as_bytes() == word)
@@ -72,13 +71,48 @@ fn split_at_equals(option: &[u8]) -> (&[u8], Option<&[u8]>) {
 
 /// Removes credentials and parameters from a device, a remote or a URL.
 pub fn source(source: &[u8]) -> Text {
-    let scheme = find(source, b"://")
-        .filter(|end| source[..*end].iter().all(|b| b.is_ascii_alphanumeric() || b"+-.#:".contains(b)));
-    let is_path = source.starts_with(b"/") && !source.starts_with(b"//");
-    if is_path && !source.iter().any(|byte| b"=:?".contains(byte)) {
+    if is_plain_path(source) {
         return source.into();
     }
-    let start = scheme.map_or(if source.starts_with(b"//") { 2 } else { 0 }, |end| end + 3);
+    if let Some(object) = documents::json_object(source) {
+        return object.into();
+    }
+    let (kept, start) = (address(source), start_of_authority(source));
+    // A URL's password can hold any mark, and goes anyway.
+    let host = source.iter().rposition(|byte| *byte == b'@').filter(|_| start > 0).map_or(0, |at| at + 1);
+    let doubt = documents::start(&source[host..])
+        .and_then(|_| documents::start(source))
+        .into_iter()
+        .chain((start > 0 && host == 0 && has_false_port(&source[start..])).then_some(start));
+    let Some(end) = doubt.min() else { return kept };
+    let sure = source[..end].iter().zip(kept.as_bytes()).take_while(|(one, other)| one == other).count();
+    [&source[..sure], REDACTED].concat().into()
+}
+
+fn is_plain_path(source: &[u8]) -> bool {
+    source.starts_with(b"/") && !source.starts_with(b"//") && !source.iter().any(|byte| b"=:?".contains(byte))
+}
+
+/// Returns the length of `SCHEME://` or `//`, or zero if the source begins with neither.
+fn start_of_authority(source: &[u8]) -> usize {
+    let scheme = find(source, b"://")
+        .filter(|end| source[..*end].iter().all(|b| b.is_ascii_alphanumeric() || b"+-.#:".contains(b)));
+    scheme.map_or(if source.starts_with(b"//") { 2 } else { 0 }, |end| end + 3)
+}
+
+/// Says whether what follows a URL's scheme is `USER:PASSWORD` with no host, and not hosts with ports.
+fn has_false_port(rest: &[u8]) -> bool {
+    let authority = rest.split(|byte| b"/?#;".contains(byte)).next().unwrap_or_default();
+    let mut hosts = authority.split(|byte| *byte == b',').filter(|host| !host.starts_with(b"["));
+    hosts.any(|host| !host.split(|byte| *byte == b':').skip(1).flatten().all(u8::is_ascii_digit))
+}
+
+/// Works like [`source`] for a word of prose, which may have quotation marks and punctuation around it.
+fn address(source: &[u8]) -> Text {
+    if is_plain_path(source) {
+        return source.into();
+    }
+    let start = start_of_authority(source);
     let (mut kept, mut rest) = (source[..start].to_vec(), &source[start..]);
     let parameters = |bytes: &[u8]| {
         let has_values = bytes.contains(&b'=');
@@ -116,10 +150,10 @@ pub fn source(source: &[u8]) -> Text {
 
 /// Redacts one option whose key and value are given separately, as in `fsconfig`.
 pub fn option(key: &[u8], value: Option<&[u8]>) -> Text {
-    match value {
+    match value.map(|value| settings::value(key, value)) {
         None if is_flag(key) => key.into(),
-        Some(value) if listed(HARMLESS_KEYS, key) => [key, b"=", source(value).as_bytes()].concat().into(),
-        Some(_) if is_identifier(key) => [key, b"=", REDACTED].concat().into(),
+        Some(Some(kept)) => [key, b"=", kept.as_bytes()].concat().into(),
+        Some(None) if is_identifier(key) => [key, b"=", REDACTED].concat().into(),
         _ => REDACTED.into(),
     }
 }
@@ -138,7 +172,9 @@ pub fn options(list: &[u8]) -> Vec<Text> {
             kept.push("<more>".into());
             break;
         }
-        let maybe_tail = after_secret && value.is_some() && !listed(HARMLESS_KEYS, key) && !is_sensitive(key);
+        let maybe_tail = after_secret
+            && value.is_some_and(|value| settings::value(key, value).is_none())
+            && !is_sensitive(key);
         let text = if maybe_tail { REDACTED.into() } else { option(key, value) };
         after_secret |= find(text.as_bytes(), REDACTED).is_some();
         kept.push(text);
@@ -146,16 +182,22 @@ pub fn options(list: &[u8]) -> Vec<Text> {
     kept
 }
 
-/// Redacts a line of the kernel log. The kernel may quote an option that it does not know.
+/// Redacts a line of the kernel log. The kernel may quote a source, or an option that it does not know.
 pub fn log_line(line: &[u8]) -> Text {
-    let word = |word: &[u8]| match split_at_equals(word) {
+    let line = documents::without_object(line);
+    line.split(|byte| *byte == b' ').map(log_word).collect::<Vec<_>>().join(&b' ').into()
+}
+
+fn log_word(word: &[u8]) -> Vec<u8> {
+    let has_login = || find(word, b"@").is_some_and(|at| word[..at].iter().any(|byte| b":%".contains(byte)));
+    match split_at_equals(word) {
+        (key, Some(_)) if find(key, b"://").is_some() => address(word).as_bytes().to_vec(),
         (key, Some(_)) if word.starts_with(b"'") || word.starts_with(b"\"") || is_sensitive(key) => {
             [key, b"=", REDACTED].concat()
         }
-        _ if find(word, b"://").is_some() => source(word).as_bytes().to_vec(),
+        _ if find(word, b"://").is_some() || has_login() => address(word).as_bytes().to_vec(),
         _ => word.to_vec(),
-    };
-    line.split(|byte| *byte == b' ').map(word).collect::<Vec<_>>().join(&b' ').into()
+    }
 }
 
 fn is_plain_word(word: &str) -> bool {
@@ -180,8 +222,19 @@ pub fn short_message(text: &str) -> Text {
 /// command.
 pub fn message(text: &str) -> Text {
     let (mut words, mut earlier, mut before, mut open_quote) = (Vec::new(), "", "", None);
+    let mut is_in_pem = false;
     for word in text.split_whitespace() {
-        let is_value = announces_secret(earlier, before);
+        if is_in_pem || word.contains("-----BEGIN") {
+            words.extend((!is_in_pem).then(|| REDACTED.to_vec()));
+            is_in_pem = !word.contains("-----END");
+            continue;
+        }
+        // JSON may have a space before its colon. So does kubelet's prose, but with no quotation after it.
+        let is_member = before == ":" && word.starts_with(['"', '\'']) && names_secret(earlier.as_bytes());
+        // sshpass and redis-cli take a password so, and other programs a path or an address.
+        let is_password =
+            matches!(before, "-p" | "-a") && !word.starts_with('/') && word.parse::<SocketAddr>().is_err();
+        let is_value = is_member || is_password || announces_secret(earlier, before);
         // The words of a quoted secret are left out. The last one may open the next secret.
         if open_quote.is_none() {
             words.push(message_word(before, word, is_value));
@@ -191,6 +244,11 @@ pub fn message(text: &str) -> Text {
         (earlier, before) = (before, word);
     }
     words.join(&b' ').into()
+}
+
+/// A driver that prints its request shows each secret as a pair of `key` and `value`.
+fn names_secret(key: &[u8]) -> bool {
+    is_sensitive(key) || find(&key.to_ascii_lowercase(), b"value").is_some()
 }
 
 /// Says whether the word after these two is the value of a sensitive key.
@@ -205,7 +263,7 @@ fn announces_secret(earlier: &str, before: &str) -> bool {
         }
         _ => "",
     };
-    is_sensitive(key.as_bytes())
+    names_secret(key.as_bytes())
 }
 
 /// Returns the quotation mark with which a secret begins in this word, if the secret goes on after it.
@@ -214,7 +272,7 @@ fn opened_secret(word: &str, is_value: bool) -> Option<char> {
         word.rsplit_once(*quote).is_some_and(|(key, start)| {
             let key = key.trim_end_matches('\\');
             let is_secret =
-                (is_value && key.is_empty()) || (key.ends_with([':', '=']) && is_sensitive(key.as_bytes()));
+                (is_value && key.is_empty()) || (key.ends_with([':', '=']) && names_secret(key.as_bytes()));
             // A mark after the padding of a base64 key closes a quotation.
             is_secret && start.contains(char::is_alphanumeric)
         })
@@ -223,13 +281,18 @@ fn opened_secret(word: &str, is_value: bool) -> Option<char> {
 
 /// Returns where a secret begins in `key:value`, or in JSON or XML with no spaces.
 fn start_of_secret(word: &str) -> Option<usize> {
-    let after_first = word.split_once(':').filter(|(key, _)| is_sensitive(key.as_bytes()));
+    let after_first = word.split_once(':').filter(|(key, _)| names_secret(key.as_bytes()));
     let is_after_key = |(at, _): &(usize, &str)| {
-        let name = word[..*at].rsplit(['"', '<', '>']).next().unwrap_or_default();
-        !name.starts_with('/') && is_sensitive(name.as_bytes())
+        let name = word[..*at].rsplit(['"', '\'', '<', '>']).next().unwrap_or_default();
+        !name.starts_with('/') && names_secret(name.as_bytes())
     };
-    let inner = ["\":", ">"].into_iter().filter_map(|mark| word.match_indices(mark).find(is_after_key));
-    let starts = inner.map(|(at, mark)| at + mark.len()).chain(after_first.map(|(key, _)| key.len() + 1));
+    let inner = ["\":", "':", ">"].into_iter().filter_map(|mark| word.match_indices(mark).find(is_after_key));
+    let unquoted =
+        word.match_indices(':').find(|(at, _)| documents::ends_in_secret_key(&word.as_bytes()[..*at]));
+    let starts = inner
+        .chain(unquoted)
+        .map(|(at, mark)| at + mark.len())
+        .chain(after_first.map(|(key, _)| key.len() + 1));
     starts.min().filter(|start| *start < word.len())
 }
 
@@ -259,72 +322,15 @@ fn message_word(before: &str, word: &str, is_value: bool) -> Vec<u8> {
         let prose = key.find('(').filter(|end| is_plain_word(&key[..*end])).map_or(0, |end| end + 1);
         return [&word.as_bytes()[..prose], &list(&word[prose..])].concat();
     }
-    let plain =
-        |text: &str| if text.contains('@') { source(text.as_bytes()) } else { log_line(text.as_bytes()) };
+    let plain = |text: &str| {
+        if text.contains('@') { address(text.as_bytes()) } else { log_word(text.as_bytes()).into() }
+    };
     match start_of_secret(word) {
         // The key may be part of a URL's password.
         Some(start) if word[..start].contains("://") && word[start..].contains('@') => REDACTED.to_vec(),
         Some(start) => [plain(&word[..start]).as_bytes(), REDACTED].concat(),
         None => plain(word).as_bytes().to_vec(),
     }
-}
-
-fn is_known_place(arg: &[u8]) -> bool {
-    arg.starts_with(b"/dev/") || arg.starts_with(b"/proc/") || VolumePath::parse(&arg.into()).is_some()
-}
-
-/// Works like [`arguments`] for a program whose syntax is not known. Any word may be a key or a whole script.
-pub fn unknown_arguments(raw: &[u8]) -> Vec<Text> {
-    let all = arguments(raw);
-    let is_harmless = |index: usize, arg: &Text| match arg.as_bytes() {
-        bytes if bytes.iter().any(u8::is_ascii_whitespace) => false,
-        bytes @ [b'/', ..] => index == 0 || is_known_place(bytes),
-        // Here `-t` may give a token and not a type.
-        bytes => bytes.starts_with(b"-") || index == 0 || all[index - 1] != *"-t",
-    };
-    let redact = |(index, arg)| if is_harmless(index, arg) { Text::clone(arg) } else { REDACTED.into() };
-    all.iter().enumerate().map(redact).collect()
-}
-
-/// Redacts a helper's arguments, which are separated by NULs.
-pub fn arguments(raw: &[u8]) -> Vec<Text> {
-    let list = |bytes| options(bytes).iter().map(Text::as_bytes).collect::<Vec<_>>().join(&b',');
-    let mut previous: &[u8] = b"";
-    let mut kept = Vec::new();
-    let raw = &raw[..raw.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1)];
-    // A daemon may have rewritten its title to hold its whole command line.
-    let separator = if raw.contains(&0) { 0 } else { b' ' };
-    for arg in raw.split(|byte| *byte == separator).take(MAX_ARGUMENTS) {
-        let may_be_value = previous.starts_with(b"-")
-            && !previous.contains(&b'=')
-            && !listed(SWITCHES, previous)
-            && !previous.starts_with(b"-o");
-        kept.push(match arg {
-            _ if kept.is_empty() => source(arg.split(|byte| *byte == b' ').next().unwrap_or_default()),
-            // A switch such as `--no-check-certificate` can stand before the mount point.
-            _ if may_be_value && is_sensitive(previous) && VolumePath::parse(&arg.into()).is_none() => {
-                REDACTED.into()
-            }
-            _ if matches!(previous, b"-o" | b"--options") => list(arg).into(),
-            _ if matches!(previous, b"-t" | b"--types" | b"--type") && is_identifier(arg) => arg.into(),
-            [b'-', b'o', rest @ ..] => [b"-o", list(rest).as_slice()].concat().into(),
-            [b'-', b'-', long @ ..] => match split_at_equals(long) {
-                (name, None) if name.is_empty() || is_identifier(name) => arg.into(),
-                (b"options", Some(value)) => [b"--options=", list(value).as_slice()].concat().into(),
-                (name, value) => [b"--", option(name, value).as_bytes()].concat().into(),
-            },
-            [b'-', letters @ ..] if letters.len() <= 3 && letters.iter().all(u8::is_ascii_alphanumeric) => {
-                arg.into()
-            }
-            // A slash does not prove that this is a path: one base64 key in 64 starts with a slash.
-            _ if may_be_value && !is_known_place(arg) => REDACTED.into(),
-            [b'/', ..] => source(arg),
-            _ if !arg.starts_with(b"-") && find(arg, b":/").is_some() => source(arg),
-            _ => REDACTED.into(),
-        });
-        previous = arg;
-    }
-    kept
 }
 
 #[cfg(test)]
@@ -501,3 +507,6 @@ mod tests {
         }
     }
 }
+
+#[cfg(test)]
+mod shape_tests;
