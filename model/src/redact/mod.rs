@@ -120,7 +120,8 @@ fn address(source: &[u8]) -> Text {
             b"?;=".contains(byte) || (has_values && *byte == b',') || (start > 0 && *byte == b'#')
         })
     };
-    if let Some(at) = rest.iter().rposition(|byte| *byte == b'@') {
+    // Go prints the unnamed end of a unix socket as a bare `@`.
+    if let Some(at) = rest.iter().rposition(|byte| *byte == b'@').filter(|at| *at > 0) {
         kept.extend(REDACTED);
         // The `@` may be inside a parameter. The text after it is then not a host.
         if parameters(&rest[..at]).is_some() {
@@ -393,6 +394,12 @@ mod tests {
         let said = MESSAGES.map(|raw| (raw, short_message(&raw.replace('|', "")).to_string()));
         let wrong: Vec<_> = said.into_iter().filter(is_wrong).collect();
         assert!(wrong.is_empty(), "{wrong:#?}");
+    }
+
+    #[test]
+    fn an_unnamed_socket_is_not_taken_for_a_user() {
+        let text = "read unix @->/csi/csi.sock: use of closed network connection";
+        assert_eq!(message(text).as_str(), text);
     }
 
     #[test]

@@ -73,7 +73,8 @@ fn a_fault_that_turns_into_slow_work_is_called_off_but_not_at_every_swing() -> R
     let (fuse, app) = (site.put_on_fuse(&tenant)?, site.node.actor("app")?);
     let file = app.run(call::open(&fuse.file(), libc::O_WRONLY))?;
     fuse.react(Opcode::Fsync, Reaction::Upload(settings::patience() * 8))?;
-    app.hang(call::write(file, 4096).then(call::fsync(file)), Fuse::WAIT)?;
+    app.run(call::write(file, 4096))?;
+    app.hang(call::fsync(file), Fuse::WAIT)?;
 
     let count = |incident: &Value, reason| {
         anyhow::Ok(api.list(AGENTS_EVENTS, &event(&tenant, incident, reason))?.len())
