@@ -13,6 +13,10 @@ use crate::{
 use std::{sync::Arc, time::Duration};
 
 const LONG_DEVICE_WORK: Duration = Duration::from_secs(5);
+/// Kubelet doubles its pause after each failure, up to this.
+const LONGEST_BACKOFF: Duration = Duration::from_secs(122);
+/// A driver that has held nothing up for this long starts a new outage the next time.
+const OUTAGE_GAP: Duration = Duration::from_secs(15);
 const MAX_DRIVERS: usize = 256;
 const MAX_VOLUMES: usize = 2048;
 
@@ -28,8 +32,8 @@ pub struct Activity {
     /// The time of the last mount, or try to mount, on each staging directory.
     pub staged: Cache<Text, Moment>,
     latest: Cache<Directory, Moment>,
-    /// Kubelet was last held up by each driver at this time, before it could name a volume.
-    drivers: Cache<Text, Moment>,
+    /// The start and the end of each driver's latest outage, in which kubelet could not even name a volume.
+    drivers: Cache<Text, (Moment, Moment)>,
     /// The last time that a driver was seen at a call for each staging directory.
     staging_calls: Cache<Text, Moment>,
     /// The last unmount from a pod's directory and from a staging directory. The key is the directory's name.
@@ -108,11 +112,20 @@ impl Activity {
     }
 
     pub fn hold_up(&mut self, driver: Text, now: Moment) {
-        self.drivers.insert(driver, now);
+        let ongoing = self.drivers.get(&driver).filter(|(_, last)| now - *last < OUTAGE_GAP);
+        let first = ongoing.map_or(now, |(first, _)| *first);
+        self.drivers.insert(driver, (first, now));
     }
 
     pub fn held_up_by(&self, driver: Option<&Text>) -> Option<Moment> {
-        self.drivers.get(driver?).copied()
+        self.drivers.get(driver?).map(|(_, last)| *last)
+    }
+
+    /// Returns when kubelet retries at the latest, if the driver has held up a wait that began at `since`.
+    /// Its pause is about as long as all the pauses before it.
+    pub fn retry_due(&self, driver: Option<&Text>, since: Moment) -> Option<Moment> {
+        let (first, last) = self.drivers.get(driver?).copied().filter(|(_, last)| *last > since)?;
+        Some(last + (last - first.max(since)).min(LONGEST_BACKOFF))
     }
 
     fn touch_path(&mut self, path: Option<VolumePath>, time: Moment) {
@@ -163,6 +176,18 @@ mod tests {
         assert_eq!(deadline(Some(1000), 10, Some(1020)), at(1080));
         // A command that scans only once cannot wait.
         assert_eq!(deadline(None, 10, None), at(70));
+    }
+
+    #[test]
+    fn after_an_outage_kubelet_gets_the_time_of_its_backoff() {
+        let at = |seconds| Moment(0) + Duration::from_secs(seconds);
+        let (mut activity, driver) = (Activity::default(), Text::from("a"));
+        (100..=400).for_each(|second| activity.hold_up(driver.clone(), at(second)));
+        let due = [0, 380, 410].map(|since| activity.retry_due(Some(&driver), at(since)));
+        assert_eq!(due, [Some(at(522)), Some(at(420)), None]);
+
+        activity.hold_up(driver.clone(), at(600));
+        assert_eq!(activity.retry_due(Some(&driver), at(0)), Some(at(600)));
     }
 
     #[test]

@@ -215,8 +215,9 @@ impl Candidate<'_> {
             .chain(activity.held_up_by(volume.driver.as_ref()))
             .max()
             .filter(|time| *time > since);
+        let quiet_from = touched.max(activity.retry_due(volume.driver.as_ref(), since));
         let deadline =
-            activity.deadline(since, touched, comparison.timeouts.of_cluster(volume.driver.as_ref()));
+            activity.deadline(since, quiet_from, comparison.timeouts.of_cluster(volume.driver.as_ref()));
         let last_activity = touched.or(activity.began.filter(|began| *began > since));
         let plugin = volume.plugin.as_ref().map_or("csi", Text::as_str);
         Verdict::Awaited(Box::new(AwaitedVolume {

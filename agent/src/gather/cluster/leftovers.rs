@@ -149,7 +149,7 @@ impl Leftovers {
                 let touched = path.name.clone().and_then(|name| activity.latest(&(Some(uid.clone()), name)));
                 let deadline = activity.deadline(
                     since,
-                    touched.max(activity.held_up_by(place.volume.driver.as_ref())),
+                    touched.max(activity.retry_due(place.volume.driver.as_ref(), since)),
                     comparison.timeouts.of_cluster(place.volume.driver.as_ref()),
                 );
                 (place, Age { since, is_lower_bound: false, deadline })
