@@ -20,6 +20,11 @@ pub fn slowly<T>(what: &str, check: impl FnMut() -> Result<Option<T>>) -> Result
     poll(what, settings::patience() + Duration::from_secs(60), Duration::from_millis(700), check)
 }
 
+/// Also outlasts kubelet's longest pause between two attempts.
+pub fn past_backoff<T>(what: &str, check: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    poll(what, settings::patience() + Duration::from_secs(180), Duration::from_secs(2), check)
+}
+
 fn poll<T>(
     what: &str,
     patience: Duration,

@@ -72,6 +72,7 @@ impl<'a> Scene<'a> {
 
     fn expect_recovery(self, new: &Pod, incident: &Value, twin: &Pod) -> Result<()> {
         let cluster = self.tenant.cluster;
+        wait::past_backoff("the volume is mounted", || Ok(guest::mounts_with(&new.uid)?.pop()))?;
         self.tenant.ready_pod(&new.name)?;
         self.tenant.wait_until_gone(&self.old)?;
         cluster.expect_recovery(incident)?;

@@ -71,7 +71,10 @@ fn keep_a_pod_terminating(
         (tenant.start_pod("queue", claim.user())?, tenant.start_pod("twin", twins_claim.user())?);
 
     let obstacle = obstruct(&claim, UNPUBLISH)?;
-    [&twin, &pod].iter().try_for_each(|pod| cluster.api.delete(&pod.api_path()))?;
+    // The twin goes first, because on a slow node its call could be overdue beside the one that is held.
+    cluster.api.delete(&twin.api_path())?;
+    tenant.wait_until_gone(&twin)?;
+    cluster.api.delete(&pod.api_path())?;
 
     require_mention(cluster.expect_warning(&pod, reason)?, format!("{cause}: "))?;
     let incident = cluster
@@ -79,7 +82,6 @@ fn keep_a_pod_terminating(
     require_mention(drivers::calls(&claim)?, UNPUBLISH)?;
     tenant.require_stuck_terminating(&pod)?;
     ensure!(!guest::mounts_with(&pod.uid)?.is_empty(), "the volume is not mounted");
-    tenant.wait_until_gone(&twin)?;
     cluster.save_snapshot(&incident, name)?;
 
     drop(obstacle);
