@@ -48,8 +48,7 @@ pub fn profiles(node: &Node, answer: &Answer) -> (Vec<DaemonProfile>, usize) {
 }
 
 fn daemon_of(filesystem: &Filesystem) -> Option<u32> {
-    let connection = filesystem.fuse.as_ref()?;
-    connection.daemon.map(|daemon| daemon.pid).or(connection.last_server)
+    filesystem.fuse.as_ref()?.owner()
 }
 
 /// A daemon need not be the culprit: its server may be, or the disk below it.

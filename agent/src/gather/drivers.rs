@@ -5,7 +5,7 @@ use crate::{
     backend::api::Scan,
     kernel::Listener,
     model::{
-        Moment, Text, ThreadState, TimeoutKind, VolumeMount,
+        Moment, Text, TimeoutKind, VolumeMount,
         csi::{Call, Dials, Driver, Purpose, StuckCall},
         snapshot::Age,
     },
@@ -137,8 +137,7 @@ fn dials(scan: &Scan, name: &Text, trouble: &DialTrouble) -> Option<(Dials, Opti
 }
 
 fn describe(scan: &mut Scan, driver: &mut Driver, symptoms: &CsiSymptoms) {
-    let is_alive =
-        |pid: &u32| scan.threads.living(*pid).is_some_and(|thread| thread.state() != ThreadState::Zombie);
+    let is_alive = |pid: &u32| scan.threads.living(*pid).is_some();
     let callers = driver.calls.iter().rev().map(|each| each.call.driver_pid);
     let listening = || Some(listener(scan, driver.socket.as_ref()?).0?.0.pid);
     driver.pid = driver.pid.into_iter().chain(callers).find(is_alive).or_else(listening);

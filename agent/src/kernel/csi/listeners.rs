@@ -30,21 +30,29 @@ pub struct Listeners {
 }
 
 impl Listeners {
-    /// Lists the sockets whose file belongs to root and whose names are wanted. This can block.
-    pub fn list(&self, is_wanted: impl Fn(&[Text; 3]) -> bool) -> Result<Vec<Listener>> {
+    /// Lists each listening socket of the wanted families once. This can block.
+    pub(in crate::kernel) fn of_families(
+        &self,
+        is_wanted: impl Fn(u32) -> bool,
+    ) -> Result<impl Iterator<Item = records::Listener>> {
         // Children can inherit a listener. The iterator goes by PID, so the first holder is most likely its owner.
         let mut found = BTreeMap::new();
         each(&self.loaded, "listeners", |listener: records::Listener| {
-            if listener.pid != 0 && listener.family == libc::AF_UNIX as u32 && found.len() < MAX_LISTENERS {
+            if listener.pid != 0 && is_wanted(listener.family) && found.len() < MAX_LISTENERS {
                 found.entry(listener.socket).or_insert(listener);
             }
         })?;
+        Ok(found.into_values())
+    }
+
+    /// Lists the sockets whose file belongs to root and whose names are wanted. This can block.
+    pub fn list(&self, is_wanted: impl Fn(&[Text; 3]) -> bool) -> Result<Vec<Listener>> {
         let describe = |found: records::Listener| {
             let names = self.names(found.socket).filter(&is_wanted)?;
             let cgroup = process::cgroup_path(&self.memory, found.cgroup);
             Some(Listener { pid: found.pid, cgroup, names, socket: found.socket })
         };
-        Ok(found.into_values().filter_map(describe).collect())
+        Ok(self.of_families(|family| family == libc::AF_UNIX as u32)?.filter_map(describe).collect())
     }
 
     fn names(&self, socket: u64) -> Option<[Text; 3]> {

@@ -1,14 +1,9 @@
 //! Lists who listens on TCP ports, to find the process behind an address on loopback.
 
-use crate::kernel::{csi::Listeners, descriptors::each, members::AgentField, process};
+use crate::kernel::{csi::Listeners, members::AgentField, process};
 use anyhow::Result;
 use mountwatch_ebpf::{layout::ProbeField, records};
-use std::{
-    collections::BTreeMap,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
-};
-
-const MAX_LISTENERS: usize = 8192;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 #[derive(Clone, Copy)]
 pub struct PortListener {
@@ -29,14 +24,8 @@ impl PortListener {
 impl Listeners {
     /// This can block.
     pub fn of_ports(&self) -> Result<Vec<PortListener>> {
-        // Children can inherit a listener. The iterator goes by PID, so the first holder is most likely its owner.
-        let (mut found, memory) = (BTreeMap::new(), &self.memory);
-        each(&self.loaded, "listeners", |listener: records::Listener| {
-            if listener.pid != 0 && listener.family != libc::AF_UNIX as u32 && found.len() < MAX_LISTENERS {
-                found.entry(listener.socket).or_insert(listener.pid);
-            }
-        })?;
-        let describe = |(socket, pid)| {
+        let memory = &self.memory;
+        let describe = |records::Listener { socket, pid, .. }| {
             let network = memory.pointer(socket, AgentField::SocketNetwork)?;
             process::is_tcp(memory, socket).then_some(PortListener {
                 pid,
@@ -45,6 +34,6 @@ impl Listeners {
                 address: memory.read::<[u8; 4]>(socket, AgentField::SocketLocalAddress)?.into(),
             })
         };
-        Ok(found.into_iter().filter_map(describe).collect())
+        Ok(self.of_families(|family| family != libc::AF_UNIX as u32)?.filter_map(describe).collect())
     }
 }

@@ -30,6 +30,10 @@ pub struct Loops {
     given_up: Vec<Arc<Call>>,
 }
 
+fn key_of(call: &Call) -> (Text, Option<Text>) {
+    (call.socket.clone(), call.path().cloned())
+}
+
 impl Default for Loops {
     fn default() -> Self {
         Self { failed: Cache::new(MAX_LOOPS), given_up: Vec::new() }
@@ -42,7 +46,7 @@ impl Loops {
         if call.purpose() == Purpose::Statistics {
             return;
         }
-        let key = (call.socket.clone(), call.path().cloned());
+        let key = key_of(call);
         let earlier = self.failed.remove(&key);
         let earlier = earlier.filter(|earlier| call.started - earlier.failure.tries.last <= GIVEN_UP_AFTER);
         if outcome.code != Code::ABORTED {
@@ -73,7 +77,7 @@ impl Loops {
     /// Forgets the calls that kubelet gave up on, and whose handlers have ended since.
     pub fn end_given_up(&mut self, has_ended: impl Fn(&Call) -> bool) {
         for call in self.given_up.extract_if(.., |call| has_ended(call)) {
-            self.failed.remove(&(call.socket.clone(), call.path().cloned()));
+            self.failed.remove(&key_of(&call));
         }
     }
 
@@ -85,7 +89,7 @@ impl Loops {
     pub fn ongoing(&mut self, now: Moment, is_being_tried: impl Fn(&Call) -> bool) -> Vec<FailedCall> {
         self.failed
             .retain(|_, each| now - each.failure.tries.last <= GIVEN_UP_AFTER || is_being_tried(&each.call));
-        self.given_up.retain(|call| self.failed.get(&(call.socket.clone(), call.path().cloned())).is_some());
+        self.given_up.retain(|call| self.failed.get(&key_of(call)).is_some());
         let mut all: Vec<_> = self.failed.iter().map(|(_, each)| each.clone()).collect();
         all.sort_by_key(|each| each.failure.tries.first);
         all
